@@ -1,6 +1,7 @@
 """Sequences laid end to end, without padding.
 
-Shapes: T tokens, R rows that the head reads, C cells of a cache, G key-value heads, K head size.
+Shapes: T tokens, R rows that the head reads, C cells of a cache, H heads, G key-value heads, K head size,
+S ranges of keys a token.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from canvasanneal.errors import require
+from canvasanneal import ops
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,45 @@ class Packed:
     cells_T: Tensor | None = None
     """Where in the cache each token's key and value go."""
 
+    @property
+    def extent(self) -> int:
+        return self.keys.longest
+
+    def attend(self, q_THK: Tensor, k_CGK: Tensor, v_CGK: Tensor, only_reads: bool) -> Tensor:
+        queries, keys = self.reads if only_reads else self.tokens, self.keys
+        return ops.attention(q_THK, k_CGK, v_CGK, queries.bounds, keys.bounds, queries.longest, keys.longest)
+
+
+@dataclass(frozen=True)
+class Spanned:
+    """One forward pass of a block model, in which each token names the keys that it sees."""
+
+    ids_T: Tensor
+    positions_T: Tensor
+    spans_TS2: Tensor
+    """Ranges of the tokens themselves, or of cache cells."""
+    read_R: Tensor
+    extent: int
+    """Exceeds every position."""
+    cache: Tensor | None = None
+    cells_T: Tensor | None = None
+
+    def attend(self, q_THK: Tensor, k_CGK: Tensor, v_CGK: Tensor, only_reads: bool) -> Tensor:
+        spans = self.spans_TS2.index_select(0, self.read_R) if only_reads else self.spans_TS2
+        return ops.block_attention(q_THK, k_CGK, v_CGK, spans)
+
+
+Batch = Packed | Spanned
+
 
 def pack(
     sequences: Sequence[Tensor], positions: Sequence[Tensor], shift: int, device: torch.device
 ) -> Packed:
     """A pass over whole sequences that reads the outputs which predict `positions` of each."""
-    require(len(sequences) == len(positions) > 0, "give at least one sequence, and positions for each")
     lengths, counts = [ids.shape[0] for ids in sequences], [wanted.shape[0] for wanted in positions]
     length_B, count_B = torch.tensor(lengths), torch.tensor(counts)
     start_B = length_B.cumsum(0) - length_B
     wanted_R = torch.cat(list(positions)).long().cpu()
-    inside_R = (wanted_R >= 0) & (wanted_R < length_B.repeat_interleave(count_B))
-    require(inside_R.all(), "a position lies outside its sequence")
     tokens = Ranges.of(lengths, device)
     return Packed(
         ids_T=torch.cat(list(sequences)).to(device, torch.int64),

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canvasanneal.errors import InputError
-from canvasanneal.models.packing import Packed, pack
+from canvasanneal.errors import InputError, require
+from canvasanneal.models.blocks import pack_blocks
+from canvasanneal.models.packing import Batch, pack
 from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
 
 
@@ -25,6 +27,8 @@ class Origin:
     special: SpecialTokens
     tokenizer: Tokenizer | None = None
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
+    converted: bool = False
+    """Made from an autoregressive checkpoint while loading, so the files at `path` are not this model."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
@@ -39,6 +43,8 @@ class Policy(nn.Module, ABC):
     max_length: int
     shift = 0
     """Position i is predicted by the output at max(i - shift, 0)."""
+    block_size: int | None = None
+    """A block model attends both ways only within blocks of this size, counted from the prompt's start."""
     checkpoint_activations = False
     """Keep only each layer's input for the backward pass, and compute the rest again."""
 
@@ -59,13 +65,23 @@ class Policy(nn.Module, ABC):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def forward(self, sequences: Sequence[Tensor], positions: Sequence[Tensor], targets: Tensor) -> Tensor:
-        """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence."""
-        return self.score(self._pack(sequences, positions), targets.to(self.device, torch.int64))
+    def forward(
+        self,
+        sequences: Sequence[Tensor],
+        positions: Sequence[Tensor],
+        targets: Tensor,
+        clean: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
+
+        A block model reads a position's own block from the sequence, and the blocks before it from `clean`,
+        the finished sequences, if those are given.
+        """
+        return self.score(self.pack(sequences, positions, clean), targets.to(self.device, torch.int64))
 
     def logits(self, ids: Tensor) -> Tensor:
         """[L] -> [L, V]; row i predicts position i."""
-        return self.predict(self._pack([ids], [torch.arange(ids.numel())]))
+        return self.predict(self.pack([ids], [torch.arange(ids.numel())]))
 
     def check_ids(self, sequences: Sequence[Tensor], what: str) -> None:
         """Refuse anything but rows of this model's token ids."""
@@ -80,25 +96,41 @@ class Policy(nn.Module, ABC):
                 f"a {what} holds id {int(outside[0])}, outside the vocabulary of {self.vocab_size}"
             )
 
-    def _pack(self, sequences: Sequence[Tensor], positions: Sequence[Tensor]) -> Packed:
-        if len(sequences):
-            self.check_ids(sequences, "sequence")
-        for ids in sequences:
-            if not 0 < ids.shape[0] <= self.max_length:
-                raise InputError(f"a sequence has {len(ids)} tokens: this model takes 1 to {self.max_length}")
-        return pack(sequences, positions, self.shift, self.device)
+    def pack(
+        self, sequences: Sequence[Tensor], positions: Sequence[Tensor], clean: Sequence[Tensor] | None = None
+    ) -> Batch:
+        """The pass that `forward` makes, laid out as this model needs it."""
+        require(len(sequences) == len(positions) > 0, "give at least one sequence, and positions for each")
+        self.check_ids(sequences, "sequence")
+        lengths = np.array([ids.shape[0] for ids in sequences])
+        for length in (lengths.min(), lengths.max()):
+            if not 0 < length <= self.max_length:
+                raise InputError(f"a sequence has {length} tokens: this model takes 1 to {self.max_length}")
+        wanted_R = torch.cat(list(positions)).numpy(force=True)
+        inside_R = (wanted_R >= 0) & (wanted_R < lengths.repeat([row.shape[0] for row in positions]))
+        require(inside_R.all(), "a position lies outside its sequence")
+        if not self.block_size:
+            return pack(sequences, positions, self.shift, self.device)
+        if clean is not None:
+            self.check_ids(clean, "clean sequence")
+            require([len(ids) for ids in clean] == lengths.tolist(), "clean must be shaped as the sequences")
+        states, texts, wanted = (
+            [row.numpy(force=True).astype(np.int64) for row in rows]
+            for rows in (sequences, sequences if clean is None else clean, positions)
+        )
+        return pack_blocks(states, texts, wanted, self.block_size, self.shift, self.device)
 
     @abstractmethod
-    def predict(self, batch: Packed) -> Tensor:
+    def predict(self, batch: Batch) -> Tensor:
         """[R, V] logits."""
 
     @abstractmethod
-    def score(self, batch: Packed, targets: Tensor) -> Tensor:
+    def score(self, batch: Batch, targets: Tensor) -> Tensor:
         """Log-probabilities of `targets`, shaped like them."""
 
     @abstractmethod
     def draw(
-        self, batch: Packed, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A token and its log-confidence for each of N draws; draw n is from read row `pick_N[n]`."""
 
