@@ -1,6 +1,7 @@
 """Fused ops for masked diffusion language models."""
 
 from canvasanneal.ops.attention import attention, attention_backend
+from canvasanneal.ops.block_attention import block_attention, block_attention_backend
 from canvasanneal.ops.grouped_linear import grouped_linear
 from canvasanneal.ops.linear import linear
 from canvasanneal.ops.logprobs import linear_logprobs, token_logprobs
@@ -15,6 +16,8 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_backend",
+    "block_attention",
+    "block_attention_backend",
     "grouped_linear",
     "linear",
     "linear_logprobs",
