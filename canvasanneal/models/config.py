@@ -7,20 +7,28 @@ from typing import Literal
 from canvasanneal.errors import require
 
 
+def check_block_size(value: int | None, name: str) -> None:
+    valid = value is None or (type(value) is int and value >= 1)
+    require(valid, f"{name} is {value!r}: it must be an integer of at least 1")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The model to load."""
 
     path: str | None = None
-    """A folder or hub id of LLaDA-MoE, LLaDA, Dream or a transformers masked LM."""
+    """A folder or hub id of a diffusion LM or a masked LM; sft also takes Llama, Qwen2 and Qwen3."""
     adapter: str | None = None
     """A folder or hub id of a LoRA adapter in PEFT's format."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision of the weights; auto is bfloat16 on a GPU and float32 on a CPU."""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto takes this process's GPU where there is one."""
+    block_size: int | None = None
+    """The tokens in a block of a block model; by default its config's, else its family's."""
 
     def __post_init__(self) -> None:
+        check_block_size(self.block_size, "model.block_size")
         dtypes = ("auto", "float32", "bfloat16", "float16")
         require(self.dtype in dtypes, f"model.dtype is {self.dtype!r}: choose from {', '.join(dtypes)}")
         require(

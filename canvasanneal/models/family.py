@@ -2,17 +2,22 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 from canvasanneal.errors import require
 from canvasanneal.models import families
 from canvasanneal.models.files import Settings
+from canvasanneal.models.rotary import Rotary, read_rotary
+
+# In the config of an autoregressive family, this says that the checkpoint has been converted.
+BLOCK_VERSION_KEY, BLOCK_VERSION = "canvasanneal_block_version", 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The shape of a bidirectional pre-norm transformer with RoPE, RMSNorm and SwiGLU."""
+    """The shape of a pre-norm transformer with RoPE, RMSNorm and SwiGLU."""
 
     vocab_size: int
     hidden: int
@@ -23,7 +28,7 @@ class Architecture:
     mlp_width: int
     """Of the dense MLP, or of one expert."""
     max_length: int
-    rope_theta: float
+    rotary: Rotary
     norm_eps: float
     experts: int = 0
     top_k: int = 0
@@ -32,6 +37,8 @@ class Architecture:
     tied_head: bool = False
     shift: int = 0
     """Position i is predicted by the output at max(i - shift, 0)."""
+    block_size: int | None = None
+    """Position i sees j where j // block_size <= i // block_size. With None it sees every position."""
 
     def __post_init__(self) -> None:
         require(
@@ -41,6 +48,10 @@ class Architecture:
         require(
             self.head_dim > 0 and self.head_dim % 2 == 0,
             f"config.json: RoPE needs an even head size, not {self.head_dim}",
+        )
+        require(
+            (self.block_size or 1) <= self.max_length,
+            f"block_size is {self.block_size}: this model takes at most {self.max_length} tokens",
         )
         require(
             self.top_k <= self.experts, f"config.json: cannot pick {self.top_k} of {self.experts} experts"
@@ -64,25 +75,49 @@ class Family:
     """The name that a module or parameter of the transformer has in a checkpoint."""
     tokenizer_class: str = "PreTrainedTokenizerFast"
     """The class of transformers that reads its tokenizer without the checkpoint's own code."""
+    block_size: int | None = None
+    """The block where a config states none. None for a bidirectional family."""
+    autoregressive: bool = False
+    """Whether its published checkpoints must be converted to block diffusion."""
+
+    def architecture(self, config: Settings) -> Architecture:
+        shape = self.read_architecture(config)
+        if self.block_size is None:
+            return shape
+        return replace(shape, block_size=config.count("block_size", self.block_size))
+
+    def needs_conversion(self, config: Settings) -> bool:
+        return self.autoregressive and config.get(BLOCK_VERSION_KEY) is None
 
 
-def llama_architecture(config: Settings, *, mlp_width: int, **particulars: int | bool) -> Architecture:
+def llama_architecture(
+    config: Settings,
+    *,
+    default_head_dim: int | None = None,
+    rope: Callable[[Settings, int], Rotary] = read_rotary,
+    **particulars: Any,
+) -> Architecture:
     """Read the keys that a config shares with Llama's."""
-    config.implements(hidden_act="silu", rope_scaling=None, rope_parameters=None, partial_rotary_factor=1)
+    config.implements(hidden_act="silu", use_sliding_window=False)
+    kinds = config.get("layer_types", [])
+    require(
+        isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds),
+        f"{config.source}: layer_types must all be full_attention; sliding windows are not implemented",
+    )
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = config.count("head_dim", default_head_dim or hidden // heads)
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden=hidden,
         layers=config.count("num_hidden_layers"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
-        head_dim=config.count("head_dim", hidden // heads),
-        mlp_width=mlp_width,
+        head_dim=head_dim,
         max_length=config.count("max_position_embeddings"),
-        rope_theta=config.number("rope_theta"),
+        rotary=rope(config, head_dim),
         norm_eps=config.number("rms_norm_eps"),
         tied_head=bool(config.get("tie_word_embeddings")),
-        **particulars,  # type: ignore[arg-type]
+        **particulars,
     )
 
 

@@ -74,6 +74,9 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    def updated(self, /, **changes: Any) -> "Settings":
+        return Settings(self.source, self.values | changes)
+
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         require(

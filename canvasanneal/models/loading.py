@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from canvasanneal.errors import require
-from canvasanneal.models import shards
-from canvasanneal.models.config import ModelConfig
+from canvasanneal.models import conversion, shards
+from canvasanneal.models.config import ModelConfig, check_block_size
 from canvasanneal.models.family import Family, find_family, known_families
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
 from canvasanneal.models.layout import places
@@ -28,13 +28,22 @@ def load_model(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     adapter: str | Path | None = None,
+    block_size: int | None = None,
+    *,
+    convert: bool = False,
 ) -> Policy:
-    """Load LLaDA-MoE, LLaDA, Dream or a transformers masked LM, and a PEFT adapter if given, all frozen."""
+    """Load a diffusion LM or a transformers masked LM, and a PEFT adapter if given, all frozen.
+
+    `block_size` replaces a block model's own. With `convert`, an autoregressive checkpoint is given a mask
+    token and loads as a block model, which then needs SFT; at `block_size=1` it is the model that it was.
+    """
     device = torch.device(device)
     require(dtype in _DTYPES, f"dtype is {dtype!r}: use torch.float32, torch.bfloat16 or torch.float16")
+    check_block_size(block_size, "block_size")
     _check_device(device)
     if adapter is not None and device.type != "meta":
-        load_skeleton(path, dtype, adapter)  # a wrong adapter is refused before the weights are read
+        # A wrong adapter is refused before the weights are read.
+        load_skeleton(path, dtype, adapter, block_size, convert=convert)
     folder = find_folder(path, ("config.json",))
     require(
         (folder / "config.json").exists() or not (folder / "adapter_config.json").exists(),
@@ -42,6 +51,9 @@ def load_model(
     )
     config = Settings.read(folder / "config.json")
     family = _check_family(config)
+    config = conversion.with_block_size(str(path), config, family, block_size, convert)
+    if family is not None:
+        family.architecture(config)  # refuses options that are not implemented, before any download
     folder = find_folder(path, ("config.json", "model*.safetensors", shards.INDEX, *COMPANIONS))
     stored = shards.read_headers(folder)
     source = str(folder.resolve()) if folder == Path(path).expanduser() else str(path)
@@ -49,11 +61,7 @@ def load_model(
     if family is None:
         policy: Policy = load_masked_lm(folder, origin, device, dtype)
     else:
-        policy = build_transformer(config, family, origin, "meta", dtype)
-        shards.check_tensors(stored, _weights(policy), folder)
-        if device.type != "meta":
-            policy = build_transformer(config, family, origin, device, dtype)
-            shards.read_into(stored, _weights(policy))
+        policy = _load_transformer(folder, stored, config, family, origin, device, dtype)
     for token in (policy.mask_id, *policy.stop_ids):
         require(
             token < policy.vocab_size, f"{config.source}: special token {token} is outside the vocabulary"
@@ -64,10 +72,47 @@ def load_model(
 
 
 def load_skeleton(
-    path: str | Path, dtype: torch.dtype = torch.float32, adapter: str | Path | None = None
+    path: str | Path,
+    dtype: torch.dtype = torch.float32,
+    adapter: str | Path | None = None,
+    block_size: int | None = None,
+    *,
+    convert: bool = False,
 ) -> Policy:
     """The policy on the meta device: its config, shards and adapter are checked, and no weight is read."""
-    return load_model(path, "meta", dtype, adapter)
+    return load_model(path, "meta", dtype, adapter, block_size, convert=convert)
+
+
+def _load_transformer(
+    folder: Path,
+    stored: dict[str, shards.Stored],
+    config: Settings,
+    family: Family,
+    origin: Origin,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Transformer:
+    rows = family.architecture(config).vocab_size
+    if family.needs_conversion(config):
+        origin = conversion.convert_origin(origin)
+        config = config.updated(**origin.config)
+    policy = build_transformer(config, family, origin, "meta", dtype)
+    embedding, head = (policy.published_name(f"{name}.weight") for name in ("embed_tokens", "lm_head"))
+    # Some checkpoints also store what follows from the rest: a tied head, or RoPE's frequencies.
+    copies = {head} & stored.keys() if policy.shape.tied_head else set()
+    needed = {n: entry for n, entry in stored.items() if n not in copies and not n.endswith(".inv_freq")}
+    shards.check_tensors(needed, _weights(policy, rows), folder)
+    if device.type == "meta":
+        return policy
+    require(
+        not copies or shards.same_tensor(stored, embedding, head),
+        f"{config.source} ties {head} to the embedding, but the stored tensors differ: untie them there",
+    )
+    policy = build_transformer(config, family, origin, device, dtype)
+    shards.read_into(needed, _weights(policy, rows))
+    if origin.converted:
+        conversion.fill_new_rows(policy, rows)
+    return policy
 
 
 def build_transformer(
@@ -75,7 +120,7 @@ def build_transformer(
 ) -> Transformer:
     """Frozen and uninitialised. Each parameter is allocated once, where and as it will stay."""
     with torch.device("meta"):
-        policy = Transformer(family.read_architecture(config), family, origin)
+        policy = Transformer(family.architecture(config), family, origin)
     allocated = {
         id(old): nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), requires_grad=False)
         for old in policy.parameters()
@@ -119,10 +164,10 @@ def _check_family(config: Settings) -> Family | None:
         f"{config.source}: unknown model family {config.get('architectures')}; "
         f"architectures must name {', '.join(known_families())} or a transformers masked LM",
     )
-    if family is not None:
-        family.read_architecture(config)  # refuses options that are not implemented
     return family
 
 
-def _weights(policy: Policy) -> dict[str, Tensor]:
-    return {name: place.weight for name, place in places(policy).items()}
+def _weights(policy: Transformer, rows: int) -> dict[str, Tensor]:
+    """Where each stored tensor goes. A converted model may have more than the stored `rows` of tokens."""
+    tables = {name: table[:rows] for name, table in conversion.vocabulary_tables(policy).items()}
+    return {name: place.weight for name, place in places(policy).items()} | tables

@@ -66,6 +66,11 @@ def check_tensors(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor], so
             raise InputError(f"{entry.file}: {name} is {entry.dtype}; quantised weights are not supported")
 
 
+def same_tensor(stored: Mapping[str, Stored], first: str, second: str) -> bool:
+    with safe_open(stored[first].file, "pt") as one, safe_open(stored[second].file, "pt") as other:
+        return torch.equal(one.get_tensor(first), other.get_tensor(second))
+
+
 @torch.no_grad()
 def read_into(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor]) -> None:
     """Copy each stored tensor into its place, casting on the way."""

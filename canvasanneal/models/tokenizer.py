@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.family import Family, find_family
-from canvasanneal.models.files import COMPANIONS, Settings, brief, find_folder
+from canvasanneal.models.files import COMPANIONS, Settings, brief, find_folder, read_companions
 
 Messages = Sequence[Mapping[str, Any]]
 # Private-use characters, set inside a special token that was typed as text while the template is applied.
@@ -88,6 +89,12 @@ class Tokenizer:
         values = ids.tolist()
         return values[: next((i + 1 for i, value in enumerate(values) if value in self._stop_ids), None)]
 
+    def files(self) -> dict[str, bytes]:
+        """What transformers saves for this tokenizer and its chat template, by file name."""
+        with TemporaryDirectory() as folder:
+            self._backend.save_pretrained(folder)
+            return read_companions(Path(folder))
+
     def _broken(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value)
@@ -124,7 +131,13 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 def read_vocabulary(
     folder: Path, config: Settings, family: Family | None
 ) -> tuple[SpecialTokens, Tokenizer | None]:
+    """An autoregressive checkpoint's vocabulary gains a mask token, at the next free id."""
     backend = _read_backend(folder, family)
+    if family is not None and family.needs_conversion(config):
+        if backend is not None:
+            backend.add_special_tokens({"mask_token": family.mask_token})
+        mask_id = config.count("vocab_size") if backend is None else backend.mask_token_id
+        config = config.updated(mask_token_id=mask_id)
     generation = folder / "generation_config.json"
     special = find_special_tokens(
         config, family, backend, Settings.read(generation) if generation.exists() else None

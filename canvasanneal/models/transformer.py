@@ -1,7 +1,6 @@
-"""One bidirectional transformer for every family, on packed sequences.
+"""One transformer for every family, on packed sequences.
 
-Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key-value heads, K head size,
-J = K / 2, P positions.
+Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key-value heads, K head size.
 """
 
 from functools import partial
@@ -14,11 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Family
 from canvasanneal.models.layers import DenseMlp, Experts, Linear, SparseMlp, Weight, parameter
-from canvasanneal.models.packing import Packed
+from canvasanneal.models.packing import Batch
 from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.rotary import Rope
 from canvasanneal.ops.sampling import head_draw
-
-Rope = tuple[Tensor, Tensor]  # fp32 cosines and sines, [P, J]
 
 
 class Attention(nn.Module):
@@ -37,8 +35,8 @@ class Attention(nn.Module):
         self.q_norm = Weight(shape.head_dim) if shape.qk_norm else None
         self.k_norm = Weight(shape.head_dim) if shape.qk_norm else None
 
-    def forward(self, x_TD: Tensor, batch: Packed, rope: Rope, only_reads: bool) -> Tensor:
-        positions_T, queries = batch.positions_T, batch.tokens
+    def forward(self, x_TD: Tensor, batch: Batch, rope: Rope, only_reads: bool) -> Tensor:
+        positions_T = batch.positions_T
         k_TGK = self._rotate(self.k_proj(x_TD), self.k_norm, positions_T, rope)
         v_TGK = self.v_proj(x_TD).view(k_TGK.shape)
         if batch.cache is not None and batch.cells_T is not None:
@@ -46,11 +44,8 @@ class Attention(nn.Module):
             v_TGK = batch.cache[self.index, 1].index_copy_(0, batch.cells_T, v_TGK)
         if only_reads:
             x_TD, positions_T = x_TD.index_select(0, batch.read_R), positions_T.index_select(0, batch.read_R)
-            queries = batch.reads
         q_THK = self._rotate(self.q_proj(x_TD), self.q_norm, positions_T, rope)
-        keys = batch.keys
-        y_THK = ops.attention(q_THK, k_TGK, v_TGK, queries.bounds, keys.bounds, queries.longest, keys.longest)
-        return self.o_proj(y_THK.flatten(1))
+        return self.o_proj(batch.attend(q_THK, k_TGK, v_TGK, only_reads).flatten(1))
 
     def _rotate(self, x: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:
         x_THK, rest = x.unflatten(1, (-1, self.head_dim)), (positions_T, *rope, self.eps)
@@ -78,7 +73,7 @@ class Layer(nn.Module):
         )
 
     def forward(
-        self, x_TD: Tensor, residual_TD: Tensor | None, batch: Packed, rope: Rope
+        self, x_TD: Tensor, residual_TD: Tensor | None, batch: Batch, rope: Rope
     ) -> tuple[Tensor, Tensor]:
         x_TD, stream_TD = self.input_layernorm(ops.add_rms_norm, x_TD, residual_TD, after=(self.eps,))
         # Only the head follows the last layer, so tokens that it does not read give just keys and values.
@@ -94,7 +89,8 @@ class Transformer(Policy):
         super().__init__(origin)
         self.shape, self.family = shape, family
         self.vocab_size, self.hidden_size, self.num_layers = shape.vocab_size, shape.hidden, shape.layers
-        self.max_length, self.shift = shape.max_length, shape.shift
+        self.shift, self.block_size = shape.shift, shape.block_size
+        self.max_length = shape.max_length - shape.max_length % (shape.block_size or 1)
         self.embed_tokens = Weight(shape.vocab_size, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
         self.norm = Weight(shape.hidden)
@@ -102,9 +98,10 @@ class Transformer(Policy):
         if shape.tied_head:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def hidden(self, batch: Packed) -> Tensor:
+    def hidden(self, batch: Batch) -> Tensor:
         """[R, D] inputs of the head."""
-        rope = self._rope(batch.keys.longest, batch.ids_T.device)
+        # Cheap enough to make for each pass, which leaves no buffer for a cast to round.
+        rope = self.shape.rotary.tables(batch.extent, batch.ids_T.device)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
         x, residual = self.embed_tokens(functional.embedding, batch.ids_T), None
         for layer in self.layers:
@@ -116,21 +113,14 @@ class Transformer(Policy):
             x, residual = run(x, residual, batch, rope)
         return self.norm(ops.add_rms_norm, x, residual, after=(self.shape.norm_eps,))[0]
 
-    def _rope(self, length: int, device: torch.device) -> Rope:
-        # Cheap enough to make for each pass, which leaves no buffer for a cast to round.
-        size = self.shape.head_dim
-        frequency_J = 1.0 / self.shape.rope_theta ** (torch.arange(0, size, 2, device=device).float() / size)
-        angle_PJ = torch.outer(torch.arange(length, device=device).float(), frequency_J)
-        return angle_PJ.cos(), angle_PJ.sin()
-
-    def predict(self, batch: Packed) -> Tensor:
+    def predict(self, batch: Batch) -> Tensor:
         return self.lm_head(ops.linear, self.hidden(batch))
 
-    def score(self, batch: Packed, targets: Tensor) -> Tensor:
+    def score(self, batch: Batch, targets: Tensor) -> Tensor:
         return self.lm_head(ops.linear_logprobs, self.hidden(batch), after=(targets,))
 
     def draw(
-        self, batch: Packed, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
     ) -> tuple[Tensor, Tensor]:
         op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N)
         return self.lm_head(op, self.hidden(batch).index_select(0, pick_N), after=(keys_N,))

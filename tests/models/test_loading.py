@@ -173,8 +173,8 @@ def test_a_masked_lm_without_its_head_is_refused(copied):
     [
         (
             "llada",
-            {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
-            "unknown model family.*Llama",
+            {"architectures": ["GemmaForCausalLM"], "model_type": "gemma"},
+            "unknown model family.*Gemma",
         ),
         ("llada", {"architectures": None}, "unknown model family"),
         ("bert", {"is_decoder": True}, "unknown model family"),

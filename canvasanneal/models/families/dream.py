@@ -5,7 +5,7 @@ from canvasanneal.models.files import Settings
 
 
 def read_architecture(config: Settings) -> Architecture:
-    config.implements(use_sliding_window=False, use_mrope=False)
+    config.implements(use_mrope=False)
     return llama_architecture(config, mlp_width=config.count("intermediate_size"), qkv_bias=True, shift=1)
 
 

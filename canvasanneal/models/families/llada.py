@@ -2,6 +2,7 @@
 
 from canvasanneal.models.family import Architecture, Family
 from canvasanneal.models.files import Settings
+from canvasanneal.models.rotary import read_rotary
 
 _NAMES = {
     "embed_tokens": "wte",
@@ -37,7 +38,6 @@ def read_architecture(config: Settings) -> Architecture:
         layer_norm_with_affine=True,
         multi_query_attention=False,
         rope=True,
-        rope_scaling=None,
         scale_logits=False,
     )
     hidden, heads = config.count("d_model"), config.count("n_heads")
@@ -50,7 +50,7 @@ def read_architecture(config: Settings) -> Architecture:
         head_dim=hidden // heads,
         mlp_width=config.count("mlp_hidden_size", hidden * config.count("mlp_ratio", 4)),
         max_length=config.count("max_sequence_length"),
-        rope_theta=config.number("rope_theta"),
+        rotary=read_rotary(config, hidden // heads),
         norm_eps=config.number("rms_norm_eps"),
         tied_head=bool(config.get("weight_tying")),
     )

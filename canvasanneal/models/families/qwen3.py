@@ -1,0 +1,22 @@
+"""Dense Qwen3, an autoregressive family that is converted to block diffusion."""
+
+from canvasanneal.models.family import Architecture, Family, llama_architecture
+from canvasanneal.models.files import Settings
+
+
+def read_architecture(config: Settings) -> Architecture:
+    config.implements(attention_bias=False)
+    return llama_architecture(
+        config, mlp_width=config.count("intermediate_size"), default_head_dim=128, qk_norm=True, shift=1
+    )
+
+
+FAMILY = Family(
+    architectures=("Qwen3ForCausalLM",),
+    read_architecture=read_architecture,
+    mask_token="<|mask|>",
+    end_of_turn="<|im_end|>",
+    tokenizer_class="AutoTokenizer",
+    block_size=4,
+    autoregressive=True,
+)
