@@ -84,15 +84,22 @@ __attribute__((noinline)) void multiply_tiles(float* sums, const Factor& factor,
   }
 }
 
+// At most kPanelLanes lanes of a panel and of sums that are both `width` wide.
+template <int kPack>
+void multiply_lanes(float* sums, const Factor& factor, int64_t rows, const float* panel, int64_t lanes, int64_t width,
+                    int64_t depth, bool accumulate = false) {
+  const auto tiles = lanes > 2 * kLanes ? multiply_tiles<kPack, 3>
+                     : lanes > kLanes   ? multiply_tiles<kPack, 2>
+                                        : multiply_tiles<kPack, 1>;
+  tiles(sums, factor, rows, panel, width, ceil_div(depth, kPack), accumulate);
+}
+
 // Panel and sums are round_up(lanes) wide, and the sums need room for round_up(rows) rows.
 template <int kPack>
 void multiply(float* sums, const Factor& factor, int64_t rows, const float* panel, int64_t lanes, int64_t depth,
               bool accumulate = false) {
   for_each_panel(lanes, [&](int64_t first, int64_t count) {
-    const auto tiles = count > 2 * kLanes ? multiply_tiles<kPack, 3>
-                       : count > kLanes   ? multiply_tiles<kPack, 2>
-                                          : multiply_tiles<kPack, 1>;
-    tiles(sums + first, factor, rows, panel + first, round_up(lanes), ceil_div(depth, kPack), accumulate);
+    multiply_lanes<kPack>(sums + first, factor, rows, panel + first, count, round_up(lanes), depth, accumulate);
   });
 }
 
