@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.replies import before_end
 from canvasanneal.tasks.rows import Row, read_rows
 
 Split = Literal["train", "eval"]
@@ -52,6 +53,8 @@ class Task(ABC):
     """Further scores for a report, each the unweighted mean of some categories."""
     time_limit: ClassVar[float] = 30.0
     """Seconds that the Scorer allows for one completion."""
+    has_brief_form: ClassVar[bool] = False
+    """Whether `task.brief` applies."""
     judges: bool = True
     """False where reward functions alone give the reward and the verdict."""
     settings: TaskConfig = TaskConfig()
@@ -98,8 +101,13 @@ class Task(ABC):
         """Write an evaluation's replies for the benchmark's own scorer, if it has one."""
         return None
 
+    @property
+    def is_brief(self) -> bool:
+        return self.has_brief_form and self.settings.brief
+
     def messages(self, example: Example) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": f"{self.instructions}\n\n{example.prompt}".lstrip()}]
+        instructions = "" if self.is_brief else self.instructions
+        return [{"role": "user", "content": f"{instructions}\n\n{example.prompt}".lstrip()}]
 
     def teacher_prompt(self, example: Example) -> str:
         """The problem as a teacher model sees it."""
@@ -118,7 +126,8 @@ class Task(ABC):
         reasoning = reasoning.strip()
         if reasoning.startswith(opening):  # a whole reply, perhaps, whose answer follows the closing tag
             reasoning = reasoning.removeprefix(opening).partition(closing)[0]
-        return f"{opening}\n{reasoning.removesuffix(closing).strip()}\n{closing}"
+        reasoning = reasoning.removesuffix(closing).strip()
+        return reasoning if self.is_brief else f"{opening}\n{reasoning}\n{closing}"
 
     def own_trace(self, row: Row) -> str | None:
         """The row's `trace` field, with which a file overrides the task's default."""
@@ -131,4 +140,12 @@ class Task(ABC):
     def solution(self, example: Example) -> str:
         """The SFT target: the trace and the gold answer, in the layout that earns the full reward."""
         trace = example.trace or self.as_trace("")
-        return f"{trace}\n<answer>\n{self.final_answer(example)}\n</answer>"
+        answer = self.final_answer(example)
+        return f"{trace}\n{answer}".lstrip() if self.is_brief else f"{trace}\n<answer>\n{answer}\n</answer>"
+
+    def in_full(self, text: str) -> str:
+        """A reply in the layout that `reward` and `is_correct` read."""
+        if not self.is_brief:
+            return text
+        trace, _, answer = before_end(text).strip().rpartition("\n")
+        return f"<reasoning>\n{trace}\n</reasoning>\n<answer>\n{answer}\n</answer>"

@@ -28,6 +28,9 @@ class TaskConfig:
     """Keep only the first so many training examples."""
     eval_limit: int | None = None
     """Keep only the first so many held-out examples."""
+    brief: bool = False
+    """countdown, gsm8k and math: no instructions and no tags; a reply's last line is its answer. This spares
+    a small model most of its tokens, once SFT has taught it the form."""
 
     prompt_column: str | None = None
     """custom: the column of text or chat messages. By default prompt, question, problem or messages."""

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Hashable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from canvasanneal.errors import require
 from canvasanneal.tasks.arithmetic import evaluate
@@ -23,6 +23,7 @@ class Countdown(Task):
     """An example's answer is its target, and its `extra` the numbers."""
 
     name = "countdown"
+    has_brief_form = True
     hub: ClassVar = {"train": "Jiayi-Pan/Countdown-Tasks-3to4::train"}
     instructions = (
         "Write an expression that equals the target. Use each number exactly once, with only + - * / and "
@@ -69,6 +70,11 @@ class Countdown(Task):
     def identity(self, example: Example) -> Hashable:
         return example.answer, *sorted(example.extra)
 
+    def messages(self, example: Example) -> list[dict[str, Any]]:
+        if self.is_brief and (numbers := re.findall(r"\d+", example.prompt)):
+            return [{"role": "user", "content": f"{','.join(numbers[:-1])}:{numbers[-1]}"}]
+        return super().messages(example)
+
     def reward(self, text: str, example: Example) -> dict[str, float]:
         is_valid, is_correct = _check(stated_answer(text) or "", example)
         return {"correct": 1.0 * is_correct, "valid_format": 0.1 * is_valid}
@@ -79,6 +85,8 @@ class Countdown(Task):
     def solve(self, example: Example) -> str | None:
         if (root := solve(example.extra, example.answer)) is None:
             return None
+        if self.is_brief:  # the last step only reaches the target, and the answer shows how
+            return self.as_trace("\n".join(_steps(root)[:-1]).replace(" ", ""))
         opening = f"We need {example.answer} from {', '.join(map(str, example.extra))}."
         return self.as_trace("\n".join([opening, *_steps(root)]))
 
@@ -87,7 +95,7 @@ class Countdown(Task):
         require(
             root, f"{example.source}: {example.answer} cannot be made from {example.extra}; remove the row"
         )
-        return str(root)
+        return str(root).replace(" ", "") if self.is_brief else str(root)
 
     def leaks(self, trace: str, example: Example) -> bool:
         return any(_check(run, example)[1] for run in _ARITHMETIC_RUN.findall(trace.replace("\n", ";")))

@@ -17,6 +17,7 @@ _INTEGER = re.compile(r"-?\d++(?:,\d{3})*+")
 
 class Gsm8k(Task):
     name = "gsm8k"
+    has_brief_form = True
     hub: ClassVar = {"train": "openai/gsm8k:main:train", "eval": "openai/gsm8k:main:test"}
     instructions = (
         "Solve the problem. Reply in this layout, with only a number as the answer:\n"

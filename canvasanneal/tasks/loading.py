@@ -41,6 +41,8 @@ def load_examples(config: TaskConfig, split: Split) -> list[Example]:
             example if example.trace else replace(example, trace=task.solve(example)) for example in examples
         ]
     traces = read_traces(config.traces, task.name)
+    if task.is_brief:
+        traces = {key: task.as_trace(trace) for key, trace in traces.items()}
     examples = [
         replace(example, trace=traces.get(example.key)) for example in training_problems(task, config)
     ]

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 class Math(Task):
     name = "math"
+    has_brief_form = True
     hub: ClassVar = {
         "train": f"EleutherAI/hendrycks_math:{_SUBJECTS}:train",
         "eval": "HuggingFaceH4/MATH-500::test",

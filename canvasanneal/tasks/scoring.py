@@ -139,6 +139,7 @@ class Scorer:
 def _grade(task: Task, text: str, example: Example) -> tuple[dict[str, float], bool]:
     if len(text) > MAX_COMPLETION_CHARS:
         raise InputError(f"a completion may have {MAX_COMPLETION_CHARS:,} characters, not {len(text):,}")
+    text = task.in_full(text)
     reward = task.reward(text, example)
     try:
         parts = {str(name): float(value) for name, value in reward.items()}
