@@ -51,7 +51,7 @@ class OurLearner:
     def __init__(self, policy, config):
         self.config, self.engine = config, TorchEngine(policy, config.optimizer)
         blank = {name: torch.zeros_like(factor) for name, factor in self.engine.trained.items()}
-        self.learner = Learner(config, policy.mask_id, twin(policy, blank))
+        self.learner = Learner(config, policy.mask_id, None, twin(policy, blank))
 
     def learn(self, rollouts):
         problems = [Problem(Example("", ""), prompt) for prompt in rollouts.prompts_BP]

@@ -8,6 +8,7 @@ from canvasanneal import distributed
 from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
+from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.scoring import Scorer
@@ -20,7 +21,7 @@ def measure_accuracy(
 ) -> dict[str, Any]:
     """Exact greedy decoding from a blank canvas, shared among the ranks. Every rank gets the result."""
     assert policy.tokenizer is not None
-    greedy = replace(sampling, temperature=0.0, cache=None, threshold=None)
+    greedy = replace(text_settings(policy, sampling), temperature=0.0, cache=None, threshold=None)
     share = distributed.my_share([len(problem.prompt) + greedy.length for problem in problems])
     completions = sample(policy, [problems[index].prompt for index in share], **asdict(greedy)).tokens
     texts = [policy.tokenizer.decode(completion) for completion in completions]

@@ -47,18 +47,18 @@ class EvaluateConfig:
             self.samples == 1 or self.sampling.temperature > 0 or self.rescore,
             f"samples is {self.samples}, but greedy completions are all alike: set sampling.temperature",
         )
-        require(self.canvases, "lengths is empty; give a list such as [256]")
+        require(self.lengths != (), "lengths is empty; give a list such as [256]")
 
-    @property
-    def canvases(self) -> list[SamplingConfig]:
-        """The sampler's settings at each length, the shortest first."""
-        own, block = self.sampling, self.sampling.block_length
+    def canvases(self, block_size: int | None) -> list[SamplingConfig]:
+        """The sampler's settings at each length, the shortest first, for a model with that block size."""
+        own = self.sampling.fitted(block_size)
         default = PAPER_LENGTHS if own.length == _SAMPLING.length else (own.length,)
         lengths = sorted(set(default if self.lengths is None else self.lengths))
         for length in lengths:
+            require(length > 0, f"lengths holds {length}; each must be positive")
             require(
-                length > 0 and length % block == 0,
-                f"lengths holds {length}; each must be a positive multiple of sampling.block_length {block}",
+                block_size or length % own.block_length == 0,
+                f"lengths holds {length}; use a multiple of sampling.block_length {own.block_length}",
             )
         return [replace(own, length=n, steps=max(1, own.steps * n // own.length)) for n in lengths]
 
@@ -89,17 +89,19 @@ class GenerateConfig:
 def trained_model(run: str | Path, model: ModelConfig) -> ModelConfig:
     """`model`, with the weights that a finished training run made."""
     folder = Path(run).expanduser()
-    base, summary = _settings_of(folder)["model"]["path"], folder / "summary.json"
+    base, summary = _settings_of(folder)["model"], folder / "summary.json"
     require(summary.is_file(), f"the run in {run} is not finished: continue it with --resume")
     if json.loads(summary.read_bytes())["result"] == "adapter":
-        return replace(model, path=base, adapter=str(folder / "adapter"))
+        block_size = model.block_size or base.get("block_size")
+        return replace(model, path=base["path"], adapter=str(folder / "adapter"), block_size=block_size)
     return replace(model, path=str(folder / "model"), adapter=None)
 
 
 def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
     """The shape of a training run's canvas and, unless `task` names another, its task, as settings."""
     settings = _settings_of(Path(run).expanduser())
-    canvas = {name: settings["sampling"][name] for name in ("length", "steps", "block_length")}
+    names = ("length", "steps", "block_length", "tokens_per_step")
+    canvas = {name: value for name, value in settings["sampling"].items() if name in names}
     return {"task": settings["task"] if task in (None, settings["task"]["name"]) else {}, "sampling": canvas}
 
 

@@ -54,11 +54,11 @@ class Evaluation:
         self.baseline = self._read_baseline(config.baseline) if config.baseline else {}
 
     def run(self) -> Record | None:
-        config, canvases = self.config, self.config.canvases
-        lengths = [canvas.length for canvas in canvases]
-        self._check_overlap(lengths)
+        config = self.config
         model = trained_model(config.run, config.model) if config.run else config.model
         subject = Subject.find(model, config.sampling)
+        lengths = [canvas.length for canvas in config.canvases(subject.skeleton.block_size)]
+        self._check_overlap(lengths)
         problems = self._problems(subject, max(lengths))
         self._try_rewards(subject, next(iter(problems.values())).example)
         with sole_writer(self.store.path) if self.leading else nullcontext():
@@ -108,7 +108,7 @@ class Evaluation:
             scorer.try_out([Completion(text, example, ids)] * self.config.samples)
 
     def _open_record(self, subject: Subject, problems: Mapping[int, Problem]) -> Record:
-        config, sampling = self.config, self.config.sampling
+        config, sampling = self.config, self.config.sampling.fitted(subject.skeleton.block_size)
         conditions = {
             **self.grading,
             "prompts_sha256": _sha256(
@@ -121,7 +121,7 @@ class Evaluation:
             "steps_per_block": sampling.steps_per_block if sampling.threshold is None else None,
             **{
                 name: getattr(sampling, name)
-                for name in ("block_length", "temperature", "cache", "threshold")
+                for name in ("block_length", "temperature", "cache", "threshold", "tokens_per_step")
             },
         }
         if self.store.is_new():
@@ -162,7 +162,7 @@ class Evaluation:
         share = [missing[place] for place in distributed.my_share(costs)]
         arrivals = (
             group
-            for canvas in config.canvases
+            for canvas in config.canvases(policy.block_size)
             for group in complete(
                 policy,
                 {index: problems[index] for length, index in share if length == canvas.length},
@@ -189,7 +189,7 @@ class Evaluation:
         steps, block = record.conditions["steps_per_block"], record.conditions["block_length"]
         record.results = []
         for length, answers in finished_lengths(groups, record.examples).items():
-            result = {"length": length, "steps": steps and steps * length // block}
+            result = {"length": length, "steps": steps and -(-steps * length // block)}
             result |= summarise(answers, self.task, self.examples)
             if length in self.baseline:
                 result["versus"] = {

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from canvasanneal import __version__, distributed, ops
+from canvasanneal import __version__, distributed
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.files import find_folder
@@ -19,9 +19,9 @@ from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.ops.backends import backend_for
-from canvasanneal.sampling.batcher import check_settings
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.sampling.runner import runner_name
+from canvasanneal.sampling.runner import attention_name, runner_name
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Subject:
         if not model.path:
             raise InputError("set model.path to a model's folder or hub id")
         device = resolve_device(model)
-        skeleton = load_skeleton(model.path, resolve_dtype(model, device), model.adapter)
+        skeleton = load_skeleton(model.path, resolve_dtype(model, device), model.adapter, model.block_size)
         if skeleton.tokenizer is None:
             raise InputError(f"{model.path} has no tokenizer, so it cannot read or write text")
-        check_settings(skeleton, sampling)
+        fit_settings(skeleton, sampling)
         return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer)
 
     def load(self) -> Policy:
-        return load_model(self.path, self.device, self.skeleton.dtype, self.adapter)
+        return load_model(self.path, self.device, self.skeleton.dtype, self.adapter, self.skeleton.block_size)
 
     def weights_sha256(self) -> str:
         """Of the model's and the adapter's configs and weight files, wherever they are kept."""
@@ -73,7 +73,7 @@ def describe_environment(policy: Policy, sampling: SamplingConfig) -> dict[str, 
         "dtype": str(policy.dtype).removeprefix("torch."),
         "backends": {
             "kernels": kernels,
-            "attention": "transformers" if wrapped else ops.attention_backend(device, policy.dtype),
+            "attention": "transformers" if wrapped else attention_name(policy),
             "sampler": runner_name(policy, sampling),
         },
         "versions": {

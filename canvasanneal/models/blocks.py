@@ -102,7 +102,7 @@ def pack_blocks(
     shift: int,
     device: torch.device,
 ) -> Spanned:
-    """A pass that predicts `positions[i]` from their own blocks of `states[i]` and earlier ones of `texts[i]`."""
+    """Predicts `positions[i]` from their own blocks of `states[i]` and the earlier blocks of `texts[i]`."""
     tree = _Tree(size, shift)
     paths = [
         tree.add_text(text, int(wanted.max(initial=0)) // size)

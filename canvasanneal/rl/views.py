@@ -39,19 +39,25 @@ def objective_views(
     block_length: int,
     mask_id: int,
     rng: np.random.Generator,
+    block_size: int | None = None,
 ) -> list[View]:
     """The objective's views of a group, each under its own perturbed prompt q′."""
     objective, open_GN = get_objective(config.name), group.maskable(config)
+    block_N, ended_GN = np.arange(open_GN.shape[1]) // block_length, np.zeros_like(open_GN)
+    if block_size:  # its blocks count from the prompt's start, and it writes nothing after an end token
+        block_N, ended_GN = (len(prompt_P) + np.arange(open_GN.shape[1])) // block_size, ~group.live_GN
+        open_GN = open_GN & group.live_GN
     counted_GN = group.counted_GN & (group.live_GN | objective.scores_past_end)
     return [
         View(
             np.where(rng.random(len(prompt_P)) < config.prompt_mask_rate, mask_id, prompt_P),
-            np.where(masked_GN, mask_id, group.tokens_GN),
+            np.where(masked_GN | ended_GN, mask_id, group.tokens_GN),
             np.where(masked_GN & counted_GN, group.tokens_GN, IGNORED),
+            group.tokens_GN,
             rate,
         )
         for masked_GN, rate in objective.draw(
-            Maskable(open_GN, open_GN & group.live_GN, block_length), config, rng
+            Maskable(open_GN, open_GN & group.live_GN, block_N), config, rng
         )
     ]
 
@@ -66,4 +72,5 @@ def distillation_view(
         prompt_P,
         np.where(group.teacher_GN & ~hidden_GN, group.tokens_GN, mask_id),
         np.where(hidden_GN, group.tokens_GN, IGNORED),
+        group.tokens_GN,
     )

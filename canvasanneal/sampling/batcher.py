@@ -9,20 +9,28 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
+from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.budget import default_batch_tokens
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import borrow_runner, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
+from canvasanneal.sampling.step import State
 
 
 @dataclass(frozen=True, eq=False)
 class _Group:
     cells: Ints
-    """The prompt, then the canvas."""
+    """The prompt, then the canvas, which a block model fills to the end of its last block."""
     start: int
+    first_mask: int
     config: SamplingConfig
     key: int
+
+    @property
+    def canvas(self) -> slice:
+        return slice(self.start, self.start + self.config.length)
 
 
 @dataclass(eq=False)
@@ -45,19 +53,24 @@ class Batcher:
     """
 
     def __init__(self, model: Policy, config: SamplingConfig, rows: int, width: int) -> None:
-        check_settings(model, config)
+        config = fit_settings(model, config)
         require(rows >= 1, f"a batch needs room for at least one row, not {rows}")
         self.model, self.config, self.width = model, config, width
-        self._budget = config.max_batch_tokens or default_batch_tokens(model, config.cache is not None)
-        # A cache gives every slot its full width; without one, a row costs only its own tokens.
-        rows = min(rows, max(1, self._budget // (width if config.cache else config.block_length)))
-        self._runner = borrow_runner(model, config, rows, max(width, config.block_length))
-        self._state = self._runner.state
+        budget = config.max_batch_tokens or default_batch_tokens(model, config.cache is not None)
+        # An approximate cache gives every slot its full width; otherwise a row costs only its own tokens.
+        rows = min(rows, max(1, budget // (width if config.cache else config.block_length)))
+        cells = max(whole_blocks(width, model.block_size), config.block_length)
+        self._runner = borrow_runner(model, config, rows, cells)
         slots, cells = self._state.tokens_SW.shape
-        self._schedule = Schedule(slots - 1, cells, config.block_length, config.cache, model.shift)
+        kind = BlockSchedule if model.block_size else Schedule
+        self._schedule = kind(slots - 1, cells, config, model.shift, budget)
         self._free = list(reversed(range(rows)))
         self._waiting: deque[Row] = deque()
         self._running: dict[int, Row] = {}
+
+    @property
+    def _state(self) -> State:
+        return self._runner.state
 
     def __enter__(self) -> "Batcher":
         return self
@@ -85,7 +98,7 @@ class Batcher:
         """Queue a group of rows. `seed`, `key` and a row's place in the group fix its noise."""
         given = {"length": length, "steps": steps, "temperature": temperature}
         own: dict = {name: value for name, value in given.items() if value is not None}
-        config = replace(self.config, **own) if own else self.config
+        config = replace(self.config, **own).fitted(self.model.block_size) if own else self.config
         require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
         self.model.check_ids([prompt], "prompt")
         start, limit = prompt.shape[0], min(self.width, self.model.max_length)
@@ -93,14 +106,21 @@ class Batcher:
             raise InputError(
                 f"a prompt of {start} tokens and a length of {config.length} pass the limit of {limit} tokens"
             )
-        cells = np.full(start + config.length, self.model.mask_id, np.int64)
+        cells = np.full(
+            whole_blocks(start + config.length, self.model.block_size), self.model.mask_id, np.int64
+        )
         cells[:start] = prompt.numpy(force=True)
+        require(
+            self.model.mask_id not in cells[start - start % (self.model.block_size or 1) : start],
+            "a prompt has a mask in the block that it shares with the canvas, where it would be filled",
+        )
         if canvas is not None:
             self.model.check_ids([canvas], "canvas")
             if canvas.shape[0] != config.length:
                 raise InputError(f"a canvas has {len(canvas)} tokens, but length is {config.length}")
-            cells[start:] = canvas.numpy(force=True)
-        group = _Group(cells, start, config, digest(f"{int(seed)} {int(key)}".encode()))
+            cells[start : start + config.length] = canvas.numpy(force=True)
+        first_mask = start + int((cells[start:] == self.model.mask_id).argmax())
+        group = _Group(cells, start, first_mask, config, digest(f"{int(seed)} {int(key)}".encode()))
         rows = [Row(group, member) for member in range(group_size)]
         self._waiting.extend(rows)
         return rows
@@ -111,9 +131,10 @@ class Batcher:
         if not self._running:
             return ended
         schedule, thresholded = self._schedule, self.config.threshold is not None
-        plan, longest = schedule.plan(self._runner.padded, thresholded)
+        plan, longest = schedule.plan(self._runner.padded)
         self._runner.run(self.model, plan, longest)
-        self._share_caches()
+        if self.config.cache:
+            self._share_caches()
         left_S, stopped_S = schedule.left_S - plan.k_S, np.zeros(len(plan.k_S), bool)
         # Only these two options make progress depend on the tokens, and so wait for the device.
         if thresholded or self.config.stop_early:
@@ -132,17 +153,18 @@ class Batcher:
         """How many leading tokens of a row are in finished blocks. This does not read the device."""
         if row.tokens is not None:
             return len(row.tokens)
-        return 0 if row._slot is None else int(self._schedule.block_S[row._slot]) * self.config.block_length
+        if row._slot is None:
+            return 0
+        return max(0, int(self._schedule.block_start()[row._slot]) - row._group.start)
 
     def read(self, row: Row) -> Tensor:
         """A copy of the row's canvas as it stands, on the CPU. Also brings `row.error` up to date."""
         if row.tokens is not None:
             return row.tokens.clone()
-        start, cells = row._group.start, row._group.cells
         if row._slot is None:
-            return torch.tensor(cells[start:])
+            return torch.tensor(row._group.cells[row._group.canvas])
         row.error = _failure(int(self._state.failed_at_S[row._slot]))
-        return self._state.tokens_SW[row._slot, start : len(cells)].to("cpu", copy=True)
+        return self._state.tokens_SW[row._slot, row._group.canvas].to("cpu", copy=True)
 
     def cancel(self, row: Row) -> None:
         """Drop a row that is waiting or running. One that has ended is left as it is."""
@@ -153,11 +175,10 @@ class Batcher:
 
     def _admit(self) -> list[Row]:
         """Seat waiting rows, in order, while they fit. Returns those that had no mask to fill."""
-        schedule, state, rows = self._schedule, self._state, []
-        room = self._budget - int(schedule.end_S.sum()) if self._waiting else 0
+        schedule, rows = self._schedule, []
         while self._waiting and self._free:
-            room -= len(self._waiting[0]._group.cells)
-            if room < 0 and self._running:
+            group = self._waiting[0]._group
+            if not schedule.reserve(self._free[-1], group, group.first_mask, len(group.cells)):
                 break
             row = self._waiting.popleft()
             row._slot = self._free.pop()
@@ -165,7 +186,10 @@ class Batcher:
             rows.append(row)
         if not rows:
             return []
+        if isinstance(schedule, BlockSchedule):
+            self._runner.extend_cache(self.model, schedule.pool.reached, schedule.pool.size)
         self._runner.follow(self.model)
+        state = self._state
         tokens_BW, facts = np.full((len(rows), schedule.width), self.model.eos_id), []
         leaders: dict[_Group, int | None] = {}
         for index, row in enumerate(rows):
@@ -173,10 +197,10 @@ class Batcher:
             tokens_BW[index, : len(group.cells)] = group.cells
             leader = leaders.setdefault(group, row._slot)
             steps = group.config.steps_per_block
-            facts.append((row._slot, leader, group.start, len(group.cells), steps, group.key, row._member))
-        slots, leader_B, start_B, end_B, steps_B, key_B, member_B = np.array(facts, np.int64).T.copy()
+            facts.append((row._slot, leader, group.start, steps, group.key, row._member))
+        slots, leader_B, start_B, steps_B, key_B, member_B = np.array(facts, np.int64).T.copy()
         masked_BW = (tokens_BW == self.model.mask_id) & (np.arange(schedule.width) >= start_B[:, None])
-        schedule.admit(slots, start_B, end_B, steps_B, mix(key_B, member_B), masked_BW)
+        schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW)
         schedule.leader_S[:] = schedule.slot_S
         schedule.leader_S[slots] = leader_B  # a group's rows are equal until their first draw
         device, temperature_B = (
@@ -225,7 +249,7 @@ class Batcher:
         for row, tokens_W, commit_step_W, failed_at in zip(
             rows, tokens_BW, commit_step_BW, failed_at_B, strict=True
         ):
-            canvas = slice(row._group.start, len(row._group.cells))
+            canvas = row._group.canvas
             row.tokens, row.commit_step = (
                 torch.from_numpy(tokens_W[canvas]),
                 torch.from_numpy(commit_step_W[canvas]),
@@ -242,12 +266,18 @@ class Batcher:
         return rows
 
 
-def check_settings(model: Policy, config: SamplingConfig) -> None:
-    """Refuse settings that this model cannot run. A skeleton will do."""
+def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
+    """The settings as this model runs them, or a refusal. A skeleton will do."""
     require(
         config.cache is None or model.cache_shape(1) is not None,
         f"cache={config.cache!r} cannot be used with a masked LM, which keeps no keys and values",
     )
+    return config.fitted(model.block_size)
+
+
+def text_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
+    """For work that reads a completion up to its end token, at which a block model's rows always stop."""
+    return replace(config, stop_early=True) if model.block_size else config
 
 
 def _failure(step: int) -> str | None:

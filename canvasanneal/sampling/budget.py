@@ -14,7 +14,7 @@ _ACTIVATION_WIDTHS = 40
 
 
 def bytes_per_token(model: Policy, cached: bool) -> int:
-    cache = math.prod(model.cache_shape(1) or (0,)) if cached else 0
+    cache = math.prod(model.cache_shape(1) or (0,)) if cached or model.block_size else 0
     logits = 0 if model.static else model.vocab_size  # a masked LM's head is not chunked
     return (_ACTIVATION_WIDTHS * model.hidden_size + cache + logits) * model.dtype.itemsize
 

@@ -1,7 +1,7 @@
 """How a canvas is denoised."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from canvasanneal.errors import require
@@ -14,9 +14,10 @@ class SamplingConfig:
     length: int = 256
     """Tokens in a completion."""
     steps: int = 128
-    """Denoising steps, shared equally among the blocks."""
+    """Denoising steps, shared equally among the blocks. A block model commits length / steps tokens in
+    each, rounded up."""
     block_length: int = 32
-    """Tokens in a block; blocks are filled from left to right."""
+    """Tokens in a block; blocks are filled from left to right. A block model has its own."""
     temperature: float = 0.0
     """0 takes the most likely token."""
     cache: Literal["prefix", "dual"] | None = None
@@ -29,21 +30,20 @@ class SamplingConfig:
     """Prompt and canvas tokens denoised at once; by default chosen from the device's memory."""
     cuda_graphs: bool = True
     """On a GPU, replay each step as a CUDA graph."""
+    tokens_per_step: int | None = None
+    """Commit this many tokens in each step, or all that the block has left, in place of `steps`."""
 
     def __post_init__(self) -> None:
-        for name in ("length", "steps", "block_length"):
+        for name in (
+            "length",
+            "steps",
+            "block_length",
+            *["tokens_per_step"] * (self.tokens_per_step is not None),
+        ):
             value = getattr(self, name)
             require(
                 hasattr(value, "__index__") and value >= 1, f"{name} is {value!r}: use a positive integer"
             )
-        require(
-            self.length % self.block_length == 0,
-            f"length {self.length} must be a multiple of block_length {self.block_length}",
-        )
-        require(
-            self.threshold is not None or self.steps % self.blocks == 0,
-            f"steps {self.steps} must be a multiple of the {self.blocks} blocks (length / block_length)",
-        )
         require(
             0 <= self.temperature < math.inf, f"temperature is {self.temperature}: use a finite number from 0"
         )
@@ -57,11 +57,29 @@ class SamplingConfig:
             f"max_batch_tokens is {self.max_batch_tokens}: use a positive integer",
         )
 
-    @property
-    def blocks(self) -> int:
-        return self.length // self.block_length
+    def fitted(self, block_size: int | None) -> "SamplingConfig":
+        """These settings as a model with that block size runs them. Those that it cannot run are refused."""
+        if block_size:
+            require(
+                self.cache is None,
+                f"cache={self.cache!r} is an approximation for bidirectional models; "
+                "a block model's cache is exact and always on, so leave sampling.cache unset",
+            )
+            each = self.tokens_per_step or math.ceil(self.length / self.steps)
+            return replace(self, block_length=block_size, tokens_per_step=each)
+        blocks, rest = divmod(self.length, self.block_length)
+        require(not rest, f"length {self.length} must be a multiple of block_length {self.block_length}")
+        require(
+            self.threshold is not None or self.tokens_per_step or self.steps % blocks == 0,
+            f"steps {self.steps} must be a multiple of the {blocks} blocks (length / block_length)",
+        )
+        return self
 
     @property
     def steps_per_block(self) -> int:
-        """With a threshold, the most that a block can take."""
-        return self.block_length if self.threshold is not None else self.steps // self.blocks
+        """Of fitted settings. With a threshold, the most that a block can take."""
+        if self.threshold is not None:
+            return self.block_length
+        if self.tokens_per_step:
+            return math.ceil(self.block_length / self.tokens_per_step)
+        return self.steps * self.block_length // self.length

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.models.policy import Policy
-from canvasanneal.ops import attention_backend
+from canvasanneal.ops import attention_backend, block_attention_backend
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.schedule import Ints
@@ -34,7 +35,21 @@ class Runner:
         denoise(model, self.state, Plan(*flat.split([len(part) for part in plan])), longest)
 
     def follow(self, model: Policy) -> None:
-        """Take note of where the model's weights are now."""
+        """Take note of where the model's weights, and the cache, are now."""
+
+    def extend_cache(self, model: Policy, cells: int, most: int) -> None:
+        """Give a block model's cache at least so many cells. It grows by half, so that it seldom moves."""
+        old = self.state.cache
+        held = 0 if old is None else old.shape[2]
+        if cells <= held:
+            return
+        shape = model.cache_shape(min(most, max(cells, held + held // 2)))
+        assert shape is not None
+        with torch.inference_mode(False):  # the next rollout may run outside it
+            cache = torch.empty(shape, dtype=model.dtype, device=model.device)
+        if old is not None:
+            cache[:, :, :held] = old
+        self.state = replace(self.state, cache=cache)
 
 
 class GraphRunner(Runner):
@@ -50,7 +65,8 @@ class GraphRunner(Runner):
         self._graphs: dict[tuple[Any, ...], tuple[Tensor, Callable[[], None] | None]] = {}
 
     def follow(self, model: Policy) -> None:
-        addresses = (backend_for(model.device), *(weight.data_ptr() for weight in model.parameters()))
+        tensors = (self.state.cache, *model.parameters())
+        addresses = (backend_for(model.device), *(x.data_ptr() for x in tensors if x is not None))
         if addresses != self._addresses:
             self._addresses, self._pool, self._graphs = addresses, None, {}
 
@@ -108,8 +124,14 @@ def runner_name(model: Policy, config: SamplingConfig) -> str:
 
 
 def _can_capture(model: Policy) -> bool:
-    """Flash attention, which needs 16-bit weights, is the only kind that keeps its lengths on the GPU."""
-    return model.device.type == "cuda" and attention_backend(model.device, model.dtype) != "sdpa"
+    """Only the block kernel, and flash attention with its 16-bit weights, keep their lengths on the GPU."""
+    return model.device.type == "cuda" and attention_name(model) not in ("sdpa", "reference")
+
+
+def attention_name(model: Policy) -> str:
+    if model.block_size:
+        return block_attention_backend(model.device)
+    return attention_backend(model.device, model.dtype)
 
 
 def borrow_runner(model: Policy, config: SamplingConfig, slots: int, width: int) -> Runner:
@@ -142,7 +164,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 def _fits(state: State, model: Policy, fixed: tuple[Any, ...], slots: int, width: int) -> bool:
     return (
-        (state.block_length, state.threshold, state.cache is not None) == fixed
+        (state.block_length, state.threshold, state.cache is not None and not model.block_size) == fixed
         and state.tokens_SW.shape[0] > slots
         and state.tokens_SW.shape[1] >= width
         and state.tokens_SW.device == model.device

@@ -20,7 +20,8 @@ class Samples:
 
     tokens: Tensor
     commit_step: Tensor
-    """block * steps per block + step, whether or not idle steps ran; -1 where the canvas was prefilled."""
+    """block * steps per block + step, whether or not idle steps ran; -1 where the canvas was prefilled.
+    For a block model, the number of the row's pass, from 0."""
 
 
 def sample(
@@ -40,6 +41,7 @@ def sample(
     max_batch_tokens: int | None = None,
     cuda_graphs: bool = True,
     keys: Sequence[int] | None = None,
+    tokens_per_step: int | None = None,
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
 
@@ -48,7 +50,16 @@ def sample(
     prompts precede it, so that a row's tokens do not depend on what else is sampled.
     """
     config = SamplingConfig(
-        length, steps, block_length, temperature, cache, threshold, stop_early, max_batch_tokens, cuda_graphs
+        length,
+        steps,
+        block_length,
+        temperature,
+        cache,
+        threshold,
+        stop_early,
+        max_batch_tokens,
+        cuda_graphs,
+        tokens_per_step,
     )
     require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
     for name, values in (("canvases", canvases), ("keys", keys)):

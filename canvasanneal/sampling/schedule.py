@@ -1,42 +1,60 @@
 """The host's record of where every row stands, from which it plans steps without reading the device.
 
 A block that opens with n masks commits n // s of them in each of its s steps, and one more in the first
-n % s. Steps that would commit nothing, and blocks without masks, are never run.
-Shapes as in step.py. Nothing here loops over rows.
+n % s, unless `tokens_per_step` fixes the number. Steps that would commit nothing, and blocks without masks,
+are never run. Shapes as in step.py. Nothing here loops over rows.
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.step import Longest, Plan
 
 Ints = NDArray[np.int64]
 
 
 class Schedule:
-    def __init__(self, slots: int, width: int, block_length: int, cache: str | None, shift: int) -> None:
-        self.width, self.block_length, self.cache, self.shift = width, block_length, cache, shift
-        self.slot_S = np.arange(slots + 1)
+    """For a bidirectional model, whose rows run whole unless an approximate cache is asked for."""
 
-        def zeros() -> Ints:
-            return np.zeros(slots + 1, np.int64)
-
+    def __init__(self, slots: int, width: int, config: SamplingConfig, shift: int, budget: int) -> None:
+        self.width, self.block_length, self.cache, self.shift = (
+            width,
+            config.block_length,
+            config.cache,
+            shift,
+        )
+        self.config, self.budget = config, budget
+        self.slot_S, zeros = np.arange(slots + 1), self._zeros
         self.start_S, self.end_S = zeros(), zeros()  # of the canvas, within the slot
         self.steps_per_block_S, self.key_S = zeros() + 1, zeros()
         self.block_S, self.step_S = zeros(), zeros()  # the current block, and the step within it
         self.opened_S, self.left_S = zeros(), zeros()  # its masks when it opened, and now; 0 in a free slot
         self.leader_S = self.slot_S.copy()  # the slot whose forward pass this one uses
-        self.masks = np.zeros((slots + 1, width // block_length), np.int64)  # in each block not yet opened
+        self.masks = np.zeros(
+            (slots + 1, width // self.block_length), np.int64
+        )  # in each block not yet opened
 
-    def admit(
-        self, slots: Ints, start: Ints, end: Ints, steps_per_block: Ints, key: Ints, masked: NDArray
-    ) -> None:
-        """Seat rows, given which of their W cells are masks to fill."""
-        self.start_S[slots], self.end_S[slots] = start, end
+    def _zeros(self) -> Ints:
+        return np.zeros_like(self.slot_S)
+
+    def reserve(self, slot: int, group: Hashable, first_mask: int, length: int) -> bool:
+        """Claim room for a row of `length` tokens, prompt included. A lone row always gets it."""
+        held = self.end_S.sum()
+        if held and held + length > self.budget:
+            return False
+        self.end_S[slot] = length
+        return True
+
+    def admit(self, slots: Ints, start: Ints, steps_per_block: Ints, key: Ints, masked: NDArray) -> None:
+        """Seat rows that have their room, given which of their W cells are masks to fill."""
+        self.start_S[slots] = start
         self.steps_per_block_S[slots], self.key_S[slots] = steps_per_block, key
         row, cell = masked.nonzero()
         blocks = self.masks.shape[1]
-        block = (cell - start[row]) // self.block_length
+        block = (cell - self._first_block(start)[row]) // self.block_length
         self.masks[slots] = np.bincount(row * blocks + block, minlength=len(slots) * blocks).reshape(
             -1, blocks
         )
@@ -46,14 +64,22 @@ class Schedule:
         for record in (self.start_S, self.end_S, self.block_S, self.opened_S, self.left_S):
             record[slots] = 0
 
-    def nominal_step(self) -> Ints:
+    def step_number(self) -> Ints:
+        """What `commit_step` records, and what keys a step's noise."""
         return self.block_S * self.steps_per_block_S + self.step_S
 
     def block_start(self) -> Ints:
-        return self.start_S + self.block_S * self.block_length
+        return self._first_block(self.start_S) + self.block_S * self.block_length
+
+    def _first_block(self, start: Ints) -> Ints:
+        return start
 
     def quota(self) -> Ints:
-        """How many positions each row commits in this step."""
+        """How many positions each row commits in this step; with a threshold, at most."""
+        if self.config.threshold is not None:
+            return self.left_S
+        if self.config.tokens_per_step:
+            return np.minimum(self.left_S, self.config.tokens_per_step)
         each_S, extra_S = np.divmod(self.opened_S, self.steps_per_block_S)
         return np.where(self.left_S > 0, each_S + (self.step_S < extra_S), 0)
 
@@ -71,9 +97,9 @@ class Schedule:
         self.opened_S[slots] = self.left_S[slots] = self.masks[slots, block]
         self.masks[slots, block] = 0
 
-    def plan(self, padded: bool, thresholded: bool) -> tuple[Plan[Ints], Longest]:
+    def plan(self, padded: bool) -> tuple[Plan[Ints], Longest]:
         """The next step. `padded` rounds every size up to a bucket, with filler in the spare slot."""
-        block_S, step_S = self.block_start(), self.nominal_step()
+        block_S, step_S = self.block_start(), self.step_number()
         runs_S = (self.left_S > 0) & (self.leader_S == self.slot_S)
         first_S, last_S = self._window(block_S)
         tokens_S, reads_S, draws_S = (last_S - first_S) * runs_S, self.left_S * runs_S, self.left_S.copy()
@@ -87,36 +113,44 @@ class Schedule:
         positions_T = first_S[token_slot_T] + offset_T
         floor_S, origin_S = token_bounds[:-1], self.slot_S * self.width
         base_S = floor_S + block_S - self.shift - first_S
-        pick_N = read_bounds[self.leader_S[slot_N]] + rank_N
-        longest = Longest(int(tokens_S.max()), int(reads_S.max()), int(tokens_S.max()))
-        if padded:
-            tokens = 1 << (longest.tokens - 1).bit_length()
-            longest = Longest(tokens, len(rank_R), tokens)
-        key_bounds = token_bounds
-        if self.cache:
-            # A slot is two ranges of keys: its row, and the cells after it, which no query reads.
-            used_S = self.end_S * runs_S
-            used_S[-1] = padded
-            key_bounds = np.append(np.stack([origin_S, origin_S + used_S], 1), origin_S[-1] + self.width)
-            token_bounds, read_bounds = token_bounds.repeat(2)[1:], read_bounds.repeat(2)[1:]
-            longest = longest._replace(keys=self.width)
+        cells_T = origin_S[token_slot_T] + positions_T
         plan = Plan(
             positions_T=positions_T,
-            cells_T=origin_S[token_slot_T] + positions_T,
+            cells_T=cells_T,
+            store_T=cells_T,
             token_bounds=token_bounds,
             read_bounds=read_bounds,
-            key_bounds=key_bounds,
+            key_bounds=token_bounds,
             rank_R=read_slot_R * self.block_length + rank_R,
             base_R=base_S[read_slot_R],
             floor_R=floor_S[read_slot_R],
-            pick_N=pick_N,
+            pick_N=read_bounds[self.leader_S[slot_N]] + rank_N,
             slot_N=slot_N,
             key_N=mix(self.key_S, step_S)[slot_N],
             block_S=origin_S + block_S,
-            k_S=self.left_S if thresholded else self.quota(),
+            k_S=self.quota(),
             step_S=step_S,
         )
-        return plan, longest
+        return self._with_keys(plan, token_slot_T, runs_S, padded)
+
+    def _with_keys(
+        self, plan: Plan[Ints], slot_T: Ints, runs_S: Ints, padded: bool
+    ) -> tuple[Plan[Ints], Longest]:
+        """The plan, completed with where its keys go and which of them each token sees."""
+        tokens, reads = (int(np.diff(bounds).max()) for bounds in (plan.token_bounds, plan.read_bounds))
+        if padded:
+            tokens, reads = 1 << (tokens - 1).bit_length(), len(plan.rank_R)
+        if not self.cache:
+            return plan, Longest(tokens, reads, tokens)
+        # A slot is two ranges of keys: its row, and the cells after it, which no query reads.
+        origin_S, used_S = self.slot_S * self.width, self.end_S * runs_S
+        used_S[-1] = padded
+        plan = plan._replace(
+            key_bounds=np.append(np.stack([origin_S, origin_S + used_S], 1), origin_S[-1] + self.width),
+            token_bounds=plan.token_bounds.repeat(2)[1:],
+            read_bounds=plan.read_bounds.repeat(2)[1:],
+        )
+        return plan, Longest(tokens, reads, self.width)
 
     def _window(self, block_S: Ints) -> tuple[Ints, Ints]:
         """The positions that run. With a cache, only the step that opens a block runs them all."""

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from canvasanneal.models.packing import Packed, Ranges
+from canvasanneal.models.packing import Batch, Packed, Ranges, Spanned
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops.sampling import commit
 
@@ -22,9 +22,12 @@ class Plan(NamedTuple, Generic[Array]):
 
     positions_T: Array
     cells_T: Array
+    store_T: Array
+    """Where in a cache each token's key and value go."""
     token_bounds: Array
     read_bounds: Array
     key_bounds: Array
+    """For a block model, each token's two ranges of the cache: its group's and its row's."""
     rank_R: Array
     """Which mask a read is for: slot * L + its rank among the block's masks."""
     base_R: Array
@@ -39,7 +42,7 @@ class Plan(NamedTuple, Generic[Array]):
     """The first cell of each slot's current block."""
     k_S: Array
     step_S: Array
-    """The step's number on the row's nominal schedule."""
+    """What `commit_step` records for this step."""
 
 
 class Longest(NamedTuple):
@@ -93,16 +96,8 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     before_SL = tokens.take(cells_SL)
     masks_first_SL = (before_SL != model.mask_id).to(torch.uint8).argsort(dim=1, stable=True)
     column_R = masks_first_SL.take(plan.rank_R)
-    batch = Packed(
-        ids_T=tokens.index_select(0, plan.cells_T),
-        positions_T=plan.positions_T,
-        tokens=Ranges(plan.token_bounds.int(), longest.tokens),
-        read_R=torch.maximum(plan.base_R + column_R, plan.floor_R),
-        reads=Ranges(plan.read_bounds.int(), longest.reads),
-        keys=Ranges(plan.key_bounds.int(), longest.keys),
-        cache=state.cache,
-        cells_T=plan.cells_T,
-    )
+    read_R = torch.maximum(plan.base_R + column_R, plan.floor_R)
+    batch = _batch(model, state, plan, longest, tokens.index_select(0, plan.cells_T), read_R)
     column_N = column_R.index_select(0, plan.pick_N)
     temperature_N = state.temperature_S.index_select(0, plan.slot_N)
     drawn_N, confidence_N = model.draw(batch, plan.pick_N, plan.key_N + column_N, temperature_N)
@@ -120,3 +115,21 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     commit_step.index_copy_(0, cells_SL.flatten(), step_SL.flatten())
     failing_S = confidence_SL.isnan().any(1) & (state.failed_at_S < 0)
     state.failed_at_S.copy_(torch.where(failing_S, plan.step_S, state.failed_at_S))
+
+
+def _batch(
+    model: Policy, state: State, plan: Plan[Tensor], longest: Longest, ids_T: Tensor, read_R: Tensor
+) -> Batch:
+    if model.block_size:
+        spans = plan.key_bounds.int().view(-1, 2, 2)
+        return Spanned(ids_T, plan.positions_T, spans, read_R, longest.keys, state.cache, plan.store_T)
+    return Packed(
+        ids_T=ids_T,
+        positions_T=plan.positions_T,
+        tokens=Ranges(plan.token_bounds.int(), longest.tokens),
+        read_R=read_R,
+        reads=Ranges(plan.read_bounds.int(), longest.reads),
+        keys=Ranges(plan.key_bounds.int(), longest.keys),
+        cache=state.cache,
+        cells_T=plan.store_T,
+    )

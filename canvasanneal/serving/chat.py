@@ -31,7 +31,8 @@ class Chat:
     ) -> None:
         assert model.tokenizer is not None
         self.name, self.created = name, int(time.time())
-        self._tokenizer, self._stop_ids, self._sampling = model.tokenizer, model.stop_ids, sampling
+        self._tokenizer, self._stop_ids = model.tokenizer, model.stop_ids
+        self._sampling = sampling.fitted(model.block_size)
         self._max_queue, self._queued = max_queue, 0
         self._context = min(max_context, model.max_length)
         self._engine = Engine(Batcher(model, sampling, max_queue, self._context))
@@ -106,7 +107,7 @@ class Chat:
         settings = {
             "group_size": request.n,
             "length": length,
-            "steps": length // self._sampling.block_length * self._sampling.steps_per_block,
+            "steps": -(-length // self._sampling.block_length) * self._sampling.steps_per_block,
             "temperature": request.temperature,
             "seed": secrets.randbits(62) if request.seed is None else request.seed,
             "key": digest(prompt.numpy().tobytes()),  # as sample() does, so that a seed gives its tokens

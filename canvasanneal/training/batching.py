@@ -33,7 +33,7 @@ def my_micro_batches(lengths: Mapping[int, int], budget: int) -> Sequence[list[i
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:
     """Each view's scores [G, N], on the CPU, in as few forwards as the budget allows."""
-    batches = split_by_tokens((view.tokens for view in views), budget)
+    batches = split_by_tokens((view.tokens(policy.block_size) for view in views), budget)
     return [
         row for batch in batches for row in view_logprobs(policy, [views[index] for index in batch]).cpu()
     ]

@@ -1,7 +1,7 @@
 """Settings of the two training commands. The defaults are the paper's (Table 5), else d1's."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from canvasanneal.errors import require
@@ -159,8 +159,6 @@ class RunConfig:
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {self.seed}")
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
         require(self.model.dtype != "float16", "model.dtype float16 cannot be trained; use bfloat16")
-        if self.evaluate or self.validation.every:
-            replace(self.sampling, threshold=None)  # accuracy is measured without one, so `steps` must fit
         if self.model.adapter:
             require(self.model.path, "model.adapter needs its base model as model.path")
             require(

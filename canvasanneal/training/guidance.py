@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from canvasanneal import distributed
-from canvasanneal.models.packing import pack
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.rl import adaptive, inpainting
 from canvasanneal.rl.canvas import make_canvas
-from canvasanneal.rl.likelihood import IGNORED, View
+from canvasanneal.rl.likelihood import IGNORED, as_sampled, blank_view
 from canvasanneal.tasks.scoring import Scorer
 from canvasanneal.training.batching import frozen_logprobs
 from canvasanneal.training.config import TrainConfig
@@ -123,13 +122,13 @@ class Adaptive(Guide):
 
     def _surprises(self, policy: Policy, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """The one-step negative log-probability of each token of each (prompt, trace)."""
-        blank_1N = np.full((1, self.config.sampling.length), policy.mask_id)
-        share = distributed.my_share([len(prompt) + blank_1N.size for prompt, _ in pairs])
+        length = self.config.sampling.length
+        share = distributed.my_share([len(prompt) + length for prompt, _ in pairs])
         views = [
-            View(
+            blank_view(
                 prompt.numpy(),
-                blank_1N,
-                np.pad(trace, (0, blank_1N.size - len(trace)), constant_values=IGNORED)[None],
+                np.pad(trace, (0, length - len(trace)), constant_values=IGNORED)[None],
+                policy.mask_id,
             )
             for prompt, trace in (pairs[index] for index in share)
         ]
@@ -159,8 +158,9 @@ class Inpainting(Guide):
             scores = [retry_scores[row] for row in won] + grades[place].scores[len(won) :]
             grades[place] = Grades(scores, grades[place].pure, retry_scores[start : start + size])
             if won:
-                entropy_N = self._entropy(policy, plans[place].problem.prompt)
-                groups[place] = _replace_rows(groups[place], [retries.groups[row] for row in won], entropy_N)
+                winners, prompt = [retries.groups[row] for row in won], plans[place].problem.prompt
+                entropies = [_entropy(policy, prompt, winner.tokens_GN[0]) for winner in winners]
+                groups[place] = _replace_rows(groups[place], winners, entropies)
         return Rollouts(groups, lambda: grades)
 
     def _mask_ratios(self, policy: Policy, number: int, problems: Sequence[Problem], *_: Any) -> list[float]:
@@ -174,21 +174,26 @@ class Inpainting(Guide):
         )
         return replace(plan, key=_RETRY_KEYS + plan.key * config.group_size + row, canvas_N=canvas)
 
-    def _entropy(self, policy: Policy, prompt: Tensor) -> Tensor:
-        """Of the prediction at each position of a blank canvas."""
-        ids = torch.cat([prompt, torch.full((self.config.sampling.length,), policy.mask_id)])
-        logits_NV = policy.predict(
-            pack([ids], [torch.arange(len(prompt), len(ids))], policy.shift, policy.device)
-        )
-        return torch.special.entr(logits_NV.float().softmax(dim=1)).sum(dim=1).cpu()
-
 
 GUIDES = {"canvasanneal": Guide, "adaptive": Adaptive, "igpo": Inpainting}
 
 
-def _replace_rows(group: Group, winners: Sequence[Group], entropy_N: Tensor) -> Group:
+def _entropy(policy: Policy, prompt: Tensor, tokens_N: Tensor) -> Tensor:
+    """Of the one-step prediction at each position of a completion."""
+    blank, clean = (
+        as_sampled(policy, prompt.numpy(), canvas_N.numpy())
+        for canvas_N in (torch.full_like(tokens_N, policy.mask_id), tokens_N)
+    )
+    logits_NV = policy.predict(policy.pack([blank], [len(prompt) + torch.arange(len(tokens_N))], [clean]))
+    return torch.special.entr(logits_NV.float().softmax(dim=1)).sum(dim=1).cpu()
+
+
+def _replace_rows(group: Group, winners: Sequence[Group], entropies: Sequence[Tensor]) -> Group:
     """The group with its first rows replaced by groups of one."""
-    counted = [inpainting.counted_tokens(winner.commit_step_GN[0] < 0, entropy_N)[None] for winner in winners]
+    counted = [
+        inpainting.counted_tokens(winner.commit_step_GN[0] < 0, entropy_N)[None]
+        for winner, entropy_N in zip(winners, entropies, strict=True)
+    ]
     rest = slice(len(winners), None)
     return Group(
         torch.cat([*(winner.tokens_GN for winner in winners), group.tokens_GN[rest]]),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from canvasanneal.rl.objectives import get_objective
+from canvasanneal.tasks.base import Task
 from canvasanneal.training.config import RunConfig, TrainConfig
 
 _BETA = ["curriculum.alpha", "curriculum.beta"]
@@ -15,18 +16,24 @@ _UNREAD_BY_GUIDANCE = {
 }
 
 
-def idle_settings(config: RunConfig) -> list[str]:
+def idle_settings(config: RunConfig, task: Task, block_size: int | None) -> list[str]:
     """A sentence for each. They are no error, since recipes that are joined may bring them."""
     default = type(config)()
     return [
         f"{name} has no effect with {cause}"
-        for cause, names in _unread(config)
+        for cause, names in _unread(config, task, block_size)
         for name in names
         if attrgetter(name)(config) != attrgetter(name)(default)
     ]
 
 
-def _unread(config: RunConfig) -> Iterator[tuple[str, list[str]]]:
+def _unread(config: RunConfig, task: Task, block_size: int | None) -> Iterator[tuple[str, list[str]]]:
+    if not task.has_brief_form:
+        yield f"the {task.name} task", ["task.brief"]
+    if block_size and config.sampling.block_length != block_size:
+        yield f"a block model, whose blocks have {block_size} tokens", ["sampling.block_length"]
+    if config.sampling.tokens_per_step:
+        yield "sampling.tokens_per_step", ["sampling.steps"]
     if config.finetune == "full":
         yield "finetune full", ["lora.rank", "lora.alpha", "lora.targets"]
     if config.model.adapter:

@@ -30,13 +30,16 @@ from canvasanneal.training.rounds import Round
 class Learner:
     config: TrainConfig
     mask_id: int
+    block_size: int | None
     reference: Policy | None = None
 
     def views(self, step: int, slot: int, problem: Problem, group: Completions) -> list[View]:
         """How one group is scored at one update: the same for the current, old and reference policies."""
         config, rng = self.config, Stream.VIEWS.rng(self.config.seed, step, slot)
         prompt_P, block_length = problem.prompt.numpy(), config.sampling.block_length
-        return objective_views(prompt_P, group, config.objective, block_length, self.mask_id, rng)
+        return objective_views(
+            prompt_P, group, config.objective, block_length, self.mask_id, rng, self.block_size
+        )
 
     def frozen_scores(
         self, policy: Policy, steps: range, groups: Sequence[tuple[int, Problem, Completions]]
@@ -74,8 +77,8 @@ class Learner:
             for slot in _marked(taught_B)
         }
         costs = {
-            slot: sum(view.tokens for view in views.get(slot, ()))
-            + (lessons[slot].tokens if slot in lessons else 0)
+            slot: sum(view.tokens(self.block_size) for view in views.get(slot, ()))
+            + (lessons[slot].tokens(self.block_size) if slot in lessons else 0)
             for slot in _marked(pulled_B | taught_B)
         }
         covered_BGN = torch.from_numpy(np.stack([group.covered(config.objective) for group in groups]))
@@ -145,8 +148,8 @@ class Learner:
         return torch.stack([loss + config.distillation * distillation, kl, clipped, distillation])
 
 
-def sequences_per_group(config: TrainConfig) -> int:
-    """The most sequences that scoring one group can take, which a micro-batch cannot split."""
+def tokens_per_group(config: TrainConfig, prompt: int, block_size: int | None) -> int:
+    """The most tokens that scoring one group can take, which a micro-batch cannot split."""
     size, length = config.group_size, config.sampling.length
     tokens_GN, every_GN = np.arange(size * length).reshape(size, length), np.ones((size, length), dtype=bool)
     # Only IGPO's rows differ in what the teacher wrote.
@@ -155,7 +158,9 @@ def sequences_per_group(config: TrainConfig) -> int:
     rng, block_length = np.random.default_rng(0), config.sampling.block_length
     views = objective_views(tokens_GN[0], group, config.objective, block_length, -1, rng)
     lessons = (size if teacher_GN.any() else 1) * (config.objective.distillation > 0)
-    return sum(1 if len(view.inputs) == 1 else size for view in views) + lessons
+    if block_size:
+        return (len(views) + bool(lessons)) * (prompt + 2 * size * (length + block_size))
+    return (sum(1 if len(view.inputs) == 1 else size for view in views) + lessons) * (prompt + length)
 
 
 def _marked(flags: Tensor) -> list[int]:

@@ -15,7 +15,7 @@ from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import Problem, encode_problems
-from canvasanneal.sampling.batcher import check_settings
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.reward_functions import Completion
@@ -49,7 +49,9 @@ class Setup(Generic[Config]):
         model, dtype = self.config.model, self.skeleton.dtype
         if model.path is None:
             return self.skeleton.to(self.device)
-        return _make_trainable(load_model(model.path, self.device, dtype, model.adapter), self.config)
+        convert = self.skeleton.origin.converted
+        policy = load_model(model.path, self.device, dtype, model.adapter, model.block_size, convert=convert)
+        return _make_trainable(policy, self.config)
 
     def data_hashes(self) -> dict[str, str]:
         """By the setting that chose the data: a resumed run must see the same prompts, answers and traces."""
@@ -59,7 +61,8 @@ class Setup(Generic[Config]):
         }
 
 
-def prepare(config: Config) -> Setup[Config]:  # type: ignore[misc]
+def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ignore[misc]
+    """With `convert`, an autoregressive checkpoint becomes a block model."""
     device = resolve_device(config.model)
     dtype = resolve_dtype(config.model, device)
     distributed.join(device)
@@ -73,14 +76,18 @@ def prepare(config: Config) -> Setup[Config]:  # type: ignore[misc]
     check_sinks(config)
     engine = plan_engine(config, device, dtype)
 
-    if config.model.path is None:
+    model = config.model
+    if model.path is None:
+        require(model.block_size is None, "model.block_size needs a block model as model.path")
         skeleton = build_small_model(config.small_model, config.seed, task.words).to(dtype)
     else:
-        skeleton = load_skeleton(config.model.path, dtype, config.model.adapter)
+        skeleton = load_skeleton(model.path, dtype, model.adapter, model.block_size, convert=convert)
     if skeleton.tokenizer is None:
         raise InputError(f"model.path {config.model.path} has no tokenizer files, which training needs")
     _make_trainable(skeleton, config)
-    check_settings(skeleton, config.sampling)
+    fit_settings(skeleton, config.sampling)
+    if config.evaluate or config.validation.every:  # accuracy is measured without a threshold
+        fit_settings(skeleton, replace(config.sampling, threshold=None))
 
     def problems(split: Split) -> list[Problem]:
         examples = load_examples(config.task, split)
@@ -89,7 +96,7 @@ def prepare(config: Config) -> Setup[Config]:  # type: ignore[misc]
     training, validation = _set_aside(problems("train"), task, config)
     held_out = problems("eval") if config.evaluate else []
     _warn_of_overlap(task, training, held_out)
-    for finding in idle_settings(config):
+    for finding in idle_settings(config, task, skeleton.block_size):
         logger.warning(finding)
     return Setup(config, folder, device, engine, task, skeleton, training, validation, held_out)
 

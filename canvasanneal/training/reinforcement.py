@@ -34,7 +34,7 @@ class Reinforcement(Stage):
         self.config, self.problems = config, problems
         self.steps, self.steps_per_round = config.steps, config.updates_per_round
         self.guide = GUIDES[config.guidance.name](config, scorer)
-        self.learner = Learner(config, skeleton.mask_id)
+        self.learner = Learner(config, skeleton.mask_id, skeleton.block_size)
         self.reference_weights: dict[str, Tensor] = {}
         self.round_metrics: dict[str, Any] = {}
         untraced = sum(not problem.example.trace for problem in problems)

@@ -14,21 +14,22 @@ from canvasanneal.training.engines.base import WEIGHTS, Engine
 
 def save_result(engine: Engine, config: RunConfig, folder: Path) -> str:
     """Writes adapter/, model/ or both, and returns the name of the main one."""
-    if _is_adapter(config):
+    is_adapter = _is_adapter(engine, config)
+    if is_adapter:
         _save(engine, config, save_adapter, folder / "adapter")
-    if config.merge or not _is_adapter(config):
+    if config.merge or not is_adapter:
         _save(engine, config, save_model, folder / "model")
-    return "adapter" if _is_adapter(config) else "model"
+    return "adapter" if is_adapter else "model"
 
 
 def save_best(engine: Engine, config: RunConfig, folder: Path) -> None:
     """Writes best/, in the form of the main result."""
-    _save(engine, config, save_adapter if _is_adapter(config) else save_model, folder / "best")
+    _save(engine, config, save_adapter if _is_adapter(engine, config) else save_model, folder / "best")
 
 
-def _is_adapter(config: RunConfig) -> bool:
-    """A model built on the spot has no base that an adapter could name."""
-    return config.finetune == "lora" and config.model.path is not None
+def _is_adapter(engine: Engine, config: RunConfig) -> bool:
+    """A model that was built or converted on the spot has no base that an adapter could name."""
+    return config.finetune == "lora" and engine.origin.path is not None and not engine.origin.converted
 
 
 def _save(engine: Engine, config: RunConfig, write: Callable[..., None], target: Path) -> None:

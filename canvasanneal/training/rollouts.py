@@ -12,6 +12,7 @@ from torch import Tensor
 
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
+from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.reward_functions import TrainerState
 from canvasanneal.tasks.scoring import Score, Scorer
@@ -87,7 +88,7 @@ def roll_out(
         keys=[plan.key for plan in plans],
         group_size=size,
         seed=config.seed,
-        **asdict(config.sampling),
+        **asdict(text_settings(policy, config.sampling)),
     )
     rows = samples.tokens.tolist()
     texts = [policy.tokenizer.decode(row) for row in rows]

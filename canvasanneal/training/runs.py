@@ -9,11 +9,11 @@ from canvasanneal import distributed
 from canvasanneal.tasks.scoring import Scorer
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.job import run_job
-from canvasanneal.training.learner import sequences_per_group
+from canvasanneal.training.learner import tokens_per_group
 from canvasanneal.training.memory import Workload
 from canvasanneal.training.preflight import prepare
 from canvasanneal.training.reinforcement import Reinforcement
-from canvasanneal.training.supervised import Demonstration, Supervised, demonstrations
+from canvasanneal.training.supervised import Supervised, demonstrations
 
 _WARMUP_RAMP = 0.05
 
@@ -22,16 +22,16 @@ def train(config: TrainConfig) -> dict[str, Any]:
     """An optional warm-up, then CanvasAnneal. Returns the summary."""
     setup = prepare(config)
     skeleton, length = setup.skeleton, config.sampling.length
-    longest = max(len(problem.prompt) for problem in setup.training) + length
-    tokens = _peak_tokens([longest * sequences_per_group(config)], config.batch_size, config)
+    longest = max(len(problem.prompt) for problem in setup.training)
+    tokens = _peak_tokens([tokens_per_group(config, longest, skeleton.block_size)], config.batch_size, config)
     warmup = None
     if config.warmup.steps:
         data = demonstrations(setup.training, setup.task, skeleton, length)
         steps, size = config.warmup.steps, config.warmup.batch_size
         rate = config.warmup.learning_rate
         optimizer = replace(config.optimizer, learning_rate=rate, schedule="linear", ramp=_WARMUP_RAMP)
-        warmup = Supervised(data, skeleton.mask_id, config, optimizer, steps, size, label="Warm-up")
-        tokens = max(tokens, _peak_tokens(_lengths(data), size, config))
+        warmup = Supervised(data, skeleton, config, optimizer, steps, size, label="Warm-up")
+        tokens = max(tokens, _peak_tokens([row.tokens for row in data], size, config))
     with Scorer(setup.task) as scorer:
         stage = Reinforcement(config, setup.training, skeleton, scorer)
         return run_job(setup, scorer, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
@@ -39,12 +39,12 @@ def train(config: TrainConfig) -> dict[str, Any]:
 
 def fine_tune(config: SftConfig) -> dict[str, Any]:
     """SFT on traces and answers. Returns the summary."""
-    setup = prepare(config)
+    setup = prepare(config, convert=True)
     data = demonstrations(setup.training, setup.task, setup.skeleton, config.sampling.length)
     steps = config.steps or math.ceil(config.epochs * len(data) / config.batch_size)
     stage = Supervised(
         data,
-        setup.skeleton.mask_id,
+        setup.skeleton,
         config,
         config.optimizer,
         steps,
@@ -53,12 +53,11 @@ def fine_tune(config: SftConfig) -> dict[str, Any]:
     )
     with Scorer(setup.task) as scorer:
         return run_job(
-            setup, scorer, Workload(_peak_tokens(_lengths(data), config.batch_size, config), False), stage
+            setup,
+            scorer,
+            Workload(_peak_tokens([row.tokens for row in data], config.batch_size, config), False),
+            stage,
         )
-
-
-def _lengths(data: Sequence[Demonstration]) -> list[int]:
-    return [len(row.prompt) + len(row.target) for row in data]
 
 
 def _peak_tokens(lengths: Sequence[int], batch_size: int, config: RunConfig) -> int:

@@ -1,7 +1,8 @@
 """Supervised fine-tuning on traces and answers (Eq. 2).
 
 A target is the solution, the end-of-turn token, and EOS up to the canvas's length. The padding is masked
-and scored like text: that is how a diffusion model learns to stop.
+and scored like text: that is how a diffusion model learns to stop. A block model's target ends with the
+block of its end-of-turn token, and each block is masked at a rate of its own, given the clean ones before it.
 """
 
 import logging
@@ -10,13 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from canvasanneal import distributed
 from canvasanneal.errors import require
+from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
+from canvasanneal.rl.objectives._parts import choose
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
@@ -33,6 +37,8 @@ logger = logging.getLogger(__name__)
 class Demonstration:
     prompt: Tensor
     target: Tensor
+    tokens: int
+    """What it costs to score."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,12 @@ class Noised:
     positions: Tensor
     """Where the sequence is masked."""
     targets: Tensor
-    rate: float
-    weight: float
-    """Of each masked token in the batch's loss."""
+    rates: np.ndarray
+    """At which each position of the target was masked."""
+    weights: Tensor
+    """Of the masked tokens in the batch's loss."""
+    clean: Tensor
+    tokens: int
 
 
 def demonstrations(
@@ -62,22 +71,26 @@ def demonstrations(
     result = []
     solutions = policy.tokenizer.encode_batch([task.solution(problem.example) for problem in solved])
     for problem, solution in zip(solved, solutions, strict=True):
-        target = torch.full((max(length, len(solution) + 1),), policy.eos_id)
+        start, size = len(problem.prompt), policy.block_size
+        end = (
+            whole_blocks(start + len(solution) + 1, size) if size else start + max(length, len(solution) + 1)
+        )
+        target = torch.full((end - start,), policy.eos_id)
         target[: len(solution)] = solution
         target[len(solution)] = policy.end_of_turn_id
         require(
-            len(problem.prompt) + len(target) <= policy.max_length,
-            f"{problem.example.source}: the prompt and solution have {len(problem.prompt) + len(target)} "
+            end <= policy.max_length,
+            f"{problem.example.source}: the prompt and solution have {end} "
             f"tokens, over the model's {policy.max_length}; shorten the trace or remove the example",
         )
-        result.append(Demonstration(problem.prompt, target))
+        result.append(Demonstration(problem.prompt, target, end + len(target) if size else end))
     return result
 
 
 @dataclass
 class Supervised(Stage):
     data: Sequence[Demonstration]
-    mask_id: int
+    skeleton: Policy
     run: RunConfig
     optimizer: OptimizerConfig
     steps: int
@@ -88,7 +101,7 @@ class Supervised(Stage):
     def update(self, engine: Engine, step: int) -> Outcome:
         started = time.perf_counter()
         batch = self.noised_batch(step)
-        lengths = {slot: len(row.sequence) for slot, row in enumerate(batch) if len(row.positions)}
+        lengths = {slot: row.tokens for slot, row in enumerate(batch) if len(row.positions)}
         losses: list[Tensor] = []
 
         def loss(slots: list[int], policy: Policy) -> Tensor:
@@ -110,21 +123,38 @@ class Supervised(Stage):
         )
 
     def noised_batch(self, step: int) -> list[Noised]:
-        """Each target masked at its own rate t, uniform from 0.001 to 1. Prompts are never masked."""
+        """Prompts are never masked."""
         rng = Stream.SFT_MASK.rng(self.run.seed, step)
         batch = []
         for index in Stream.SFT_ORDER.batch(self.run.seed, step - 1, self.batch_size, len(self.data)):
-            prompt, target = self.data[index].prompt, self.data[index].target
-            rate = rng.uniform(_MIN_MASK_RATE, 1.0)
-            hidden = torch.from_numpy((rng.random(len(target)) < rate).nonzero()[0])
-            weight = 1 / (self.batch_size * len(target) * (rate if self.time_weighting else 1))
-            sequence = torch.cat([prompt, target.index_fill(0, hidden, self.mask_id)])
-            batch.append(Noised(sequence, hidden + len(prompt), target[hidden], rate, weight))
+            row, size = self.data[index], self.skeleton.block_size
+            length, clean = len(row.target), torch.cat([row.prompt, row.target])
+            masked_N, rate_N = _mask_blocks(length, size, rng) if size else _mask_evenly(length, rng)
+            weight_N = 1 / (self.batch_size * length * (rate_N if self.time_weighting else np.ones(length)))
+            positions = torch.from_numpy(len(row.prompt) + np.flatnonzero(masked_N))
+            sequence = clean.index_fill(0, positions, self.skeleton.mask_id)
+            weights = torch.from_numpy(weight_N[masked_N]).float()
+            batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, row.tokens))
         return batch
 
 
+def _mask_evenly(length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Which positions are masked, and at what rate: one t, uniform from 0.001 to 1."""
+    rate = rng.uniform(_MIN_MASK_RATE, 1.0)
+    return rng.random(length) < rate, np.full(length, rate)
+
+
+def _mask_blocks(length: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Each block has from one mask to all, evenly, as it has over its denoising steps."""
+    shared = -length % size  # the first block's positions that the prompt fills
+    open_BL = (np.arange(shared + length) >= shared).reshape(-1, size)
+    count_B = rng.integers(1, open_BL.sum(axis=1), endpoint=True)
+    rate_B = count_B / open_BL.sum(axis=1)
+    return choose(open_BL, count_B, rng).flatten()[shared:], rate_B.repeat(size)[shared:]
+
+
 def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:
-    targets = torch.cat([row.targets for row in rows])
-    logprobs = policy([row.sequence for row in rows], [row.positions for row in rows], targets)
-    weights = torch.cat([torch.full(row.targets.shape, row.weight) for row in rows])
+    targets, weights = torch.cat([row.targets for row in rows]), torch.cat([row.weights for row in rows])
+    sequences, positions = [row.sequence for row in rows], [row.positions for row in rows]
+    logprobs = policy(sequences, positions, targets, [row.clean for row in rows])
     return -(logprobs * weights.to(logprobs.device)).sum()

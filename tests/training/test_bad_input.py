@@ -10,6 +10,7 @@ import torch
 
 from canvasanneal import cli, distributed, recipes, train
 from canvasanneal.errors import InputError
+from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.idle_settings import idle_settings
 
@@ -160,4 +161,5 @@ def test_settings_without_effect_are_named(caplog):
 
 @pytest.mark.parametrize("recipe", ["quickstart", "gsm8k+adaptive", "gsm8k+igpo+spg", "xlam+espo"])
 def test_a_shipped_recipe_has_no_setting_without_effect(recipe):
-    assert idle_settings(cli.resolve(TrainConfig, recipes.load(recipe, "train"))) == []
+    config = cli.resolve(TrainConfig, recipes.load(recipe, "train"))
+    assert idle_settings(config, build_task(config.task), block_size=None) == []

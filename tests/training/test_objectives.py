@@ -14,7 +14,7 @@ from canvasanneal.rl.views import distillation_view
 from canvasanneal.tasks.scoring import Score, Scorer
 from canvasanneal.training.engines.base import WEIGHTS
 from canvasanneal.training.keyed import Stream
-from canvasanneal.training.learner import sequences_per_group
+from canvasanneal.training.learner import tokens_per_group
 from tests.training import naive_objectives
 from tests.training.equation_6 import views_at
 from tests.training.support import assert_identical, learner, rows, run, settings, terminated_at
@@ -118,9 +118,9 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(now.parameters()))])
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert (found - expected).norm() < 1e-4 * expected.norm()
-    assert max(
-        sum(len(view.inputs) for view in views) for views in views_at(stage, 2)
-    ) <= sequences_per_group(config)
+    for views in views_at(stage, 2):
+        most = tokens_per_group(config, len(views[0].prompt_P), None)
+        assert sum(view.tokens(None) for view in views) <= most
 
 
 def test_igpo_retries_only_failed_groups_and_replaces_at_most_half(warm, tmp_path):

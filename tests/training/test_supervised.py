@@ -22,7 +22,7 @@ def settings(model, output, **changes):
 def stage_of(config, length=16):
     setup = prepare(config)
     data = demonstrations(setup.training, setup.task, setup.skeleton, length)
-    stage = Supervised(data, setup.skeleton.mask_id, config, config.optimizer, 9, 4, config.time_weighting)
+    stage = Supervised(data, setup.skeleton, config, config.optimizer, 9, 4, config.time_weighting)
     return setup, stage
 
 
@@ -41,7 +41,7 @@ def test_the_loss_is_eq_2_over_the_solution_and_its_padding(warm, tmp_path, time
         masked = [j for j in range(16) if noised[j] == model.mask_id]
         padding_scored += sum(j > 10 for j in masked)
         expected -= (
-            sum(table[j, clean[j]].item() for j in masked) / (row.rate if time_weighting else 1) / 16 / 4
+            sum(table[j, clean[j]].item() for j in masked) / (row.rates[0] if time_weighting else 1) / 16 / 4
         )
     engine = setup.engine.start(setup.load_policy())
     assert padding_scored and stage.update(engine, 1).metrics["loss"] == pytest.approx(expected, rel=1e-5)
@@ -50,8 +50,8 @@ def test_the_loss_is_eq_2_over_the_solution_and_its_padding(warm, tmp_path, time
 def test_tokens_are_masked_at_their_rows_uniform_rate(warm, tmp_path):
     _, stage = stage_of(settings(warm, tmp_path), length=400)
     noised = [row for step in range(1, 51) for row in stage.noised_batch(step)]
-    assert all(abs(len(row.positions) / 400 - row.rate) < 0.11 for row in noised)
-    assert sorted(row.rate for row in noised)[25::50] == pytest.approx([0.125, 0.375, 0.625, 0.875], abs=0.1)
+    assert all(abs(len(row.positions) / 400 - row.rates[0]) < 0.11 for row in noised)
+    assert sorted(row.rates[0] for row in noised)[25::50] == pytest.approx([0.125, 0.375, 0.625, 0.875], abs=0.1)
 
 
 def test_a_solution_longer_than_the_canvas_is_kept_whole(warm, tmp_path):

@@ -22,7 +22,8 @@ class Maskable(NamedTuple):
     open_GN: np.ndarray
     live_GN: np.ndarray
     """Those of them up to the end token."""
-    block_length: int
+    block_N: np.ndarray
+    """The number of the sampler's block that each position lies in."""
 
 
 class Masking(NamedTuple):

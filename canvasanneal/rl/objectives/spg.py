@@ -20,13 +20,13 @@ from canvasanneal.rl.objectives._parts import (
 
 def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> list[Masking]:
     """States that the sampler passes through: one live block partly masked, and all of the later ones."""
-    open_GN, live_GN, block_length = group
+    open_GN, live_GN, block_N = group
     size, length = open_GN.shape
-    block_N = np.arange(length) // block_length
-    has_live = live_GN.reshape(size, -1, block_length).any(axis=2)
+    blocks, firsts = np.unique(block_N, return_index=True)
+    has_live = np.logical_or.reduceat(live_GN, firsts, axis=1)
     maskings = []
     for _ in range(config.draws):
-        block_G1 = np.where(has_live, rng.random(has_live.shape), -1).argmax(axis=1)[:, None]
+        block_G1 = blocks[np.where(has_live, rng.random(has_live.shape), -1).argmax(axis=1), None]
         inside_GN = live_GN & (block_N == block_G1)
         within_GN = choose(inside_GN, 1 + np.floor(rng.random(size) * inside_GN.sum(axis=1)), rng)
         earlier_GN = (block_N < block_G1) & (rng.random((size, length)) < config.prompt_mask_rate)

@@ -26,6 +26,7 @@ class Engine(ABC):
 
     def __init__(self, policy: Policy) -> None:
         self.trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        self.origin = policy.origin
         self.applied_updates = 0
 
     @abstractmethod
