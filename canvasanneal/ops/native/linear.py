@@ -9,6 +9,7 @@ from canvasanneal.ops.native import products
 from canvasanneal.ops.reference import linear as reference
 
 _PART = 1024  # outputs
+_REPACKED = 384  # tokens, from which gathering a transposed weight for each block costs more than one copy
 
 
 @functools.lru_cache(64)
@@ -19,6 +20,8 @@ def _one_group(tokens: int) -> Tensor:
 def linear(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
     if products.torch_multiplies(x_TI.dtype):
         return reference.linear(x_TI, weight_OI, bias_O)
+    if x_TI.shape[0] >= _REPACKED and weight_OI.stride(1) != 1:
+        weight_OI = weight_OI.contiguous()
     bias_O = None if bias_O is None else bias_O.contiguous()
     return products.multiply_groups(x_TI, weight_OI[None], _one_group(x_TI.shape[0]), bias_O=bias_O)
 
