@@ -64,27 +64,29 @@ KERNEL(rms_norm_backward)(Dtype dtype, const void* grad_TD, const void* grad_sum
 // `turn` is 1, or -1 to rotate back. Nothing is written if a position lies outside the tables.
 KERNEL(qk_norm_rope)(Dtype dtype, const void* x_THK, int64_t token_stride, int64_t head_stride, const void* weight_K,
                      const int64_t* positions_T, const float* cos_PJ, const float* sin_PJ, int64_t table_size,
-                     int64_t tokens, int64_t heads, int64_t width, double eps, double turn, void* out_THK, bool* valid) {
+                     int64_t pairs, int64_t tokens, int64_t heads, int64_t width, double eps, double turn, void* out_THK,
+                     bool* valid) {
   *valid = std::all_of(positions_T, positions_T + tokens, [=](int64_t p) { return p >= 0 && p < table_size; });
   if (!*valid) return;
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(tokens, grain_for(heads * width), [&](int64_t t) {
       const T* weight = static_cast<const T*>(weight_K);
-      const int64_t half = width / 2;
-      const float *cos = cos_PJ + positions_T[t] * half, *sin = sin_PJ + positions_T[t] * half, sign = turn;
+      const float *cos = cos_PJ + positions_T[t] * pairs, *sin = sin_PJ + positions_T[t] * pairs, sign = turn;
       for (int64_t h = 0; h < heads; ++h) {
         const T* x = static_cast<const T*>(x_THK) + t * token_stride + h * head_stride;
         T* out = static_cast<T*>(out_THK) + (t * heads + h) * width;
         const float scale = weight ? inverse_rms(x, width, eps) : 1;
-        for_each_vector(half, [=](int64_t j, int64_t n) {
-          const auto normed = [=](int64_t i) {
-            return weight ? round_to<T>(round_to<T>(load(x + i, n) * scale) * load(weight + i, n)) : load(x + i, n);
-          };
-          const Floats low = normed(j), high = normed(half + j), c = load(cos + j, n), s = load(sin + j, n) * sign;
+        const auto normed = [=](int64_t i, int64_t n) __attribute__((always_inline)) {
+          return weight ? round_to<T>(round_to<T>(load(x + i, n) * scale) * load(weight + i, n)) : load(x + i, n);
+        };
+        for_each_vector(pairs, [=](int64_t j, int64_t n) {
+          const Floats low = normed(j, n), high = normed(pairs + j, n), c = load(cos + j, n), s = load(sin + j, n) * sign;
           store(out + j, low * c - high * s, n);
-          store(out + half + j, high * c + low * s, n);
+          store(out + pairs + j, high * c + low * s, n);
         });
+        const int64_t turned = 2 * pairs;
+        for_each_vector(width - turned, [=](int64_t i, int64_t n) { store(out + turned + i, normed(turned + i, n), n); });
       }
     });
   });

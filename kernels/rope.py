@@ -1,6 +1,7 @@
 """Per-head RMSNorm and rotary embedding in one pass.
 
-T tokens, H heads, K head width, P positions, J = K / 2. A row is one head of one token, held as two halves.
+T tokens, H heads, K head width, P positions, J <= K / 2. A row is one head of one token, held as the two
+halves that are rotated and the rest.
 """
 
 import torch
@@ -33,68 +34,115 @@ def _load_angles(positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, lan
     return cos, tl.load(sin_ptr + offsets, inside, 0.0)
 
 
+@triton.jit
+def _load_rest(row_pointers, real, J: tl.constexpr, K: tl.constexpr, REST: tl.constexpr):
+    lanes = 2 * J + tl.arange(0, REST)[None, :]
+    return tl.load(row_pointers + lanes, real & (lanes < K), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_rest(row_pointers, rest, real, J: tl.constexpr, K: tl.constexpr, REST: tl.constexpr):
+    lanes = 2 * J + tl.arange(0, REST)[None, :]
+    tl.store(row_pointers + lanes, rest.to(row_pointers.dtype.element_ty), real & (lanes < K))
+
+
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
 def _rope_kernel(
     x_ptr, weight_ptr, positions_ptr, cos_ptr, sin_ptr, out_ptr,
-    token_stride, head_stride, tokens, table_rows, eps,
-    H: tl.constexpr, J: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    token_stride, head_stride, tokens, table_rows, eps, H: tl.constexpr, K: tl.constexpr, J: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
     dtype = out_ptr.dtype.element_ty
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token, lanes = rows // H, tl.arange(0, BLOCK)[None, :]
-    inside = (token < tokens) & (lanes < J)
-    low, high = _load_halves(x_ptr + token * token_stride + rows % H * head_stride + lanes, inside, J)
+    inside, x_rows = (token < tokens) & (lanes < J), x_ptr + token * token_stride + rows % H * head_stride
+    low, high = _load_halves(x_rows + lanes, inside, J)
     cos, sin = _load_angles(positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, lanes, J)
+    if REST:
+        rest = _load_rest(x_rows, token < tokens, J, K, REST)
     if weight_ptr is not None:
         weight_low, weight_high = _load_halves(weight_ptr + lanes, lanes < J, J)
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * J) + eps)
+        squares = tl.sum(low * low + high * high, 1, keep_dims=True)
+        if REST:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        scale = tl.rsqrt(squares / K + eps)
         low = ((low * scale).to(dtype).to(tl.float32) * weight_low).to(dtype).to(tl.float32)
         high = ((high * scale).to(dtype).to(tl.float32) * weight_high).to(dtype).to(tl.float32)
-    _store_halves(out_ptr + rows * (2 * J) + lanes, low * cos - high * sin, high * cos + low * sin, inside, J)
+        if REST:
+            rest = (rest * scale).to(dtype).to(tl.float32) * _load_rest(weight_ptr, True, J, K, REST)
+    _store_halves(out_ptr + rows * K + lanes, low * cos - high * sin, high * cos + low * sin, inside, J)
+    if REST:
+        _store_rest(out_ptr + rows * K, rest, token < tokens, J, K, REST)
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
 def _rope_backward_kernel(
     grad_ptr, x_ptr, weight_ptr, positions_ptr, cos_ptr, sin_ptr, dx_ptr, partials_ptr,
-    token_stride, head_stride, tokens, table_rows, eps,
-    H: tl.constexpr, J: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    token_stride, head_stride, tokens, table_rows, eps, H: tl.constexpr, K: tl.constexpr, J: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)[None, :]
     dweight_low, dweight_high = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    if REST:
+        dweight_rest = tl.zeros((ROWS, REST), tl.float32)
     for first in range(program * ROWS, tokens.to(tl.int64) * H, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        token, offsets = rows // H, rows * (2 * J) + lanes
+        token, offsets = rows // H, rows * K + lanes
         inside = (token < tokens) & (lanes < J)
         grad_low, grad_high = _load_halves(grad_ptr + offsets, inside, J)
         cos, sin = _load_angles(positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, lanes, J)
         dlow, dhigh = grad_low * cos + grad_high * sin, grad_high * cos - grad_low * sin
+        if REST:
+            drest = _load_rest(grad_ptr + rows * K, token < tokens, J, K, REST)
         if weight_ptr is not None:
-            low, high = _load_halves(x_ptr + token * token_stride + rows % H * head_stride + lanes, inside, J)
+            x_rows = x_ptr + token * token_stride + rows % H * head_stride
+            low, high = _load_halves(x_rows + lanes, inside, J)
             weight_low, weight_high = _load_halves(weight_ptr + lanes, lanes < J, J)
-            scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * J) + eps)
+            squares = tl.sum(low * low + high * high, 1, keep_dims=True)
+            if REST:
+                rest = _load_rest(x_rows, token < tokens, J, K, REST)
+                squares += tl.sum(rest * rest, 1, keep_dims=True)
+            scale = tl.rsqrt(squares / K + eps)
             low, high = low * scale, high * scale
             dweight_low += tl.where(inside, dlow * low, 0.0)
             dweight_high += tl.where(inside, dhigh * high, 0.0)
             dlow, dhigh = dlow * weight_low, dhigh * weight_high
-            along = tl.sum(dlow * low + dhigh * high, 1, keep_dims=True) / (2 * J)
+            along = tl.sum(dlow * low + dhigh * high, 1, keep_dims=True) / K
+            if REST:
+                rest *= scale
+                dweight_rest += tl.where(token < tokens, drest * rest, 0.0)
+                drest *= _load_rest(weight_ptr, True, J, K, REST)
+                along += tl.sum(drest * rest, 1, keep_dims=True) / K
+                drest = scale * (drest - rest * along)
             dlow, dhigh = scale * (dlow - low * along), scale * (dhigh - high * along)
         _store_halves(dx_ptr + offsets, dlow, dhigh, inside, J)
+        if REST:
+            _store_rest(dx_ptr + rows * K, drest, token < tokens, J, K, REST)
     if partials_ptr is not None:
         sum_low, sum_high = tl.sum(dweight_low, 0, keep_dims=True), tl.sum(dweight_high, 0, keep_dims=True)
-        _store_halves(partials_ptr + program * (2 * J) + lanes, sum_low, sum_high, lanes < J, J)
+        _store_halves(partials_ptr + program * K + lanes, sum_low, sum_high, lanes < J, J)
+        if REST:
+            _store_rest(partials_ptr + program * K, tl.sum(dweight_rest, 0, keep_dims=True), True, J, K, REST)
+
+
+def _tile(width: int, pairs: int) -> dict[str, int]:
+    """REST holds the lanes that are not rotated. At 0, nothing is compiled for them."""
+    rest = width - 2 * pairs
+    lanes = {"BLOCK": triton.next_power_of_2(pairs), "REST": rest and triton.next_power_of_2(rest)}
+    return row_tile(width // 2, 1024) | lanes | {"K": width, "J": pairs}
 
 
 def qk_norm_rope(
     x_THK: Tensor, weight_K: Tensor | None, positions_T: Tensor, cos_PJ: Tensor, sin_PJ: Tensor, eps: float
 ) -> Tensor:
     tokens, heads, width = x_THK.shape
-    x_THK, out_THK, tile = dense_rows(x_THK), x_THK.new_empty(x_THK.shape), row_tile(width // 2, 1024)
+    x_THK, out_THK, tile = dense_rows(x_THK), x_THK.new_empty(x_THK.shape), _tile(width, cos_PJ.shape[1])
     with on_device(x_THK):
         _rope_kernel[(triton.cdiv(tokens * heads, tile["ROWS"]),)](
             x_THK, None if weight_K is None else weight_K.contiguous(),
             positions_T.contiguous(), cos_PJ.contiguous(), sin_PJ.contiguous(), out_THK,
-            *x_THK.stride()[:2], tokens, len(cos_PJ), eps, heads, width // 2, **tile,
+            *x_THK.stride()[:2], tokens, len(cos_PJ), eps, heads, **tile,
         )  # fmt: skip
     return out_THK
 
@@ -110,7 +158,7 @@ def qk_norm_rope_backward(
     weight_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, width = grad_THK.shape
-    dx_THK, tile = grad_THK.new_empty(grad_THK.shape), row_tile(width // 2, 1024)
+    dx_THK, tile = grad_THK.new_empty(grad_THK.shape), _tile(width, cos_PJ.shape[1])
     x_THK = dx_THK if x_THK is None else dense_rows(x_THK)  # read only beside a weight
     programs = min(triton.cdiv(tokens * heads, tile["ROWS"]), MAX_PARTIALS)
     partials = dx_THK.new_empty(programs, width, dtype=torch.float32) if weight_grad else None
@@ -118,6 +166,6 @@ def qk_norm_rope_backward(
         _rope_backward_kernel[(programs,)](
             grad_THK.contiguous(), x_THK, None if weight_K is None else weight_K.contiguous(),
             positions_T.contiguous(), cos_PJ.contiguous(), sin_PJ.contiguous(), dx_THK, partials,
-            *x_THK.stride()[:2], tokens, len(cos_PJ), eps, heads, width // 2, **tile,
+            *x_THK.stride()[:2], tokens, len(cos_PJ), eps, heads, **tile,
         )  # fmt: skip
     return dx_THK, dx_THK.new_empty(0) if partials is None else partials.sum(0).to(dx_THK.dtype)

@@ -1,4 +1,4 @@
-"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J = K / 2."""
+"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ def qk_norm_rope(
 ) -> Tensor:
     """`rms_norm` of each head (if there is a weight), then a rotation of lanes j and j + J in fp32.
 
-    x may be a view into a fused QKV product. Positions must lie in [0, P). The tables get no gradient.
+    Lanes from 2 J on are normalised and not rotated, which is partial RoPE. x may be a view into a fused QKV
+    product. Positions must lie in [0, P). The tables get no gradient.
     """
     op = "qk_norm_rope"
     sizes = check_shapes(
@@ -32,8 +33,8 @@ def qk_norm_rope(
     )
     check_floats(op, x_THK, weight_K)
     check_dtype(op, torch.float32, cos_PJ=cos_PJ, sin_PJ=sin_PJ)
-    if sizes["K"] != 2 * sizes["J"]:
-        raise InputError(f"{op}: tables of width {sizes['J']} need heads of twice that, not {sizes['K']}")
+    if not 0 < 2 * sizes["J"] <= sizes["K"]:
+        raise InputError(f"{op}: tables have width {sizes['J']}; it must be from 1 to half of {sizes['K']}")
     if positions_T.is_floating_point():
         raise InputError(f"{op}: positions_T must hold integers, not {positions_T.dtype}")
     return _forward(x_THK, weight_K, positions_T.long(), cos_PJ, sin_PJ, eps)

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from canvasanneal.errors import InputError
 from canvasanneal.ops.reference import route as reference
-from canvasanneal.ops.registry import check_floats, check_shapes, define
+from canvasanneal.ops.registry import check_dtype, check_floats, check_shapes, define, empty_as
 
 
-def _fake(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+def _fake(logits_TE: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     shape = logits_TE.shape[0], top_k
     return logits_TE.new_empty(shape, dtype=torch.float32), logits_TE.new_empty(shape, dtype=torch.int64)
 
 
 _forward = define(reference.route, _fake)
+_group_forward = define(reference.group_route, lambda logits_TE, _, top_k, *rest: _fake(logits_TE, top_k))
+_group_backward = define(reference.group_route_backward, empty_as)
 
 
 def route(router_logits_TE: Tensor, top_k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
@@ -48,3 +50,46 @@ def _gradients(ctx: Any, grad_TS: Tensor, _: Tensor | None) -> tuple:
 
 
 torch.library.register_autograd(_forward, _gradients, setup_context=_save)
+
+
+def group_route(
+    router_logits_TE: Tensor,
+    bias_E: Tensor,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`route` by fp32 sigmoids, among the best `top_groups` of `groups` equal runs of experts.
+
+    Sigmoids plus the finite fp32 bias make the choice, in which a group counts its best two. A weight is
+    `scale` times the unbiased sigmoid or, renormalised, its share of those chosen. The bias gets no gradient.
+    """
+    op = "group_route"
+    experts = check_shapes(op, router_logits_TE=router_logits_TE, bias_E=bias_E)["E"]
+    check_floats(op, router_logits_TE)
+    check_dtype(op, torch.float32, bias_E=bias_E)
+    check_groups(op, experts, top_k, groups, top_groups)
+    return _group_forward(router_logits_TE, bias_E, top_k, groups, top_groups, renormalize, float(scale))
+
+
+def check_groups(where: str, experts: int, top_k: int, groups: int, top_groups: int) -> None:
+    if not 1 <= groups <= experts // 2 or experts % groups:
+        raise InputError(f"{where}: {experts} experts do not make {groups} equal groups of two or more")
+    if not 1 <= top_groups <= groups:
+        raise InputError(f"{where}: cannot keep {top_groups} of {groups} groups of experts")
+    if not 1 <= top_k <= (kept := experts // groups * top_groups):
+        raise InputError(f"{where}: cannot pick {top_k} of the {kept} experts in the groups that are kept")
+
+
+def _group_save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    logits_TE, *_, ctx.renormalize, ctx.scale = inputs
+    ctx.save_for_backward(logits_TE, output[1])
+
+
+def _group_gradients(ctx: Any, grad_TS: Tensor, _: Tensor | None) -> tuple:
+    return _group_backward(*ctx.saved_tensors, grad_TS, ctx.renormalize, ctx.scale), *[None] * 6
+
+
+torch.library.register_autograd(_group_forward, _group_gradients, setup_context=_group_save)

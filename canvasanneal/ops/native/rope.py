@@ -1,4 +1,4 @@
-"""Launchers for the rotation of csrc/norm.cpp. T tokens, H heads, K head width, P positions, J = K / 2."""
+"""Launchers for the rotation of csrc/norm.cpp. T tokens, H heads, K head width, P positions, J <= K / 2."""
 
 import ctypes
 
@@ -21,7 +21,7 @@ def qk_norm_rope(
 ) -> Tensor:
     x_THK, out_THK, valid = dense_rows(x_THK), x_THK.new_empty(x_THK.shape), ctypes.c_bool()
     inputs = x_THK, *x_THK.stride()[:2], None if weight_K is None else weight_K.contiguous()
-    tables = positions_T.contiguous(), cos_PJ.contiguous(), sin_PJ.contiguous(), cos_PJ.shape[0]
+    tables = positions_T.contiguous(), cos_PJ.contiguous(), sin_PJ.contiguous(), *cos_PJ.shape
     call("qk_norm_rope", x_THK.dtype, *inputs, *tables, *x_THK.shape, float(eps), turn, out_THK, valid)
     if not valid:
         raise InputError(f"qk_norm_rope: positions_T must lie in [0, {len(cos_PJ)}), the rows of the tables")

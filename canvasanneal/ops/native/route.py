@@ -1,10 +1,11 @@
-"""Launcher for csrc/route.cpp. T tokens, E experts, S slots."""
+"""Launchers for csrc/route.cpp. T tokens, E experts, S slots."""
 
 import torch
 from torch import Tensor
 
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.strides import strided
+from canvasanneal.ops.reference.route import TINY
 
 
 def route(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -13,3 +14,31 @@ def route(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Ten
     sizes = *logits_TE.shape, top_k
     call("route", logits_TE.dtype, *strided(logits_TE), *sizes, renormalize, weights_TS, experts_TS)
     return weights_TS, experts_TS
+
+
+def group_route(
+    logits_TE: Tensor,
+    bias_E: Tensor,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    renormalize: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    weights_TS = logits_TE.new_empty(logits_TE.shape[0], top_k, dtype=torch.float32)
+    experts_TS = torch.empty_like(weights_TS, dtype=torch.int64)
+    inputs = *strided(logits_TE), bias_E.contiguous(), *logits_TE.shape, top_k, groups, top_groups
+    call("group_route", logits_TE.dtype, *inputs, renormalize, float(scale), TINY, weights_TS, experts_TS)
+    return weights_TS, experts_TS
+
+
+def group_route_backward(
+    logits_TE: Tensor, experts_TS: Tensor, grad_TS: Tensor, renormalize: bool, scale: float
+) -> Tensor:
+    dlogits_TE = logits_TE.new_empty(logits_TE.shape)
+    inputs = *strided(logits_TE), experts_TS.contiguous(), grad_TS.contiguous()
+    sizes = *logits_TE.shape, experts_TS.shape[1]
+    call(
+        "group_route_backward", logits_TE.dtype, *inputs, *sizes, renormalize, float(scale), TINY, dlogits_TE
+    )
+    return dlogits_TE

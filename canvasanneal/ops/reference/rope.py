@@ -1,4 +1,4 @@
-"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J = K / 2."""
+"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,12 @@ from canvasanneal.ops.reference.norm import rms_norm, rms_norm_backward
 
 
 def _rotate(x_THK: Tensor, cos_TJ: Tensor, sin_TJ: Tensor) -> Tensor:
-    """Turn each pair of lanes (j, j + J), in fp32."""
-    low_THJ, high_THJ = x_THK.chunk(2, -1)
+    """Turn each pair of lanes (j, j + J), in fp32. Lanes from 2 J on stay as they are."""
+    pairs = cos_TJ.shape[1]
+    low_THJ, high_THJ, rest = x_THK.split([pairs, pairs, x_THK.shape[2] - 2 * pairs], -1)
     cos_T1J, sin_T1J = cos_TJ[:, None], sin_TJ[:, None]
     new_low_THJ = (low_THJ * cos_T1J).addcmul_(high_THJ, sin_T1J, value=-1)
-    return torch.cat([new_low_THJ, (high_THJ * cos_T1J).addcmul_(low_THJ, sin_T1J)], -1)
+    return torch.cat([new_low_THJ, (high_THJ * cos_T1J).addcmul_(low_THJ, sin_T1J), rest], -1)
 
 
 def qk_norm_rope(
