@@ -1,7 +1,7 @@
 """What the loader knows about a family of checkpoints. Each file in families/ defines one `FAMILY`."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -10,9 +10,19 @@ from canvasanneal.errors import require
 from canvasanneal.models import families
 from canvasanneal.models.files import Settings
 from canvasanneal.models.rotary import Rotary, read_rotary
+from canvasanneal.ops.route import check_groups
 
 # In the config of an autoregressive family, this says that the checkpoint has been converted.
 BLOCK_VERSION_KEY, BLOCK_VERSION = "canvasanneal_block_version", 1
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A router that scores by sigmoids and chooses within the best groups: see `ops.group_route`."""
+
+    groups: int
+    top_groups: int
+    scale: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +42,18 @@ class Architecture:
     norm_eps: float
     experts: int = 0
     top_k: int = 0
+    renormalize: bool = False
+    """Whether the chosen experts' weights are divided by their sum."""
+    grouping: Grouping | None = None
+    """None for a softmax router."""
+    shared_width: int = 0
+    """Of an MLP beside the experts, which every token passes."""
+    dense_layers: Sequence[int] = ()
+    """Layers that have an MLP of `dense_width` in place of experts."""
+    dense_width: int = 0
     qk_norm: bool = False
+    fused_qkv: bool = False
+    """Whether Q, K and V are the rows of one weight, which LoRA then adapts as one."""
     qkv_bias: bool = False
     tied_head: bool = False
     shift: int = 0
@@ -56,6 +77,10 @@ class Architecture:
         require(
             self.top_k <= self.experts, f"config.json: cannot pick {self.top_k} of {self.experts} experts"
         )
+        if self.grouping is not None:
+            check_groups(
+                "config.json", self.experts, self.top_k, self.grouping.groups, self.grouping.top_groups
+            )
 
 
 def llama_name(name: str) -> str:

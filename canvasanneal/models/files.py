@@ -77,11 +77,10 @@ class Settings:
     def updated(self, /, **changes: Any) -> "Settings":
         return Settings(self.source, self.values | changes)
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        require(
-            type(value) is int and value > 0, f"{self.source}: {key} is {value!r}, not a positive integer"
-        )
+        kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        require(type(value) is int and value >= least, f"{self.source}: {key} is {value!r}, not {kind}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from canvasanneal import ops
+from canvasanneal.models.family import Architecture, Grouping
+from canvasanneal.ops.route import group_route
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -101,12 +103,43 @@ class Experts(nn.Module):
         return (y_TSD * weights_TS[..., None].to(y_TSD.dtype)).sum(1)
 
 
-class SparseMlp(nn.Module):
-    def __init__(self, hidden: int, width: int, experts: int, top_k: int) -> None:
+class SoftmaxRouter(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.top_k = top_k
-        self.gate = Linear(parameter(experts, hidden))
-        self.experts = Experts(experts, hidden, width)
+        self.weight = parameter(shape.experts, shape.hidden)
+        self.choice = shape.top_k, shape.renormalize
+
+    def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.route(ops.linear(x_TD, self.weight), *self.choice)
+
+
+class GroupRouter(nn.Module):
+    bias_bits: Tensor
+
+    def __init__(self, shape: Architecture, grouping: Grouping) -> None:
+        super().__init__()
+        self.choice = shape.top_k, grouping.groups, grouping.top_groups, shape.renormalize, grouping.scale
+        self.weight = parameter(shape.experts, shape.hidden)
+        # Held as integers, which no cast of the model rounds: bf16 would change the experts that are chosen.
+        self.register_buffer("bias_bits", torch.zeros(shape.experts, dtype=torch.int32))
+
+    @property
+    def expert_bias(self) -> Tensor:
+        """fp32, and never trained. Pretraining set it to balance the experts' loads."""
+        return self.bias_bits.view(torch.float32)
+
+    def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
+        return group_route(ops.linear(x_TD.float(), self.weight.float()), self.expert_bias, *self.choice)
+
+
+class SparseMlp(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.top_k = shape.top_k
+        self.gate = SoftmaxRouter(shape) if shape.grouping is None else GroupRouter(shape, shape.grouping)
+        self.experts = Experts(shape.experts, shape.hidden, shape.mlp_width)
+        self.shared_experts = DenseMlp(shape.hidden, shape.shared_width) if shape.shared_width else None
 
     def forward(self, x_TD: Tensor) -> Tensor:
-        return self.experts(x_TD, *ops.route(self.gate(x_TD), self.top_k))
+        y_TD = self.experts(x_TD, *self.gate(x_TD))
+        return y_TD if self.shared_experts is None else y_TD + self.shared_experts(x_TD)

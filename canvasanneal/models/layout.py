@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from canvasanneal.models.layers import Experts, LowRank
+from canvasanneal.models.layers import Experts, GroupRouter, LowRank
 from canvasanneal.models.policy import Policy
 
 
@@ -17,6 +17,8 @@ class Place:
     a: Tensor | None = None
     b: Tensor | None = None
     scale: float = 0.0
+    keeps_dtype: bool = False
+    """Saved as it is, whatever the precision of the rest."""
 
     def merged(self) -> Tensor:
         if self.a is None or self.b is None:
@@ -54,4 +56,7 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
             found[policy.published_name(name)] = (
                 place(values[name], f"{owner}.lora") if adapted else Place(values[name])
             )
+    for name, module in modules.items():
+        if isinstance(module, GroupRouter):
+            found[policy.published_name(f"{name}.expert_bias")] = Place(module.expert_bias, keeps_dtype=True)
     return found

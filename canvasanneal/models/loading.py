@@ -131,6 +131,9 @@ def build_transformer(
     for name, old in list(policy.named_parameters(remove_duplicate=False)):
         owner, _, leaf = name.rpartition(".")
         setattr(policy.get_submodule(owner), leaf, allocated[id(old)])
+    for module in policy.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device=device))
     return policy
 
 

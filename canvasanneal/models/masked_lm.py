@@ -18,7 +18,7 @@ from canvasanneal import ops
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.files import Settings, brief
 from canvasanneal.models.layers import Linear
-from canvasanneal.models.packing import Packed
+from canvasanneal.models.packing import Batch, Packed
 from canvasanneal.models.policy import Origin, Policy
 from canvasanneal.ops.sampling import draw
 
@@ -50,7 +50,8 @@ class MaskedLM(Policy):
         self.training = mode  # the wrapped model stays in evaluation mode, without dropout
         return self
 
-    def predict(self, batch: Packed) -> Tensor:
+    def predict(self, batch: Batch) -> Tensor:
+        assert isinstance(batch, Packed)  # a masked LM has no blocks
         length_B = batch.tokens.bounds.diff()
         if self.ignores_padding:
             return self._padded_pass(batch.ids_T, length_B[length_B > 0], batch.read_R, self.pad_id)
@@ -80,7 +81,7 @@ class MaskedLM(Policy):
                     )
             return self.model(input_ids=ids_BL, attention_mask=real_BL.long(), return_dict=True).logits[0]
 
-    def score(self, batch: Packed, targets: Tensor) -> Tensor:
+    def score(self, batch: Batch, targets: Tensor) -> Tensor:
         if not self.fused_head:
             logits_RV = self.predict(batch)
             if targets.ndim == 1:
@@ -101,7 +102,7 @@ class MaskedLM(Policy):
             return self.predict(batch)
 
     def draw(
-        self, batch: Packed, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
     ) -> tuple[Tensor, Tensor]:
         return draw(self.predict(batch)[pick_N], keys_N, mask_id=self.mask_id, temperature=temperature_N)
 

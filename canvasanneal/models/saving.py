@@ -39,7 +39,8 @@ def save_model(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").unlink(missing_ok=True)  # written last, so that half a model does not load
     layout = {
-        name: torch.empty(place.weight.shape, dtype=dtype, device="meta") for name, place in found.items()
+        name: torch.empty_like(place.weight, dtype=None if place.keeps_dtype else dtype, device="meta")
+        for name, place in found.items()
     }
     write_shards(folder, layout, (place.merged() for place in found.values()))
     for name, content in policy.origin.companions.items():

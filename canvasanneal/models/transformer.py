@@ -28,27 +28,41 @@ class Attention(nn.Module):
             width = heads * shape.head_dim
             return Linear(parameter(width, shape.hidden), parameter(width) if shape.qkv_bias else None)
 
-        self.q_proj = projection(shape.heads)
-        self.k_proj = projection(shape.kv_heads)
-        self.v_proj = projection(shape.kv_heads)
+        self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.qkv_proj = projection(sum(self.heads)) if shape.fused_qkv else None
+        if not shape.fused_qkv:
+            self.q_proj, self.k_proj, self.v_proj = map(projection, self.heads)
         self.o_proj = Linear(parameter(shape.hidden, shape.heads * shape.head_dim))
         self.q_norm = Weight(shape.head_dim) if shape.qk_norm else None
         self.k_norm = Weight(shape.head_dim) if shape.qk_norm else None
 
     def forward(self, x_TD: Tensor, batch: Batch, rope: Rope, only_reads: bool) -> Tensor:
         positions_T = batch.positions_T
-        k_TGK = self._rotate(self.k_proj(x_TD), self.k_norm, positions_T, rope)
-        v_TGK = self.v_proj(x_TD).view(k_TGK.shape)
+        q_THK, k_TGK, v_TGK = self._project(x_TD, batch.read_R if only_reads else None)
+        k_TGK = self._rotate(k_TGK, self.k_norm, positions_T, rope)
         if batch.cache is not None and batch.cells_T is not None:
             k_TGK = batch.cache[self.index, 0].index_copy_(0, batch.cells_T, k_TGK)
             v_TGK = batch.cache[self.index, 1].index_copy_(0, batch.cells_T, v_TGK)
         if only_reads:
-            x_TD, positions_T = x_TD.index_select(0, batch.read_R), positions_T.index_select(0, batch.read_R)
-        q_THK = self._rotate(self.q_proj(x_TD), self.q_norm, positions_T, rope)
+            positions_T = positions_T.index_select(0, batch.read_R)
+        q_THK = self._rotate(q_THK, self.q_norm, positions_T, rope)
         return self.o_proj(batch.attend(q_THK, k_TGK, v_TGK, only_reads).flatten(1))
 
-    def _rotate(self, x: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:
-        x_THK, rest = x.unflatten(1, (-1, self.head_dim)), (positions_T, *rope, self.eps)
+    def _project(self, x_TD: Tensor, read_R: Tensor | None) -> tuple[Tensor, ...]:
+        """Queries, keys and values by head. Given `read_R`, only those tokens have queries."""
+
+        def asking(x: Tensor) -> Tensor:
+            return x if read_R is None else x.index_select(0, read_R)
+
+        by_head = -1, self.head_dim
+        if self.qkv_proj is not None:
+            q_THK, k_TGK, v_TGK = self.qkv_proj(x_TD).unflatten(1, by_head).split(self.heads, 1)
+            return asking(q_THK), k_TGK, v_TGK
+        k, v, q = self.k_proj(x_TD), self.v_proj(x_TD), self.q_proj(asking(x_TD))
+        return tuple(x.unflatten(1, by_head) for x in (q, k, v))
+
+    def _rotate(self, x_THK: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:
+        rest = positions_T, *rope, self.eps
         return (
             ops.qk_norm_rope(x_THK, None, *rest)
             if norm is None
@@ -67,9 +81,9 @@ class Layer(nn.Module):
         self.self_attn = Attention(shape, index)
         self.post_attention_layernorm = Weight(shape.hidden)
         self.mlp = (
-            SparseMlp(shape.hidden, shape.mlp_width, shape.experts, shape.top_k)
-            if shape.experts
-            else DenseMlp(shape.hidden, shape.mlp_width)
+            SparseMlp(shape)
+            if shape.experts and index not in shape.dense_layers
+            else DenseMlp(shape.hidden, shape.dense_width or shape.mlp_width)
         )
 
     def forward(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import canvasanneal as ca
-from tests.models.checkpoints import reference_logits, write_checkpoint
+from tests.models.checkpoints import AUTOREGRESSIVE, reference_logits, write_checkpoint
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Checkpoint:
     reference: torch.nn.Module
 
     def load(self, **options):
-        return ca.load_model(self.folder, **options)
+        return ca.load_model(self.folder, convert=self.family in AUTOREGRESSIVE, **options)
 
     def logits(self, ids):
         return reference_logits(self.reference, self.family, ids)

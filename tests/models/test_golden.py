@@ -55,3 +55,18 @@ def test_generation(golden, ragged):
         out = ca.sample(model, prompts, length, case["steps"], case["block_length"], canvases=canvases)
         assert out.tokens[int(ragged)].tolist() == data[f"{name}.completion_ids"].tolist(), name
         assert out.commit_step[int(ragged)].tolist() == data[f"{name}.commit_step"].tolist(), name
+
+
+@pytest.mark.parametrize("family", ["sdar", "llada2"])
+def test_logits_of_block_models_alone_and_packed(shared, family):
+    folder = shared / "golden" / family
+    cases, data = json.loads((folder / "cases.json").read_text()), load_file(folder / "cases.safetensors")
+    model = ca.load_model(folder, block_size=cases["block_size"])
+    assert (model.mask_id, model.eos_id) == (cases["mask_token_id"], cases["eos_token_id"])
+    sequences, expected = (
+        [data[f"{c['name']}.{key}"] for c in cases["forward"]] for key in ("input_ids", "logits")
+    )
+    for ids, logits in zip(sequences, expected, strict=True):
+        torch.testing.assert_close(model.logits(ids), logits, atol=cases["atol"], rtol=0)
+    packed = model.predict(model.pack(sequences, [torch.arange(len(ids)) for ids in sequences]))
+    torch.testing.assert_close(packed, torch.cat(expected), atol=cases["atol"], rtol=0)

@@ -84,6 +84,13 @@ PUBLISHED = {
         "num_hidden_layers": 28, "use_sliding_window": false, "tie_word_embeddings": false}""",
         7_615_616_512,
     ),
+    "JetLM/SDAR-4B-Chat": (
+        """{"architectures": ["SDARForCausalLM"], "head_dim": 128, "hidden_size": 2560, "rope_scaling": null,
+        "intermediate_size": 9728, "max_position_embeddings": 32768, "num_attention_heads": 32,
+        "num_hidden_layers": 36, "num_key_value_heads": 8, "rms_norm_eps": 1e-6, "rope_theta": 1000000,
+        "sliding_window": null, "tie_word_embeddings": false, "vocab_size": 151936}""",
+        4_411_424_256,
+    ),
 }
 
 
@@ -211,6 +218,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, family, cha
     [
         lambda: ModelConfig(dtype="int8"),
         lambda: ModelConfig(device="gpu"),
+        lambda: ModelConfig(block_size=0),
         lambda: LoraConfig(rank=0),
         lambda: LoraConfig(alpha=float("nan")),
         lambda: LoraConfig(targets="mlp"),

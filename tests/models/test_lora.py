@@ -19,6 +19,7 @@ from canvasanneal.models.peft_format import CONFIG, VERSION_KEY, WEIGHTS
 from canvasanneal.models.saving import save_adapter, save_model
 from canvasanneal.models.small import build_small_model
 from tests.models.checkpoints import (
+    BLOCK_FAMILIES,
     FAMILIES,
     edit_json,
     published_name,
@@ -28,7 +29,7 @@ from tests.models.checkpoints import (
 )
 
 [IDS] = random_ids(23)
-MODELS = (*FAMILIES, "modernbert")
+MODELS = (*FAMILIES, *BLOCK_FAMILIES, "modernbert")
 
 
 def adapted(model, targets="all"):
@@ -57,15 +58,29 @@ class ExpertList(nn.ModuleList):
         return (every.take_along_dim(chosen[..., None], 1) * weights[..., None]).sum(1)
 
 
+def fuse_projections(attention):
+    """Q, K and V as LLaDA2 has them: parts of one linear layer's output."""
+    names = "q_proj", "k_proj", "v_proj"
+    weights = [getattr(attention, name).weight.detach() for name in names]
+    sizes = [len(weight) for weight in weights]
+    attention.query_key_value = nn.Linear(weights[0].shape[1], sum(sizes), bias=False)
+    attention.query_key_value.weight = nn.Parameter(torch.cat(weights))
+    for index, name in enumerate(names):
+        delattr(attention, name)
+        setattr(attention, name, lambda x, index=index: attention.query_key_value(x).split(sizes, -1)[index])
+
+
 class Published(nn.Module):
     """The transformers model's own layers, arranged under the published model's module names."""
 
     def __init__(self, family, reference):
         super().__init__()
         model = copy.deepcopy(reference)
-        if family == "llada-moe":
-            for layer in model.model.layers:
+        for layer in () if family == "modernbert" else model.model.layers:
+            if hasattr(layer.mlp, "experts"):
                 layer.mlp.experts = ExpertList(layer.mlp.experts)
+            if family == "llada2":
+                fuse_projections(layer.self_attn)
         self.__dict__.update(family=family, runner=model, names={})
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear):
@@ -127,7 +142,8 @@ def test_live_reloaded_merged_and_peft_agree(checkpoint, tmp_path, family, targe
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"), [("llada-moe", "attention"), ("dream", "all"), ("modernbert", "all")]
+    ("family", "targets"),
+    [("llada-moe", "attention"), ("dream", "all"), ("sdar", "all"), ("modernbert", "all")],
 )
 def test_peft_opens_an_adapter_on_the_transformers_class(checkpoint, tmp_path, family, targets):
     model = adapted(checkpoint(family).load(), targets)
@@ -141,6 +157,7 @@ def test_peft_opens_an_adapter_on_the_transformers_class(checkpoint, tmp_path, f
     [
         ("llada", {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "gate_proj"]}),
         ("llada-moe", {"target_modules": ["v_proj", "up_proj"], "use_rslora": True}),
+        ("llada2", {"target_modules": ["query_key_value", "down_proj"]}),
         ("dream", {"target_modules": r".*\.(q|down)_proj"}),
         ("dream", {"target_modules": ["o_proj"], "layers_to_transform": [1]}),
     ],
@@ -178,6 +195,14 @@ def test_a_wrong_adapter_is_refused(checkpoint, tmp_path, spoil, message):
             load(source.folder, adapter=tmp_path)
 
 
+def test_an_adapter_on_an_unconverted_base_reloads_and_merges(checkpoint, tmp_path):
+    model = adapted(checkpoint("qwen2").load())
+    save_adapter(model, tmp_path / "adapter")
+    save_model(model, tmp_path / "merged")
+    assert torch.equal(checkpoint("qwen2").load(adapter=tmp_path / "adapter").logits(IDS), model.logits(IDS))
+    assert_close(ca.load_model(tmp_path / "merged").logits(IDS), model.logits(IDS), atol=1e-4, rtol=0)
+
+
 def test_masters_are_saved_in_place_of_rounded_weights(checkpoint, tmp_path):
     exact = adapted(checkpoint("llada-moe").load())
     rounded = copy.deepcopy(exact).bfloat16()
@@ -197,7 +222,8 @@ def test_a_saved_model_keeps_its_files_and_precision(tmp_path, monkeypatch, fami
     write_checkpoint(source, family, tokenizer=True)
     model = ca.load_model(source)
     save_model(model.bfloat16(), saved)
-    assert {entry.dtype for entry in shards.read_headers(saved).values()} == {"BF16"}
+    for name, entry in shards.read_headers(saved).items():
+        assert entry.dtype == ("F32" if name.endswith("expert_bias") else "BF16")
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
     save_model(ca.load_model(source), saved)  # over the single file, which must not be left behind
     assert not (saved / shards.SINGLE).exists()

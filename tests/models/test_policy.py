@@ -11,6 +11,7 @@ from canvasanneal.models.layout import places
 from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.small import build_small_model
 from tests.models.checkpoints import (
+    BLOCK_FAMILIES,
     FAMILIES,
     VOCAB,
     published_tensors,
@@ -27,14 +28,14 @@ POSITIONS = [torch.tensor([0, 1, 18, 5]), torch.tensor([0]), torch.arange(40, 69
 TARGETS = torch.stack(random_ids(34, 34, 34, seed=1), 1).index_fill(0, torch.tensor([2]), -100)
 
 
-@pytest.mark.parametrize("family", FAMILIES + MASKED_LMS)
+@pytest.mark.parametrize("family", FAMILIES + BLOCK_FAMILIES + MASKED_LMS)
 def test_logits_equal_transformers(checkpoint, family):
     model = checkpoint(family).load().train()  # the masked LMs have dropout in their configs
     for ids in SEQUENCES:
         assert_close(model.logits(ids), checkpoint(family).logits(ids), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES + MASKED_LMS)
+@pytest.mark.parametrize("family", FAMILIES + BLOCK_FAMILIES + MASKED_LMS)
 def test_packed_logprobs_and_gradients_equal_transformers_on_each_sequence_alone(checkpoint, family):
     model, reference = checkpoint(family).load().requires_grad_(), checkpoint(family).reference
     rows = [checkpoint(family).logits(ids)[wanted] for ids, wanted in zip(SEQUENCES, POSITIONS, strict=True)]
@@ -51,7 +52,7 @@ def test_packed_logprobs_and_gradients_equal_transformers_on_each_sequence_alone
     unused = {name for name, weight in model.named_parameters() if weight.grad is None}
     assert all("contact_head" in name for name in unused)  # ESM's second head
     got = places(model, {name: w.grad for name, w in model.named_parameters() if name not in unused})
-    assert got.keys() == wanted.keys()
+    assert {name for name in got if not name.endswith("expert_bias")} == wanted.keys()
     for name, gradient in wanted.items():
         if "contact_head" not in name:
             assert_close(
@@ -59,7 +60,7 @@ def test_packed_logprobs_and_gradients_equal_transformers_on_each_sequence_alone
             )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + BLOCK_FAMILIES)
 def test_tied_head(tmp_path, family):
     reference, ids = write_checkpoint(tmp_path, family, tied=True), SEQUENCES[0]
     assert_close(
