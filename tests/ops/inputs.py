@@ -42,6 +42,11 @@ class Inputs:
         k, v = self.normal(sum(keys), 2 * key_heads, width).chunk(2, 1)
         return self.normal(sum(queries), heads, width), k, v, cu_q, cu_k, max(queries), max(keys)
 
+    def block_attention(self):
+        spans = [[(0, 3), (6, 8)], [(4, 5), (0, 3)], [(0, 0), (2, 2)]]
+        k, v = self.normal(8, 4, 8).chunk(2, 1)
+        return self.normal(3, 4, 8), k, v, torch.tensor(spans, dtype=torch.int32, device=self.device)
+
     def of_every_op(self):
         """Small arguments for each public step op, by its name."""
         return {
@@ -53,5 +58,6 @@ class Inputs:
             "grouped_linear": (self.normal(5, 2, 24), self.normal(3, 7, 24), self.experts(5, 2, 3)),
             "moe": self.moe(self.experts(5, 2, 3), 3, 24, 8),
             "attention": self.attention([2, 0, 3], [4, 1, 3], 4, 2, 8),
+            "block_attention": self.block_attention(),
             "linear": (self.normal(5, 24), self.normal(7, 24), self.normal(7)),
         }

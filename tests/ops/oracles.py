@@ -54,6 +54,16 @@ def attention(q, k, v, cu_q, cu_k, max_q, max_k):
     return torch.cat(rows)
 
 
+def block_attention(q, k, v, spans):
+    visible = torch.zeros(len(q), 1, len(k), dtype=torch.bool)
+    for row, ranges in zip(visible, spans.tolist(), strict=True):
+        for start, end in ranges:
+            row[:, start : max(start, end)] = True
+    k, v = (x.nan_to_num().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->qhk", q, k) / q.shape[2] ** 0.5
+    return torch.einsum("qhk,khd->qhd", scores.masked_fill(~visible, -1e300).softmax(-1) * visible, v)
+
+
 def linear(x, weight, bias):
     return x @ weight.T + (0 if bias is None else bias)
 
