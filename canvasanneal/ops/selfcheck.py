@@ -29,6 +29,7 @@ class Widths:
     expert_width: int = 256
     head_width: int = 128
     vocabulary: int = 9_000
+    queries: int = 1_057
 
 
 class Comparison(NamedTuple):
@@ -104,6 +105,15 @@ def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[.
     cu_q, cu_k = torch.tensor([[0, 32, 32, 32, 33, 173], [0, 150, 160, 160, 167, 307]], dtype=torch.int32)
     heads = normal(173, 4, head), normal(307, 2, head), normal(307, 2, head)
     yield "attention", ops.attention, (*heads, cu_q, cu_k, 140, 150)
+    # A shared prompt, then after a gap a region of 20 keys for each 4 queries. The last query is padding.
+    for name, queries, query_heads in (
+        ("block_attention, few queries", 37, 4),
+        ("block_attention", widths.queries, 32),
+    ):
+        own = 80 + torch.arange(queries) // 4 % 9 * 25
+        spans = torch.stack([own * 0, own * 0 + 70, own, own + 17 + torch.arange(queries) % 4], 1)
+        spans = spans.index_fill_(0, torch.tensor(queries - 1), 0).view(-1, 2, 2).int()
+        yield name, ops.block_attention, (normal(queries, query_heads, head), *heads[1:], spans)
 
     vocabulary = widths.vocabulary
     targets = integers(vocabulary, 12, 3).index_fill_(0, torch.tensor(5), -100)

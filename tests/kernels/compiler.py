@@ -31,7 +31,8 @@ class Card(NamedTuple):
 CARDS = {
     "h100": Card(90, 227 * 1024),
     "a100": Card(80, 163 * 1024),
-    "rtx4090": Card(89, 99 * 1024, ("moe", "moe, few tokens", "moe backward")),  # only its tiles differ
+    # Only the cases whose tiles differ on it, or come near its limit.
+    "rtx4090": Card(89, 99 * 1024, ("moe", "moe, few tokens", "moe backward", "block attention")),
 }
 
 

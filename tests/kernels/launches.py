@@ -5,7 +5,17 @@ A new kernel needs a case here: test_compile.py fails while any `*_kernel` is ne
 
 import torch
 
-from canvasanneal.kernels import grouped_linear, logprobs, moe, norm, rope, route, sampling, swiglu
+from canvasanneal.kernels import (
+    block_attention,
+    grouped_linear,
+    logprobs,
+    moe,
+    norm,
+    rope,
+    route,
+    sampling,
+    swiglu,
+)
 
 T, D, E, S, F, H, K, V = 12 * 456, 2048, 64, 8, 1024, 16, 128, 157184
 
@@ -54,6 +64,15 @@ def rotary():
     rope.qk_norm_rope_backward(y, None, None, *angles, False)
 
 
+def attend_to_blocks(width=K, heads=32, key_heads=8, dtype=torch.bfloat16):
+    """A small step of the sampler, then a pass of the learner."""
+    k = meta(65536, key_heads, width, dtype=dtype)
+    for tokens, slots in (96, 2), (8192, 1):
+        q, spans = meta(tokens, heads, width, dtype=dtype), meta(tokens, slots, 2, dtype=torch.int32)
+        out, lse = block_attention.block_attention(q, k, k, spans)
+    block_attention.block_attention_backward(out, q, k, k, spans, out, lse)
+
+
 def dense_swiglu():
     gate, up = meta(T, 2 * 12288).chunk(2, 1)
     swiglu.swiglu_backward(swiglu.swiglu(gate, up), gate, up)
@@ -98,6 +117,11 @@ CASES = {
     "route": lambda: [route.route(meta(T, E), S, renormalize) for renormalize in (False, True)],
     "norms": norms,
     "rotary": rotary,
+    "block attention": attend_to_blocks,
+    "block attention, narrow": lambda: attend_to_blocks(64, 9, 3),
+    "block attention, wide": lambda: attend_to_blocks(256, 8, 8),
+    "block attention, fp32": lambda: attend_to_blocks(dtype=torch.float32),
+    "block attention, wide fp32": lambda: attend_to_blocks(256, 8, 8, torch.float32),
     "swiglu": dense_swiglu,
     "logprobs": log_probabilities,
     "draw and commit": draw_and_commit,

@@ -2,8 +2,17 @@
 
 from benches import gpu_check
 
-FILES = ["vocabulary_ops", "step_ops", "rollout", "approximations"]
-TITLES = ["Ops against PyTorch", "Head", "Experts", "Rollout", "Rollout profile", "Approximations"]
+FILES = ["vocabulary_ops", "step_ops", "block_attention", "rollout", "block_rollout", "approximations"]
+TITLES = [
+    "Ops against PyTorch",
+    "Head",
+    "Experts",
+    "Block attention",
+    "Rollout",
+    "Block rollout",
+    "Rollout profile",
+    "Approximations",
+]
 
 
 def test_each_benchmark_prints_its_table(tmp_path):

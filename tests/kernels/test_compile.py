@@ -52,3 +52,12 @@ def test_products_use_the_right_instructions(card):
             assert row["loads"] == ("tma" if card == "h100" else "pipelined"), row
         if row["case"] == "moe backward":
             assert row["loads"] in ("tma", "pipelined"), row
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_block_attention_is_pipelined_and_on_tensor_cores_except_in_fp32(card):
+    rows = [r for r in compiled(card) if "block attention" in r["case"] and "bounds" not in r["kernel"]]
+    assert rows
+    for row in rows:
+        assert row["product"] in (("",) if "fp32" in row["case"] else ("mma", "wgmma")), row
+        assert row["loads"] == "pipelined", row

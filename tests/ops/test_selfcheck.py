@@ -11,7 +11,7 @@ from canvasanneal.ops.selfcheck import Widths, check_kernels
 from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
 
 CPU = torch.device("cpu")
-TINY = Widths(hidden=32, experts=3, top_k=2, expert_width=16, head_width=16, vocabulary=300)
+TINY = Widths(hidden=32, experts=3, top_k=2, expert_width=16, head_width=16, vocabulary=300, queries=2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -35,6 +35,8 @@ def block_attention_backward(
     lse_TH: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq_THK, dk_UGK, dv_UGK = (x.new_empty(x.shape) for x in (q_THK, k_UGK, v_UGK))
-    others = Heads(grad_THK), Heads(out_THK), lse_TH.contiguous(), *map(Heads, (dq_THK, dk_UGK, dv_UGK))
-    _launch("block_attention_backward", q_THK, k_UGK, v_UGK, spans_TS2, *others)
+    _launch(
+        "block_attention_backward", q_THK, k_UGK, v_UGK, spans_TS2,
+        Heads(grad_THK), Heads(out_THK), lse_TH.contiguous(), *map(Heads, (dq_THK, dk_UGK, dv_UGK)),
+    )  # fmt: skip
     return dq_THK, dk_UGK, dv_UGK
