@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Grouping
-from canvasanneal.ops.route import group_route
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -129,7 +128,8 @@ class GroupRouter(nn.Module):
         return self.bias_bits.view(torch.float32)
 
     def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
-        return group_route(ops.linear(x_TD.float(), self.weight.float()), self.expert_bias, *self.choice)
+        logits_TE = ops.linear(x_TD.float(), self.weight.float())
+        return ops.group_route(logits_TE, self.expert_bias, *self.choice)
 
 
 class SparseMlp(nn.Module):

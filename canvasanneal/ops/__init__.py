@@ -8,7 +8,7 @@ from canvasanneal.ops.logprobs import linear_logprobs, token_logprobs
 from canvasanneal.ops.moe import moe
 from canvasanneal.ops.norm import add_rms_norm, rms_norm
 from canvasanneal.ops.rope import qk_norm_rope
-from canvasanneal.ops.route import route
+from canvasanneal.ops.route import group_route, route
 from canvasanneal.ops.sampling import unmask_topk
 from canvasanneal.ops.swiglu import swiglu
 
@@ -18,6 +18,7 @@ __all__ = [
     "attention_backend",
     "block_attention",
     "block_attention_backend",
+    "group_route",
     "grouped_linear",
     "linear",
     "linear_logprobs",

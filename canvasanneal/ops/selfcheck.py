@@ -130,6 +130,13 @@ def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[.
     for name, threshold in ("commit", None), ("commit by threshold", 0.6):
         yield name, partial(commit, mask_id=0, threshold=threshold), canvas
 
+    # As LLaDA2 calls them: RoPE on half of a head, and fp32 logits for 8 of 256 experts in 4 of 8 groups.
+    half = angles[:, : head // 4]
+    rotated = normal(37, 4, head), normal(head), integers(50, 37), half.cos(), half.sin(), 1e-5
+    yield "partial rope", ops.qk_norm_rope, rotated
+    bias = normal(256, scale=0.1, dtype=torch.float32).detach()
+    yield "group_route", ops.group_route, (normal(37, 256, dtype=torch.float32), bias, 8, 8, 4, True, 2.5)
+
 
 def _moved(x: Any, device: torch.device, upcast: bool) -> Any:
     if not isinstance(x, Tensor):

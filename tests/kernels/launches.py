@@ -55,8 +55,15 @@ def norms():
     norm.rms_norm_backward(x, None, x, weight, 1e-5, False)
 
 
-def rotary():
-    x, table = meta(T, 3 * H, K)[:, :H], meta(4096, K // 2, dtype=torch.float32)
+def grouped_routing():
+    logits, bias = meta(T, 256, dtype=torch.float32), meta(256, dtype=torch.float32)  # LLaDA2's
+    for renormalize in (False, True):
+        weights, experts = route.group_route(logits, bias, 8, 8, 4, renormalize, 2.5)
+        route.group_route_backward(logits, experts, weights, renormalize, 2.5)
+
+
+def rotary(pairs=K // 2):
+    x, table = meta(T, 3 * H, K)[:, :H], meta(4096, pairs, dtype=torch.float32)
     angles = meta(T, dtype=torch.int64), table, table, 1e-5
     y = rope.qk_norm_rope(x, meta(K), *angles)
     rope.qk_norm_rope_backward(y, x, meta(K), *angles, True)
@@ -115,8 +122,10 @@ CASES = {
     "moe, ragged fp32": lambda: moe_backward(dtype=torch.float32, hidden=100, width=36, experts=9),
     "expert LoRA": expert_lora,
     "route": lambda: [route.route(meta(T, E), S, renormalize) for renormalize in (False, True)],
+    "route by groups": grouped_routing,
     "norms": norms,
     "rotary": rotary,
+    "rotary, partial": lambda: rotary(K // 4),
     "block attention": attend_to_blocks,
     "block attention, narrow": lambda: attend_to_blocks(64, 9, 3),
     "block attention, wide": lambda: attend_to_blocks(256, 8, 8),

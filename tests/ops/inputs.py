@@ -28,11 +28,17 @@ class Inputs:
             experts_TS,
         )
 
-    def rope(self, tokens, heads, width, normed=True):
-        angles = self.normal(50, width // 2, dtype=torch.float32, grad=False)
+    def rope(self, tokens, heads, width, normed=True, pairs=None):
+        angles = self.normal(50, pairs or width // 2, dtype=torch.float32, grad=False)
         positions = torch.randint(50, (tokens,), generator=self.generator).to(self.device)
         x = self.normal(tokens, 3 * heads, width)[:, heads : 2 * heads]
         return x, self.normal(width) if normed else None, positions, angles.cos(), angles.sin(), 1e-2
+
+    def group_route(self, tokens, experts, top_k, groups, top_groups, renormalize=True):
+        """The bias makes most scores negative, so a dropped group must rank below those."""
+        bias = self.normal(experts, scale=0.2, dtype=torch.float32, grad=False) - 1
+        logits = self.normal(tokens, 2 * experts)[:, :experts]
+        return logits, bias, top_k, groups, top_groups, renormalize, 2.5
 
     def attention(self, queries, keys, heads, key_heads, width):
         cu_q, cu_k = (
@@ -55,6 +61,7 @@ class Inputs:
             "qk_norm_rope": self.rope(5, 2, 8),
             "swiglu": (self.normal(5, 24), self.normal(5, 24)),
             "route": (self.normal(5, 6), 2, False),
+            "group_route": self.group_route(5, 6, 2, 3, 2),
             "grouped_linear": (self.normal(5, 2, 24), self.normal(3, 7, 24), self.experts(5, 2, 3)),
             "moe": self.moe(self.experts(5, 2, 3), 3, 24, 8),
             "attention": self.attention([2, 0, 3], [4, 1, 3], 4, 2, 8),

@@ -16,9 +16,10 @@ def add_rms_norm(x, residual, weight, eps):
 
 
 def qk_norm_rope(x, weight, positions, cos, sin, eps):
-    low, high = (x if weight is None else rms_norm(x, weight, eps)).chunk(2, -1)
+    x, turning = x if weight is None else rms_norm(x, weight, eps), 2 * cos.shape[1]
+    low, high = x[..., :turning].chunk(2, -1)
     turned = torch.complex(low, high) * torch.complex(cos, sin)[positions, None]
-    return torch.cat([turned.real, turned.imag], -1)
+    return torch.cat([turned.real, turned.imag, x[..., turning:]], -1)
 
 
 def swiglu(gate, up):
@@ -30,6 +31,17 @@ def route(logits, top_k, renormalize):
     experts = torch.tensor(ranked, dtype=torch.int64).view(-1, top_k)
     weights = logits.softmax(1).gather(1, experts)
     return weights / weights.sum(1, keepdim=True) if renormalize else weights, experts
+
+
+def group_route(logits, bias, top_k, groups, top_groups, renormalize, scale):
+    size, ranked = len(bias) // groups, []
+    for row in (logits.sigmoid() + bias).tolist():
+        merits = [sum(sorted(row[g * size : (g + 1) * size])[-2:]) for g in range(groups)]
+        kept = sorted(range(groups), key=lambda g: (-merits[g], g))[:top_groups]
+        ranked.append(sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: (-row[e], e)))
+    experts = torch.tensor([row[:top_k] for row in ranked], dtype=torch.int64).view(-1, top_k)
+    weights = logits.sigmoid().gather(1, experts)
+    return scale * (weights / weights.sum(1, keepdim=True) if renormalize else weights), experts
 
 
 def _pick(every_TEO, experts):

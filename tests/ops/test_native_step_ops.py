@@ -59,6 +59,7 @@ def step_cases(make):
         (ops.qk_norm_rope, make.rope(300, 5, 24)),
         (ops.swiglu, (make.normal(600, 72), make.normal(600, 72))),
         (ops.route, (make.normal(300, 40), 5)),
+        (ops.group_route, make.group_route(300, 40, 5, 4, 2)),
     ]
 
 
@@ -120,6 +121,10 @@ def test_row_ops(make):
         assert_matches(ops.swiglu, oracles.swiglu, x, other)
         assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *make.rope(tokens, 2, 2 * width))
         assert_matches(ops.route, oracles.route, x.detach().round(), min(width, 3), width % 2 == 0)
+        assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *make.rope(tokens, 2, 3 * width, pairs=width))
+        assert_matches(
+            ops.group_route, oracles.group_route, *make.group_route(tokens, 3 * width + 3, 3, 3, 2)
+        )
 
 
 def test_routing_of_logits_that_are_not_finite_stays_in_range(isa):

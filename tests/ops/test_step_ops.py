@@ -42,6 +42,14 @@ def test_qk_norm_rope(typed, tokens, heads, width, normed):
     assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *typed.rope(tokens, heads, width, normed))
 
 
+@pytest.mark.parametrize("normed", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width", "pairs"), [(5, 3, 13, 3), (3, 20, 128, 32), (2, 1, 40, 19)]
+)
+def test_partial_rope(typed, tokens, heads, width, pairs, normed):
+    assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *typed.rope(tokens, heads, width, normed, pairs))
+
+
 @pytest.mark.parametrize(("tokens", "width"), [(3, 5), (4, 1025), (0, 4)])
 def test_swiglu(typed, tokens, width):
     assert_matches(ops.swiglu, oracles.swiglu, *typed.normal(tokens, 2 * width, scale=3).chunk(2, 1))
@@ -51,6 +59,24 @@ def test_swiglu(typed, tokens, width):
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(37, 64, 8), (9, 5, 5), (70, 6, 3), (0, 4, 2)])
 def test_route(typed, tokens, experts, top_k, renormalize):
     assert_matches(ops.route, oracles.route, typed.normal(tokens, experts), top_k, renormalize)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(19, 256, 8, 8, 4), (70, 15, 6, 5, 2), (9, 7, 3, 1, 1), (0, 4, 2, 2, 1)], ids=str
+)
+def test_group_route(typed, sizes, renormalize):
+    assert_matches(ops.group_route, oracles.group_route, *typed.group_route(*sizes, renormalize))
+
+
+def test_group_route_takes_the_lower_of_equals_and_names_real_experts_whatever_the_logits(make):
+    inf, nan = float("inf"), float("nan")
+    rows = [[0.0] * 6, [9, -9, 0, 1, 1, 0], [-inf] * 6, [0, 0, -inf, 0, inf, 0], [0, 0, 1, 1, 0, nan]]
+    bias = torch.zeros(6, device=make.device)
+    weights, experts = ops.group_route(torch.tensor(rows, device=make.device), bias, 3, 3, 2)
+    assert experts.tolist() == [[0, 1, 2], [3, 4, 2], [0, 1, 2], [4, 0, 1], [5, 2, 3]]
+    assert weights[2:4].tolist() == [[0, 0, 0], [0.5, 0.25, 0.25]]
+    assert weights.isnan().any(1).tolist() == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize("shared_input", [True, False])

@@ -75,6 +75,10 @@ def test_results_are_shaped_without_reading_values(name):
         ("qk_norm_rope", 3, lambda x: x.bfloat16(), "cos_PJ must be torch.float32"),
         ("swiglu", 1, lambda x: x[0], "up_TF needs 2 dimensions"),
         ("route", 1, lambda _: 7, "top_k is 7; it must be from 1 to the 6 experts"),
+        ("group_route", 1, lambda x: x.bfloat16(), "bias_E must be torch.float32"),
+        ("group_route", 2, lambda _: 5, "cannot pick 5 of the 4 experts"),
+        ("group_route", 3, lambda _: 6, "6 experts do not make 6 equal groups of two or more"),
+        ("group_route", 4, lambda _: 4, "cannot keep 4 of 3 groups"),
         ("moe", 1, lambda x: x[:, 2:], "width 8 need twice that many gate_up rows, not 14"),
         ("moe", 4, lambda x: x.int(), "experts_TS must be torch.int64"),
         ("grouped_linear", 2, lambda x: x[:, :1], "experts_TS has shape"),
@@ -88,6 +92,11 @@ def test_bad_arguments_are_named(name, index, spoil, message):
     args[index] = spoil(args[index])
     with pytest.raises(InputError, match=message):
         getattr(ops, name)(*args)
+
+
+def test_tables_wider_than_half_a_head_are_refused():
+    with pytest.raises(InputError, match="tables have width 5"):
+        ops.qk_norm_rope(*Inputs("cpu").rope(2, 1, 8, pairs=5))
 
 
 def test_a_cpu_call_imports_neither_triton_nor_the_compiler():

@@ -27,8 +27,9 @@ def group_route(
 ) -> tuple[Tensor, Tensor]:
     weights_TS = logits_TE.new_empty(logits_TE.shape[0], top_k, dtype=torch.float32)
     experts_TS = torch.empty_like(weights_TS, dtype=torch.int64)
-    inputs = *strided(logits_TE), bias_E.contiguous(), *logits_TE.shape, top_k, groups, top_groups
-    call("group_route", logits_TE.dtype, *inputs, renormalize, float(scale), TINY, weights_TS, experts_TS)
+    inputs, sizes = (*strided(logits_TE), bias_E.contiguous()), (*logits_TE.shape, top_k, groups, top_groups)
+    weighting = renormalize, float(scale), TINY
+    call("group_route", logits_TE.dtype, *inputs, *sizes, *weighting, weights_TS, experts_TS)
     return weights_TS, experts_TS
 
 
