@@ -15,7 +15,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benches.step_inputs import calls_at_once, repeated
+from benches.step_inputs import calls_at_once, repeated, seconds_of
+from canvasanneal import ops
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.native.library import isa
 
@@ -41,6 +42,20 @@ def effort():
 def report():
     """report(title, {column: text}) adds a row to the table of that title."""
     return lambda title, row: _tables[title].append(row)
+
+
+@pytest.fixture(scope="session")
+def matrix_rate(device, effort, report):
+    """The best bf16 FLOP/s of any square product, by torch or by this package."""
+    sizes = [64] if effort == "smoke" else [4096, 8192] if device.type == "cuda" else [768, 1536, 3072]
+    rates = {}
+    for name, product in {"torch": torch.nn.functional.linear, "ops.linear": ops.linear}.items():
+        for size in sizes:
+            run = partial(product, *torch.randn(2, size, size, device=device).bfloat16())
+            rate = 2 * size**3 / min(seconds_of(run, device) for _ in range(10))
+            rates[name] = max(rate, rates.get(name, 0))
+        report("Matrix rate, bf16", {"product": name, "GFLOP/s": f"{rates[name] / 1e9:,.0f}"})
+    return max(rates.values())
 
 
 @pytest.fixture

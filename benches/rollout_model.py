@@ -2,18 +2,21 @@
 
 import torch
 
-from canvasanneal.models.families.llada_moe import FAMILY
+from canvasanneal.models.family import find_family
 from canvasanneal.models.files import Settings
 from canvasanneal.models.loading import build_transformer
 from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import find_special_tokens
 
 
+def special_ids(vocabulary):
+    return {"vocab_size": vocabulary, "mask_token_id": vocabulary - 1, "eos_token_id": vocabulary - 2}
+
+
 def llada_moe_config(divisor=1, layers=16):
     """LLaDA-MoE-7B-A1B with every width divided, which keeps each op's share of the work."""
-    hidden, vocabulary = 2048 // divisor, 157184 // divisor
-    heads = max(16 // divisor, 1)
-    return {
+    hidden, heads = 2048 // divisor, max(16 // divisor, 1)
+    return special_ids(157184 // divisor) | {
         "architectures": ["LLaDAMoEModel"],
         "model_type": "llada",
         "num_hidden_layers": layers,
@@ -23,9 +26,6 @@ def llada_moe_config(divisor=1, layers=16):
         "num_experts": 64,
         "num_experts_per_tok": 8,
         "expert_intermediate_size": 1024 // divisor,
-        "vocab_size": vocabulary,
-        "mask_token_id": vocabulary - 1,
-        "eos_token_id": vocabulary - 2,
         "max_position_embeddings": 8192,
         "rope_theta": 50000,
         "rms_norm_eps": 1e-5,
@@ -40,8 +40,9 @@ def random_policy(config, device, dtype=torch.bfloat16):
     them all. So embeddings are large, except the mask's, and attention is sharp: masks differ by position.
     """
     settings = Settings("config", config)
-    origin = Origin(None, config, find_special_tokens(settings, FAMILY, None))
-    policy = build_transformer(settings, FAMILY, origin, device, dtype)
+    family = find_family(settings)
+    origin = Origin(None, config, find_special_tokens(settings, family, None))
+    policy = build_transformer(settings, family, origin, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in policy.named_parameters():
         if weight.ndim == 1:
@@ -49,6 +50,8 @@ def random_policy(config, device, dtype=torch.bfloat16):
         else:
             bound = 16 if "embed" in name else (3 / weight.shape[-1]) ** 0.5
             weight.uniform_(-bound, bound, generator=generator)
+    for bias in policy.buffers():
+        bias.zero_()
     policy.embed_tokens.weight[policy.mask_id] /= 160
     return policy
 

@@ -1,6 +1,7 @@
 """Shapes, inputs and repetition for the benchmarks of the step ops."""
 
 import gc
+import time
 from typing import NamedTuple
 
 import torch
@@ -66,3 +67,12 @@ def graphed(function, device):
 
 def assert_near(got, expected):
     assert (got.float() - expected.float()).norm() < 2 * torch.finfo(got.dtype).eps * expected.float().norm()
+
+
+def seconds_of(function, device):
+    synchronize = getattr(torch, device.type).synchronize
+    synchronize()
+    start = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start

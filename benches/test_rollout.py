@@ -1,6 +1,5 @@
 """Whole rollouts in tokens a second, against the usual loop on transformers, and where their time goes."""
 
-import time
 from collections import Counter
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,7 +9,8 @@ import torch
 
 from benches.rollout_baseline import baseline_steps
 from benches.rollout_model import llada_moe_config, random_policy, rollout_flops, transformers_twin
-from canvasanneal import ops, sample
+from benches.step_inputs import seconds_of
+from canvasanneal import sample
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import release_graphs
@@ -43,29 +43,6 @@ def sampling(effort):
 def prompts(policy, effort, rows):
     shape = rows // GROUP, 8 if effort == "smoke" else 200
     return torch.randint(policy.eos_id, shape, generator=torch.Generator().manual_seed(0))
-
-
-def seconds_of(function, device):
-    synchronize = getattr(torch, device.type).synchronize
-    synchronize()
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
-
-
-@pytest.fixture(scope="module")
-def matrix_rate(device, effort, report):
-    """The best bf16 FLOP/s of any square product, by torch or by this package."""
-    sizes = [64] if effort == "smoke" else [4096, 8192] if device.type == "cuda" else [768, 1536, 3072]
-    rates = {}
-    for name, product in {"torch": torch.nn.functional.linear, "ops.linear": ops.linear}.items():
-        for size in sizes:
-            run = partial(product, *torch.randn(2, size, size, device=device).bfloat16())
-            rate = 2 * size**3 / min(seconds_of(run, device) for _ in range(10))
-            rates[name] = max(rate, rates.get(name, 0))
-        report("Matrix rate, bf16", {"product": name, "GFLOP/s": f"{rates[name] / 1e9:,.0f}"})
-    return max(rates.values())
 
 
 def block_steps(sampling):

@@ -1,4 +1,4 @@
-"""traces, sft, train and evaluate, one after another, as the README gives them."""
+"""traces, sft, train and evaluate, one after another."""
 
 import json
 

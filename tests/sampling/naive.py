@@ -49,3 +49,21 @@ def naive_sample(source, prompt, canvas, steps, block_length, cache=None, thresh
                     commit_step[ids == MASK] = block * per_block + step
                     ids[ids == MASK] = stop_ids[0]
     return ids[start:], commit_step[start:]
+
+
+@torch.no_grad()
+def naive_block_sample(logits_of, model, prompt, canvas, tokens_per_step=None, threshold=None):
+    """The tokens of a block model and the pass that committed each, with no cache."""
+    size, mask, end = model.block_size, model.mask_id, len(prompt) + len(canvas)
+    ids = torch.cat([prompt, canvas, torch.full((-end % size,), mask)])
+    commit_pass, number = torch.full_like(ids, -1), 0
+    for last in range(size, len(ids) + 1, size):
+        while masked := [i for i in range(last) if ids[i] == mask]:
+            probability = logits_of(ids[:last]).double().softmax(1)
+            probability[:, mask] = 0
+            confidence, best = probability.max(1)
+            masked.sort(key=lambda i, confidence=confidence: -confidence[i])
+            for i in masked[: tokens_per_step or max(1, sum(confidence[i] >= threshold for i in masked))]:
+                ids[i], commit_pass[i] = best[i], number
+            number += 1
+    return ids[len(prompt) : end].tolist(), commit_pass[len(prompt) : end].tolist()

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -20,7 +21,7 @@ from canvasanneal.sampling import runner
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.step import denoise
 from tests.kernels.sanitizer import DEVICE, poisoned_memory, sanitized_launches
-from tests.models.checkpoints import FAMILIES, random_ids
+from tests.models.checkpoints import BLOCK_FAMILIES, FAMILIES, random_ids
 from tests.sampling.test_sampler import MODES, PROMPTS, canvases
 
 
@@ -89,6 +90,27 @@ def test_padded_replays_equal_eager_steps(checkpoint, captures, family, mode):
     assert_graphs_equal_eager(model, random_ids(90), **mode)  # too wide for them
 
 
+@pytest.mark.parametrize(
+    "mode", [{}, {"threshold": 0.5}, {"stop_early": True, "max_batch_tokens": 70}], ids=str
+)
+@pytest.mark.parametrize("family", ["llada2", "llama"])
+def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, family, mode):
+    model = checkpoint(family).load()
+
+    def check(prompts):
+        graphed, eager = (
+            ca.sample(model, prompts, 14, 7, temperature=0.8, group_size=2, cuda_graphs=on, **mode)
+            for on in (True, False)
+        )
+        assert torch.equal(graphed.tokens, eager.tokens)
+        assert torch.equal(graphed.commit_step, eager.commit_step)
+
+    with poisoned_memory():
+        check(random_ids(2, 3, 1, 2))
+        assert captures
+        check(PROMPTS)  # in the same buffers, but for a cache that has to grow
+
+
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_attention_is_given_true_bounds_on_its_lengths(checkpoint, monkeypatch, mode):
     """Only the flash kernels read these. They size their grid by them, and skip whatever lies beyond."""
@@ -107,10 +129,11 @@ def test_attention_is_given_true_bounds_on_its_lengths(checkpoint, monkeypatch, 
     model(PROMPTS, [torch.arange(len(ids) // 2) for ids in PROMPTS], torch.zeros(18, dtype=torch.int64))
 
 
-def test_a_model_on_the_triton_kernels_samples_and_learns_as_on_a_cpu(checkpoint):
+@pytest.mark.parametrize(("family", "cache"), [("llada-moe", "dual"), ("sdar", None)])
+def test_a_model_on_the_triton_kernels_samples_and_learns_as_on_a_cpu(checkpoint, family, cache):
     def run(device):
-        model = checkpoint("llada-moe").load(device=device).requires_grad_()
-        tokens = ca.sample(model, PROMPTS[3:], 2, 2, 2, 0.8, group_size=2, cache="dual").tokens
+        model = checkpoint(family).load(device=device).requires_grad_()
+        tokens = ca.sample(model, PROMPTS[3:], 2, 2, 2, 0.8, group_size=2, cache=cache).tokens
         logprobs = ca.one_step_logprobs(model, PROMPTS[3], tokens)
         return tokens, logprobs, torch.autograd.grad(logprobs.sum(), list(model.parameters()))
 
@@ -139,8 +162,14 @@ def test_buffers_made_in_inference_mode_serve_a_later_rollout_outside_it(checkpo
     assert_graphs_equal_eager(model, cache="dual")
 
 
-@pytest.mark.parametrize("mode", [{}, {"cache": "dual", "threshold": 0.5}], ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        *product(FAMILIES, [{}, {"cache": "dual", "threshold": 0.5}]),
+        *product(BLOCK_FAMILIES, [{}, {"threshold": 0.5}]),
+    ],
+    ids=str,
+)
 def test_a_step_never_reads_a_tensors_values(checkpoint, monkeypatch, family, mode):
     """Fake tensors have no values, so any host sync raises."""
     model, steps = checkpoint(family).load(), []
@@ -195,8 +224,9 @@ def test_the_runner_is_named(checkpoint, monkeypatch):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mode", MODES, ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "mode"), [*product(FAMILIES, MODES), *product(BLOCK_FAMILIES, [{}])], ids=str
+)
 def test_real_graphs_equal_the_same_padded_steps(checkpoint, monkeypatch, family, mode):
     model = checkpoint(family).load(device="cuda", dtype=torch.bfloat16)
     assert runner.runner_name(model, SamplingConfig()) == "cuda graphs"

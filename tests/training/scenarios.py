@@ -38,6 +38,11 @@ GUIDED = {
     }
     for guidance, objective in (("adaptive", "espo"), ("igpo", "spg"))
 }
+_RANDOM = {
+    "sampling": {"length": 14, "temperature": 2.0},
+    "task": {"rewards": f"{Path(__file__).with_name('checksum.py')}:reward"},
+}
+BLOCKS = {"blocks_full": (_RANDOM | {"steps": 2}, 2), "blocks_lora": (_RANDOM | LORA | {"steps": 2}, 3)}
 BF16 = {"model": {"dtype": "bfloat16"}, "finetune": "lora", "evaluate": False}
 
 
@@ -92,6 +97,11 @@ def masked_lm(model, folder):
     write_checkpoint(folder / "masked_lm", "modernbert")  # transformers writes only on rank 0
     distributed.gather(None)
     check_engine(folder / "masked_lm", torch.float32, EngineConfig("deepspeed", 3))
+
+
+def blocks(model, folder):
+    for name, (changes, stage) in BLOCKS.items():
+        run(folder.parent / "llada2", folder / name, changes, engine={"zero_stage": stage})
 
 
 def lopsided(model, folder):

@@ -10,13 +10,25 @@ import psutil
 import pytest
 
 from canvasanneal.distributed import deal
-from tests.training.scenarios import GUIDED, LORA, SPARSE
+from tests.models.checkpoints import write_checkpoint
+from tests.training.scenarios import BLOCKS, GUIDED, LORA, SPARSE
 from tests.training.support import ROOT, assert_identical, assert_same_training, flat, rows, run, state
 
 LOOPBACK = ["--master-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 SCENARIOS = {
     1: ["stages", "equation"],
-    2: ["stages", "equation", "options", "bf16", "engines", "masked_lm", "lopsided", "stop", "fail"],
+    2: [
+        "stages",
+        "equation",
+        "options",
+        "bf16",
+        "engines",
+        "masked_lm",
+        "blocks",
+        "lopsided",
+        "stop",
+        "fail",
+    ],
     3: ["stages", "go_on"],
 }
 
@@ -25,6 +37,7 @@ SCENARIOS = {
 def jobs(warm, tmp_path_factory):
     """Each job's folder and finished process, by its number of ranks. The lone one has no launcher."""
     root, finished = tmp_path_factory.mktemp("ranks"), {}
+    write_checkpoint(root / "llada2", "llada2", tokenizer=True)
     for ranks, names in SCENARIOS.items():
         folder = root / str(ranks)
         folder.mkdir()
@@ -90,6 +103,13 @@ def test_any_ranks_and_stage_give_the_plain_engines_training(jobs, plain, ranks,
 )
 def test_engine_options_leave_the_training_unchanged(jobs, plain, name, expected):
     assert_same_training(after(jobs, 2, "options") / name, plain / expected)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
+    folder = after(jobs, 2, "blocks")
+    run(folder.parent / "llada2", tmp_path, BLOCKS[name][0])
+    assert_same_training(folder / name, tmp_path)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -51,7 +51,9 @@ def test_tokens_are_masked_at_their_rows_uniform_rate(warm, tmp_path):
     _, stage = stage_of(settings(warm, tmp_path), length=400)
     noised = [row for step in range(1, 51) for row in stage.noised_batch(step)]
     assert all(abs(len(row.positions) / 400 - row.rates[0]) < 0.11 for row in noised)
-    assert sorted(row.rates[0] for row in noised)[25::50] == pytest.approx([0.125, 0.375, 0.625, 0.875], abs=0.1)
+    assert sorted(row.rates[0] for row in noised)[25::50] == pytest.approx(
+        [0.125, 0.375, 0.625, 0.875], abs=0.1
+    )
 
 
 def test_a_solution_longer_than_the_canvas_is_kept_whole(warm, tmp_path):

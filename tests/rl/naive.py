@@ -1,0 +1,16 @@
+import torch
+
+from canvasanneal.rl.likelihood import IGNORED
+
+
+def block_by_block(logits_of, view, size, mask_id):
+    """A view's scores [G, N] under a block model, from one forward for each block of each row."""
+    prompt, scores = view.prompt_P.tolist(), torch.zeros(view.targets_GN.shape)
+    for row, targets in enumerate(view.targets_GN.tolist()):
+        clean, state = [*prompt, *view.clean_GN[row]], [*prompt, *view.canvas_GN[row], *[mask_id] * size]
+        wanted = [len(prompt) + j for j, target in enumerate(targets) if target != IGNORED]
+        for first in sorted({position - position % size for position in wanted}):
+            table = logits_of(torch.tensor([*clean[:first], *state[first : first + size]])).log_softmax(-1)
+            for position in set(wanted) & set(range(first, first + size)):
+                scores[row, position - len(prompt)] = table[position, targets[position - len(prompt)]]
+    return scores
