@@ -10,7 +10,7 @@ import torch
 
 from canvasanneal import cli
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.reinforcement import Reinforcement
+from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.runs import train
 
 

@@ -14,7 +14,7 @@ from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import find_special_tokens
 from canvasanneal.training.config import EngineConfig, TrainConfig
 from canvasanneal.training.engines.choice import EnginePlan
-from canvasanneal.training.memory import Workload, estimate
+from canvasanneal.training.preflight.memory import Workload, estimate
 
 PROMPT, CAPACITY, GIB = 200, 80 * 2**30, 2**30
 PEAK, SHARES_OF_PEAK = 312e12, (0.55, 0.35)  # an A100's nominal bf16 FLOP/s, and what is assumed of it

@@ -14,9 +14,9 @@ from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import encode_problems
 from canvasanneal.tasks import Example, get_task
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
+from canvasanneal.tasks.data.trace_file import encode_record, read_traces
 from canvasanneal.tasks.loading import build_task, load_examples
-from canvasanneal.tasks.scoring import Scorer
-from canvasanneal.tasks.trace_file import encode_record, read_traces
+from canvasanneal.tasks.rewards.grading import Grader
 
 ROWS = {"full": 7500, "quick": 1000, "smoke": 20}  # GSM8K has 7,473
 
@@ -72,14 +72,14 @@ def test_tokenising(tenfold, effort):
 def test_scoring(tenfold, effort):
     task = get_task("sorting")
     example = task.generate("eval")[0]
-    with Scorer(task) as scorer:
-        scorer.submit([""], [example]).result()
+    with Grader(task) as grader:
+        grader.submit([""], [example]).result()
 
         def prepare(count):
             texts = [f"<reasoning>{number:07}</reasoning>4" for number in range(count)]
-            return lambda: scorer.submit(texts, [example] * count).result()
+            return lambda: grader.submit(texts, [example] * count).result()
 
-        tenfold("grade short replies in the Scorer", "replies", ROWS[effort], prepare)
+        tenfold("grade short replies in the Grader", "replies", ROWS[effort], prepare)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from canvasanneal.tasks.base import Example
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import twin
 from canvasanneal.training.engines.plain import TorchEngine
-from canvasanneal.training.learner import Learner
-from canvasanneal.training.rounds import Round
+from canvasanneal.training.grpo.learner import Learner
+from canvasanneal.training.grpo.metrics import Round
 
 GROUP = 6
 BASELINES = {"d1-style, eager experts": "eager", "d1-style, grouped_mm": "grouped_mm"}

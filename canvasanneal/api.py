@@ -10,8 +10,8 @@ from typing import Any, Literal
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.config import trained_on
-from canvasanneal.tasks.given import Given
-from canvasanneal.tasks.reward_functions import name_of
+from canvasanneal.plugins import Given
+from canvasanneal.tasks.rewards.functions import name_of
 
 # Each command's settings and its work, imported when wanted.
 _COMMANDS = {

@@ -12,7 +12,7 @@ from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import PromptConfig, encode_problems
-from canvasanneal.tasks.rows import Row
+from canvasanneal.tasks.data.rows import Row
 from canvasanneal.training import preflight
 from examples import own_task
 

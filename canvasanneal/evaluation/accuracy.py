@@ -11,13 +11,13 @@ from canvasanneal.prompts import Problem
 from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
-from canvasanneal.tasks.scoring import Scorer
+from canvasanneal.tasks.rewards.grading import Grader
 
 _SAMPLES_KEPT = 3
 
 
 def measure_accuracy(
-    policy: Policy, problems: Sequence[Problem], scorer: Scorer, sampling: SamplingConfig
+    policy: Policy, problems: Sequence[Problem], grader: Grader, sampling: SamplingConfig
 ) -> dict[str, Any]:
     """Exact greedy decoding from a blank canvas, shared among the ranks. Every rank gets the result."""
     assert policy.tokenizer is not None
@@ -26,7 +26,7 @@ def measure_accuracy(
     completions = sample(policy, [problems[index].prompt for index in share], **asdict(greedy)).tokens
     texts = [policy.tokenizer.decode(completion) for completion in completions]
     ids = list(map(policy.tokenizer.live_ids, completions))
-    scores = scorer.submit(texts, [problems[index].example for index in share], ids).result()
+    scores = grader.submit(texts, [problems[index].example for index in share], ids).result()
     graded = distributed.merge(dict(zip(share, zip(texts, scores, strict=True), strict=True)))
 
     correct = [score.correct for _, score in graded]

@@ -14,7 +14,7 @@ from canvasanneal.prompts import Problem
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.tasks.base import Example
-from canvasanneal.tasks.scoring import Score, Scorer
+from canvasanneal.tasks.rewards.grading import Grade, Grader
 
 _FULL_BATCH = 96  # completions, as in a round of the paper's training, which task.reward_timeout has to cover
 
@@ -48,20 +48,20 @@ def complete(
 
 
 def grade(
-    groups: Iterable[Group], examples: Sequence[Example], scorer: Scorer, receive: Callable[[Group], None]
+    groups: Iterable[Group], examples: Sequence[Example], grader: Grader, receive: Callable[[Group], None]
 ) -> None:
-    """Fill in each group's grades and hand it over, without making `groups` wait for the scorer.
+    """Fill in each group's grades and hand it over, without making `groups` wait for the grader.
 
-    Groups that arrive in one step, or while the scorer is busy, are graded as one batch.
+    Groups that arrive in one step, or while the grader is busy, are graded as one batch.
     """
     waiting: list[Group] = []
-    pending: deque[tuple[list[Group], Future[list[Score]]]] = deque()
+    pending: deque[tuple[list[Group], Future[list[Grade]]]] = deque()
 
     def submit() -> None:
         batch, rows = waiting.copy(), list(chain(*waiting))
         waiting.clear()
         texts, ids = [row.text for row in rows], [row.token_ids for row in rows]
-        pending.append((batch, scorer.submit(texts, [examples[row.index] for row in rows], ids)))
+        pending.append((batch, grader.submit(texts, [examples[row.index] for row in rows], ids)))
 
     def hand_over(wait: bool) -> None:
         while pending and (wait or pending[0][1].done()):

@@ -24,8 +24,8 @@ from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task, load_examples
-from canvasanneal.tasks.reward_functions import Completion
-from canvasanneal.tasks.scoring import Scorer
+from canvasanneal.tasks.rewards.functions import Completion
+from canvasanneal.tasks.rewards.grading import Grader
 
 # These may change between jobs. Hashes stand for the data, so its files may move.
 _FREE = ("train_data", "train_limit", "traces", "eval_data", "eval_limit", "reward_timeout")
@@ -79,7 +79,7 @@ class Evaluation:
         if not self.leading:
             return None
         self.store.record()  # before the lock, which would create the folder
-        with sole_writer(self.store.path), Scorer(self.task) as scorer:
+        with sole_writer(self.store.path), Grader(self.task) as grader:
             record = self.store.record()
             self._check_questions(record, self.store)
             groups = self.store.groups(record)
@@ -87,8 +87,8 @@ class Evaluation:
             require(finished, f"{self.store.path} has no finished length: run it without --rescore first")
             self._check_overlap(finished)
             first = next(iter(groups.values()))
-            scorer.try_out([Completion(row.text, self.examples[row.index], row.token_ids) for row in first])
-            grade(groups.values(), self.examples, scorer, receive=lambda _: None)
+            grader.try_out([Completion(row.text, self.examples[row.index], row.token_ids) for row in first])
+            grade(groups.values(), self.examples, grader, receive=lambda _: None)
             self.store.save_groups(groups)
             settings = recipes.read(self.store.path / SETTINGS) | {"task": self.task_settings}
             self.store.write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
@@ -104,8 +104,8 @@ class Evaluation:
     def _try_rewards(self, subject: Subject, example: Example) -> None:
         text = "I do not know."
         ids = [*subject.tokenizer.encode(text).tolist(), subject.skeleton.end_of_turn_id]
-        with Scorer(self.task) as scorer:
-            scorer.try_out([Completion(text, example, ids)] * self.config.samples)
+        with Grader(self.task) as grader:
+            grader.try_out([Completion(text, example, ids)] * self.config.samples)
 
     def _open_record(self, subject: Subject, problems: Mapping[int, Problem]) -> Record:
         config, sampling = self.config, self.config.sampling.fitted(subject.skeleton.block_size)
@@ -172,13 +172,13 @@ class Evaluation:
             )
         )
         label = "Problems" if distributed.size() == 1 else "Problems of rank 0"
-        with Scorer(self.task) as scorer, progress(label, len(share), self.leading) as advance:
+        with Grader(self.task) as grader, progress(label, len(share), self.leading) as advance:
 
             def receive(group: Group) -> None:
                 self.store.append(distributed.rank(), group)
                 advance()
 
-            grade(arrivals, self.examples, scorer, receive)
+            grade(arrivals, self.examples, grader, receive)
 
     def _collect(self, record: Record) -> Groups:
         groups = self.store.groups(record)

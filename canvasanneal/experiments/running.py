@@ -15,7 +15,7 @@ from canvasanneal.experiments.plan import Run
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.tasks.base import Split
 from canvasanneal.tasks.loading import load_examples
-from canvasanneal.training.display import say
+from canvasanneal.training.outputs.console import say
 from canvasanneal.training.runs import fine_tune, train
 
 _ACTIONS: dict[str, Callable[[Any], object]] = {"sft": fine_tune, "train": train, "evaluate": evaluate}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from canvasanneal.serving.protocol import ChatRequest
-from canvasanneal.tasks.tool_calls import CALL, TAGS, parse_reply, split_thought
+from canvasanneal.tasks.answers.tool_calls import CALL, TAGS, parse_reply, split_thought
 
 
 class Choice:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, Json, ValidationError, model_validator
 
 from canvasanneal.errors import require
-from canvasanneal.tasks.tool_calls import CALL, INSTRUCTIONS, ToolCall, render_calls, tool_prompt
+from canvasanneal.tasks.answers.tool_calls import CALL, INSTRUCTIONS, ToolCall, render_calls, tool_prompt
 
 
 class ApiError(Exception):

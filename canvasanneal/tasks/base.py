@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.replies import before_end
-from canvasanneal.tasks.rows import Row, read_rows
+from canvasanneal.tasks.data.rows import Row, read_rows
 
 Split = Literal["train", "eval"]
 
@@ -38,7 +38,7 @@ class Example:
 
 
 class Task(ABC):
-    """A kind of problem. A subclass whose `name` is that of its file in this package is a built-in task."""
+    """A kind of problem. A subclass whose `name` is that of its file in builtin/ is a built-in task."""
 
     name: ClassVar[str]
     words: tuple[str, ...] = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
@@ -52,7 +52,7 @@ class Task(ABC):
     category_means: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Further scores for a report, each the unweighted mean of some categories."""
     time_limit: ClassVar[float] = 30.0
-    """Seconds that the Scorer allows for one completion."""
+    """Seconds that the Grader allows for one completion."""
     has_brief_form: ClassVar[bool] = False
     """Whether `task.brief` applies."""
     judges: bool = True

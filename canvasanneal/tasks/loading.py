@@ -6,12 +6,12 @@ import logging
 from dataclasses import replace
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.plugins import import_object
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.base import Example, Split, Task
+from canvasanneal.tasks.builtin.custom import Custom
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
-from canvasanneal.tasks.custom import Custom
-from canvasanneal.tasks.imports import import_object
-from canvasanneal.tasks.trace_file import read_traces
+from canvasanneal.tasks.data.trace_file import read_traces
 
 GENERATED = "generated"
 _MOST_SET_ASIDE = 256

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.replies import before_end
-from canvasanneal.tasks.rows import MAX_FIELD_CHARS
+from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS
 
 NO_REPLY = "no reply"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from canvasanneal.errors import InputError, RunError
-from canvasanneal.tasks.trace_file import encode_record, read_records
+from canvasanneal.tasks.data.trace_file import encode_record, read_records
 from canvasanneal.teacher.replies import Outcome
 
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from canvasanneal import distributed
-from canvasanneal.tasks.scoring import Scorer
+from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
-from canvasanneal.training.job import run_job
-from canvasanneal.training.learner import tokens_per_group
-from canvasanneal.training.memory import Workload
-from canvasanneal.training.preflight import prepare
-from canvasanneal.training.reinforcement import Reinforcement
-from canvasanneal.training.supervised import Supervised, demonstrations
+from canvasanneal.training.grpo.learner import tokens_per_group
+from canvasanneal.training.grpo.stage import Reinforcement
+from canvasanneal.training.preflight.checks import prepare
+from canvasanneal.training.preflight.memory import Workload
+from canvasanneal.training.sft import Supervised, demonstrations
+from canvasanneal.training.trainer import run_job
 
 _WARMUP_RAMP = 0.05
 
@@ -32,9 +32,9 @@ def train(config: TrainConfig) -> dict[str, Any]:
         optimizer = replace(config.optimizer, learning_rate=rate, schedule="linear", ramp=_WARMUP_RAMP)
         warmup = Supervised(data, skeleton, config, optimizer, steps, size, label="Warm-up")
         tokens = max(tokens, _peak_tokens([row.tokens for row in data], size, config))
-    with Scorer(setup.task) as scorer:
-        stage = Reinforcement(config, setup.training, skeleton, scorer)
-        return run_job(setup, scorer, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
+    with Grader(setup.task) as grader:
+        stage = Reinforcement(config, setup.training, skeleton, grader)
+        return run_job(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 
 
 def fine_tune(config: SftConfig) -> dict[str, Any]:
@@ -51,10 +51,10 @@ def fine_tune(config: SftConfig) -> dict[str, Any]:
         config.batch_size,
         config.time_weighting,
     )
-    with Scorer(setup.task) as scorer:
+    with Grader(setup.task) as grader:
         return run_job(
             setup,
-            scorer,
+            grader,
             Workload(_peak_tokens([row.tokens for row in data], config.batch_size, config), False),
             stage,
         )

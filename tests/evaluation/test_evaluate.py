@@ -108,7 +108,9 @@ def copy(greedy, tmp_path):
 
 
 def test_the_default_is_the_papers_three_canvases_with_exact_greedy_decoding():
-    found = [(c.length, c.steps, c.temperature, c.cache, c.threshold) for c in EvaluateConfig().canvases(None)]
+    found = [
+        (c.length, c.steps, c.temperature, c.cache, c.threshold) for c in EvaluateConfig().canvases(None)
+    ]
     assert found == [(128, 64, 0, None, None), (256, 128, 0, None, None), (512, 256, 0, None, None)]
     own = SamplingConfig(length=12, steps=1, block_length=12)
     assert EvaluateConfig(sampling=own).canvases(None) == [own]

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from canvasanneal import reproduce
 from canvasanneal.evaluation.subject import Subject
-from canvasanneal.training.preflight import Setup
+from canvasanneal.training.preflight.checks import Setup
 
 loaded = []
 

@@ -12,7 +12,7 @@ from canvasanneal.experiments.plan import plan
 from canvasanneal.experiments.tables import read_table
 from canvasanneal.models.saving import save_model
 from canvasanneal.tasks import Example
-from canvasanneal.training.preflight import Setup
+from canvasanneal.training.preflight.checks import Setup
 from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
 
 ROWS = {

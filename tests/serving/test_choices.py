@@ -5,7 +5,7 @@ import pytest
 
 from canvasanneal.serving.choices import Choice
 from canvasanneal.serving.protocol import ChatRequest
-from canvasanneal.tasks.tool_calls import TAGS
+from canvasanneal.tasks.answers.tool_calls import TAGS
 
 EOS = 256
 TOOLS = [{"type": "function", "function": {"name": "add"}}]

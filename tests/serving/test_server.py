@@ -13,7 +13,7 @@ from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.tool_calls import INSTRUCTIONS, tool_prompt
+from canvasanneal.tasks.answers.tool_calls import INSTRUCTIONS, tool_prompt
 from tests.serving.servers import client_of, say, script, wait_until
 
 SAMPLING = SamplingConfig(length=32, steps=8, block_length=8)

@@ -3,8 +3,8 @@
 import copy
 import json
 
-from canvasanneal.tasks.bfcl import CATEGORIES
-from canvasanneal.tasks.tool_calls import ToolCall
+from canvasanneal.tasks.answers.tool_calls import ToolCall
+from canvasanneal.tasks.builtin.bfcl import CATEGORIES
 
 STRANGERS = [None, True, False, 0, 1, 1.0, "", "1", "true", [], [""], [1], [[]], [{}], {}, {"k": "v"}]
 SOURCE_PIECES = [*" ,'\"[]{}():\nLfn-0", ".0", "e0", ", ", "\n  ", "new Array(", "true"]

@@ -5,8 +5,8 @@ import pytest
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.bfcl_checker import check_calls
-from canvasanneal.tasks.tool_calls import ToolCall, render_calls
+from canvasanneal.tasks.answers.bfcl_checker import check_calls
+from canvasanneal.tasks.answers.tool_calls import ToolCall, render_calls
 from tests.tasks.bfcl_answers import accepted_calls
 
 task = get_task("bfcl")

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.bfcl import CATEGORIES, EXPORTED_AS
-from canvasanneal.tasks.tool_calls import render_calls
+from canvasanneal.tasks.answers.tool_calls import render_calls
+from canvasanneal.tasks.builtin.bfcl import CATEGORIES, EXPORTED_AS
 from tests.tasks.bfcl_answers import accepted_calls, mutated
 
 VENV = os.environ.get("CANVASANNEAL_BFCL_VENV")

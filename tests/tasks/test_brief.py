@@ -6,7 +6,7 @@ import pytest
 
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.loading import build_task, load_examples
-from canvasanneal.tasks.scoring import Scorer
+from canvasanneal.tasks.rewards.grading import Grader
 
 ROWS = {
     "countdown": ({"nums": [30, 100, 93], "target": 23}, "30,100,93:23", "100-30=70\n93-(100-30)"),
@@ -29,8 +29,8 @@ def test_a_brief_reply_earns_what_the_full_one_does(tmp_path, name):
         config = TaskConfig(name, brief=brief, **data)
         task, [example] = build_task(config), load_examples(config, "train")
         texts = [task.solution(example), example.trace, f"{task.solution(example)}\n<answer>7</answer>", ""]
-        with Scorer(task) as scorer:
-            scores = scorer.submit(texts, [example] * 4).result()
+        with Grader(task) as grader:
+            scores = grader.submit(texts, [example] * 4).result()
         assert [score.correct for score in scores] == [True, False, False, False]
         totals.append(scores[0].total)
     assert (task.messages(example), task.solution(example)) == ([{"role": "user", "content": prompt}], reply)

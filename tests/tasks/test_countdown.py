@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.arithmetic import evaluate
-from canvasanneal.tasks.countdown_solver import solve
-from canvasanneal.tasks.rows import Row
+from canvasanneal.tasks.answers.arithmetic import evaluate
+from canvasanneal.tasks.answers.countdown_solver import solve
+from canvasanneal.tasks.data.rows import Row
 from tests.tasks.fuzzing import seeded
 
 TASK = get_task("countdown")

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, Row
 from canvasanneal.tasks.loading import build_task, load_examples
-from canvasanneal.tasks.rows import MAX_FIELD_CHARS, Row
 from tests.tasks.fuzzing import seeded
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Agent?"}]

@@ -1,7 +1,7 @@
 import pytest
 
 from canvasanneal.tasks import Example, get_task
-from canvasanneal.tasks.rows import Row
+from canvasanneal.tasks.data.rows import Row
 
 TASK = get_task("gsm8k")
 EXAMPLE = Example("How many?", "1200")

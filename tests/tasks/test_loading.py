@@ -5,8 +5,8 @@ import pytest
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import Example, get_task
 from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.data.trace_file import encode_record, read_records
 from canvasanneal.tasks.loading import load_examples
-from canvasanneal.tasks.trace_file import encode_record, read_records
 
 
 def write_rows(path, rows):

@@ -4,7 +4,7 @@ import pytest
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import Example, get_task, math_equality
-from canvasanneal.tasks.rows import Row
+from canvasanneal.tasks.data.rows import Row
 
 TASK = get_task("math")
 

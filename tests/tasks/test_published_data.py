@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.rows import Row
+from canvasanneal.tasks.data.rows import Row
 
 
 def changed(name, answer):

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from canvasanneal.errors import InputError
+from canvasanneal.plugins import Given
 from canvasanneal.tasks import Example
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.given import Given
 from canvasanneal.tasks.loading import build_task
-from canvasanneal.tasks.reward_functions import Completion, TrainerState
-from canvasanneal.tasks.scoring import Score, Scorer, logged_means
+from canvasanneal.tasks.rewards.functions import Completion, TrainerState
+from canvasanneal.tasks.rewards.grading import Grade, Grader, logged_means
 
 ROWS = [{"prompt": "One?", "answer": 1, "Kind": "odd"}, {"prompt": "Two?", "answer": 2}]
 
@@ -28,8 +28,8 @@ def scores(*functions, rows=ROWS, texts="1221", **settings):
     """Two completions for each row."""
     task = task_with(*functions, **settings)
     examples = [example for example in task.read(Given("<rows>", rows)) for _ in range(2)]
-    with Scorer(task) as scorer:
-        return scorer.submit(list(texts), examples, [[7, 0]] * len(texts), TrainerState(3, 9)).result()
+    with Grader(task) as grader:
+        return grader.submit(list(texts), examples, [[7, 0]] * len(texts), TrainerState(3, 9)).result()
 
 
 def arguments(**settings):
@@ -56,8 +56,8 @@ def test_one_call_has_the_whole_batch_and_every_column_by_keyword():
 def test_a_column_that_this_batch_lacks_is_still_there():
     assert arguments(rows=ROWS[::-1])["Kind"][:2] == [None, None]
     task = task_with(lambda kind: [kind == [None]])
-    with Scorer(task) as scorer:
-        assert scorer.submit([""], task.read(Given("<rows>", ROWS))[1:]).result()[0].total == 1
+    with Grader(task) as grader:
+        assert grader.submit([""], task.read(Given("<rows>", ROWS))[1:]).result()[0].total == 1
 
 
 def test_chat_prompts_give_chat_completions():
@@ -75,10 +75,10 @@ def test_weights_none_and_the_pass_mark():
         return [np.float32(2), None, True, None]
 
     assert scores(first, second, reward_weights=[0.5, -1.0]) == [
-        Score({"first": 0.5, "second": -2.0}, True),
-        Score({"first": 0.25}, False),
-        Score({"second": -1.0}, False),
-        Score({}, False, "every reward function returned None"),
+        Grade({"first": 0.5, "second": -2.0}, True),
+        Grade({"first": 0.25}, False),
+        Grade({"second": -1.0}, False),
+        Grade({}, False, "every reward function returned None"),
     ]
     assert [score.correct for score in scores(first, pass_mark=0.5)] == [True, True, False, False]
 
@@ -88,7 +88,7 @@ def test_functions_add_to_a_checker_or_a_built_in_task():
         return [float(gold) for gold in answer]
 
     checked = scores(correct, correct, checker="number")[2]
-    assert checked == Score({"correct": 1, "format": 0, "correct_function": 2, "correct_2": 2}, True)
+    assert checked == Grade({"correct": 1, "format": 0, "correct_function": 2, "correct_2": 2}, True)
     built_in = scores(correct, name="gsm8k", texts=["", "", r"\boxed{2}", ""])[2]
     assert (built_in.parts["correct"], built_in.parts["correct_function"]) == (2, 2)
 
@@ -189,5 +189,5 @@ async def failing(completions):
     ],
 )
 def test_a_function_that_cannot_work_is_refused_by_a_trial(module, function, message):
-    with Scorer(task_with(function)) as scorer, pytest.raises(InputError, match=message):
-        scorer.try_out([Completion("1", Example("?", "1"))])
+    with Grader(task_with(function)) as grader, pytest.raises(InputError, match=message):
+        grader.try_out([Completion("1", Example("?", "1"))])

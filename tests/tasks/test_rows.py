@@ -10,8 +10,8 @@ from canvasanneal.api import _given
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, MAX_ROW_CHARS, read_rows
 from canvasanneal.tasks.loading import build_task
-from canvasanneal.tasks.rows import MAX_FIELD_CHARS, MAX_ROW_CHARS, read_rows
 from tests.tasks.fuzzing import seeded
 
 ROWS = [

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canvasanneal.tasks.tool_calls import TAGS, ToolCall, parse_reply, render_calls
+from canvasanneal.tasks.answers.tool_calls import TAGS, ToolCall, parse_reply, render_calls
 from tests.tasks.fuzzing import seeded
 
 ADD = '{"name": "add", "arguments": {"a": 1}}'

@@ -13,11 +13,11 @@ import torch
 
 from canvasanneal import cli, distributed
 from canvasanneal.errors import Stopped
-from canvasanneal.tasks.scoring import Score, Scorer
-from canvasanneal.training.checkpoints import Checkpoints
+from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.preflight import prepare
-from canvasanneal.training.reinforcement import Reinforcement
+from canvasanneal.training.grpo.stage import Reinforcement
+from canvasanneal.training.outputs.checkpoints import Checkpoints
+from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.runs import train
 
 ROOT = Path(__file__).parents[2]
@@ -57,9 +57,9 @@ def run(model, output, *changes, **more):
 def learner(config):
     """An RL stage and its engine, to be driven one update at a time."""
     setup = prepare(config)
-    with Scorer(setup.task) as scorer:
+    with Grader(setup.task) as grader:
         engine = setup.engine.start(setup.load_policy())
-        stage = Reinforcement(config, setup.training, setup.skeleton, scorer)
+        stage = Reinforcement(config, setup.training, setup.skeleton, grader)
         stage.begin(engine, None, None)
         yield stage, engine
 
@@ -110,10 +110,10 @@ def graded_by(grade):
 
     def submit(_, texts, *rest, **more):
         scores = Future()
-        scores.set_result([Score({"r": float(grade(row))}, False) for row in range(len(texts))])
+        scores.set_result([Grade({"r": float(grade(row))}, False) for row in range(len(texts))])
         return scores
 
-    return patch.object(Scorer, "submit", submit)
+    return patch.object(Grader, "submit", submit)
 
 
 def rows(folder, log="metrics.jsonl"):

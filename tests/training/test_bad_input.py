@@ -12,7 +12,7 @@ from canvasanneal import cli, distributed, recipes, train
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.idle_settings import idle_settings
+from canvasanneal.training.preflight.idle_settings import idle_settings
 
 ROW = {"question": "What is 2 + 3?", "answer": "2 + 3 = 5\n#### 5"}
 
@@ -125,7 +125,7 @@ def test_a_run_that_cannot_fit_names_what_to_change(refusal, monkeypatch):
 
 
 def test_a_run_with_nothing_to_train_does_not_start(refusal, monkeypatch):
-    monkeypatch.setattr("canvasanneal.training.preflight.add_lora", lambda *_: None)
+    monkeypatch.setattr("canvasanneal.training.preflight.checks.add_lora", lambda *_: None)
     assert "no weights to train" in refusal("--finetune", "lora")
 
 

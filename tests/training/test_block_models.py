@@ -15,9 +15,9 @@ from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.training.config import SftConfig, TrainConfig
-from canvasanneal.training.preflight import prepare
+from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.runs import fine_tune
-from canvasanneal.training.supervised import Supervised, demonstrations
+from canvasanneal.training.sft import Supervised, demonstrations
 from tests.models.checkpoints import AUTOREGRESSIVE, BLOCK, BLOCK_FAMILIES, write_checkpoint
 from tests.rl.naive import block_by_block
 from tests.serving.servers import client_of, say

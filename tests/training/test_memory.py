@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from canvasanneal.errors import InputError
 from canvasanneal.ops import logprobs, sampling
-from canvasanneal.training.memory import Workload, estimate, plan_memory
-from canvasanneal.training.preflight import prepare
+from canvasanneal.training.preflight.checks import prepare
+from canvasanneal.training.preflight.memory import Workload, estimate, plan_memory
 from tests.training.support import graded_by, learner, settings
 
 SHAPE = {"hidden": 128, "layers": 6, "heads": 2, "experts": 16, "top_k": 8, "expert_width": 64}

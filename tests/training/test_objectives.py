@@ -11,10 +11,10 @@ from canvasanneal import load_model
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.rl.views import distillation_view
-from canvasanneal.tasks.scoring import Score, Scorer
+from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
+from canvasanneal.training.grpo.learner import tokens_per_group
 from canvasanneal.training.keyed import Stream
-from canvasanneal.training.learner import tokens_per_group
 from tests.training import naive_objectives
 from tests.training.equation_6 import views_at
 from tests.training.support import assert_identical, learner, rows, run, settings, terminated_at
@@ -23,12 +23,12 @@ SHORT_HINTS = {"hint_length": [1, 2], "hint_share": [0.6, 0.9]}
 
 
 def graded_by(grade):
-    return patch.object(Scorer, "_grade", lambda _, items: [grade(item[0], len(items)) for item in items])
+    return patch.object(Grader, "_grade", lambda _, items: [grade(item[0], len(items)) for item in items])
 
 
 def by_checksum(text, _):
     """Varied rewards, and enough failures and successes for every kind of guidance to act."""
-    return Score({"r": sum(text.encode()) % 7 / 3}, sum(text.encode()) % 5 == 0)
+    return Grade({"r": sum(text.encode()) % 7 / 3}, sum(text.encode()) % 5 == 0)
 
 
 def masked_logprobs(model, view, row, tokens, counted):
@@ -130,10 +130,10 @@ def test_igpo_retries_only_failed_groups_and_replaces_at_most_half(warm, tmp_pat
             (is_retry and row not in (0, 4, 5, 6) and row < 8) or (not is_retry and row in (0, 7))
             for row in range(len(items))
         ]
-        return [Score({"r": float(verdict)}, verdict) for verdict in right]
+        return [Grade({"r": float(verdict)}, verdict) for verdict in right]
 
     config = settings(warm, tmp_path, guidance={"name": "igpo", **SHORT_HINTS})
-    with learner(config) as (stage, engine), patch.object(Scorer, "_grade", grade):
+    with learner(config) as (stage, engine), patch.object(Grader, "_grade", grade):
         metrics = stage.update(engine, 1).metrics
     hinted = stage.buffer.teacher_BGN.any(dim=2)
     assert hinted.sum(dim=1).tolist() == [0, 0, 2, 1, 0]
@@ -148,7 +148,7 @@ def test_adaptive_help_follows_the_students_results_and_ends_blank(warm, tmp_pat
         "curriculum": {"p_pure": 0},
         "optimizer": {"learning_rate": 0},
     }
-    with graded_by(lambda *_: Score({"r": 0.0}, succeeds)):
+    with graded_by(lambda *_: Grade({"r": 0.0}, succeeds)):
         run(warm, tmp_path, changes, steps=20, updates_per_round=1, evaluate=False)
     ratios = [row["mask_ratio"] for row in rows(tmp_path)]
     assert ratios[9] == 1 > ratios[0] if succeeds else ratios[9] < ratios[0] / 2
@@ -159,7 +159,7 @@ def test_a_tied_group_is_still_distilled_and_only_that(warm, tmp_path):
     config = settings(warm, tmp_path, objective={"kl_weight": 0, "distillation": 1}, updates_per_round=1)
     with (
         learner(config) as (stage, engine),
-        graded_by(lambda *_: Score({"r": 0.0}, False)),
+        graded_by(lambda *_: Grade({"r": 0.0}, False)),
         patch.object(Policy, "forward", autospec=True, side_effect=Policy.forward) as forward,
     ):
         metrics = stage.update(engine, 1).metrics
@@ -186,7 +186,7 @@ def test_every_guidance_resumes_exactly_in_the_middle_of_a_round(warm, tmp_path,
 
 def test_adaptive_help_keeps_room_to_answer_and_a_run_of_few_rounds_ends_blank(warm, tmp_path):
     changes = {"guidance": {"name": "adaptive"}, "curriculum": {"p_pure": 0}, "sampling": {"length": 8}}
-    with graded_by(lambda *_: Score({"r": 0.0}, False)):
+    with graded_by(lambda *_: Grade({"r": 0.0}, False)):
         run(warm, tmp_path, changes, steps=6, updates_per_round=2, evaluate=False)
     first, second, last = rows(tmp_path)[::2]
     assert first["full_canvas_fraction"] == second["full_canvas_fraction"] == 1

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from canvasanneal import load_model
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
-from canvasanneal.tasks.scoring import Score, Scorer
+from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
 from canvasanneal.training.keyed import Stream
 from tests.training.equation_6 import check_update
@@ -18,7 +18,7 @@ from tests.training.support import before_step, flat, learner, poisoned_at, rows
 
 
 def graded_as(grade):
-    return patch.object(Scorer, "_grade", lambda _, pairs: [grade(row) for row in range(len(pairs))])
+    return patch.object(Grader, "_grade", lambda _, pairs: [grade(row) for row in range(len(pairs))])
 
 
 @pytest.mark.parametrize(("tokens", "beta"), [(1, 0.5), (60, 0.5), (8192, 0.5), (60, 0.0)])
@@ -121,7 +121,7 @@ def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, scoring,
 
     with (
         learner(settings(warm, tmp_path, objective={"kl_weight": beta})) as (stage, engine),
-        graded_as(lambda row: Score({"r": float(row in (0, 4))}, False)),  # only two groups are not tied
+        graded_as(lambda row: Grade({"r": float(row in (0, 4))}, False)),  # only two groups are not tied
         patch.object(Policy, "forward", counted),
     ):
         stage.update(engine, 1)
@@ -131,14 +131,14 @@ def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, scoring,
 
 @pytest.mark.parametrize("beta", [0.0, 0.04])
 def test_constant_rewards_are_survived_and_reported(warm, tmp_path, caplog, beta):
-    with graded_as(lambda _: Score({"r": 0.1}, False)):
+    with graded_as(lambda _: Grade({"r": 0.1}, False)):
         run(warm, tmp_path, objective={"kl_weight": beta})
     assert all(row["no_signal_fraction"] == 1 and math.isfinite(row["loss"]) for row in rows(tmp_path))
     assert "no group carries signal" in caplog.text
 
 
 def test_a_failed_reward_does_not_move_its_groups_advantages(warm, tmp_path, caplog):
-    scores = [Score({}, False, "it raised"), *(Score({"r": value}, False) for value in (1.0, 2.0, 3.0))]
+    scores = [Grade({}, False, "it raised"), *(Grade({"r": value}, False) for value in (1.0, 2.0, 3.0))]
     with learner(settings(warm, tmp_path)) as (stage, engine), graded_as(lambda row: scores[row % 4]):
         metrics = stage.update(engine, 1).metrics
     assert stage.buffer.advantages_BG.tolist() == [[0, -1, 0, 1]] * 5
@@ -189,7 +189,7 @@ def test_validation_examples_are_set_aside_and_the_best_step_is_reported(warm, t
 @pytest.mark.parametrize(("length", "reserve", "counted"), [(8, 0, True), (8, 2, False), (16, 0, False)])
 def test_groups_whose_trace_leaves_no_room_to_answer_are_counted(warm, tmp_path, length, reserve, counted):
     config = settings(warm, tmp_path, sampling={"length": length}, curriculum={"reserve": reserve})
-    with learner(config) as (stage, engine), graded_as(lambda _: Score({"r": 0.0}, False)):
+    with learner(config) as (stage, engine), graded_as(lambda _: Grade({"r": 0.0}, False)):
         metrics = stage.update(engine, 1).metrics  # a trace has 9 tokens
     helped = stage.buffer.teacher_BGN.flatten(1).any(dim=1).double().mean().item()
     assert 0 < helped < 1 and metrics["full_canvas_fraction"] == helped * counted

@@ -10,9 +10,9 @@ import torch
 from canvasanneal import load_model
 from canvasanneal import train as train_command
 from canvasanneal.errors import InputError, RunError
-from canvasanneal.tasks.sorting import Sorting
+from canvasanneal.tasks.builtin.sorting import Sorting
 from canvasanneal.training import checkpoints
-from canvasanneal.training.supervised import Supervised
+from canvasanneal.training.sft import Supervised
 from tests.training.kills import survive_kills
 from tests.training.support import assert_identical, before_step, rows, run, terminated_at
 

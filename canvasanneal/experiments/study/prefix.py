@@ -14,10 +14,10 @@ from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
 from canvasanneal.rl.likelihood import view_logprobs
 from canvasanneal.rl.objectives._parts import even_weights
 from canvasanneal.rl.views import objective_views
-from canvasanneal.tasks.scoring import Scorer
+from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.preflight import prepare
-from canvasanneal.training.reinforcement import Reinforcement
+from canvasanneal.training.grpo.stage import Reinforcement
+from canvasanneal.training.preflight.checks import prepare
 
 _GROUPS = 256
 
@@ -35,8 +35,8 @@ def measure_prefix(config: TrainConfig) -> dict[str, float]:
     )
     setup = prepare(config)
     policy = setup.load_policy()
-    with Scorer(setup.task) as scorer:
-        stage, engine = Reinforcement(config, setup.training, policy, scorer), setup.engine.start(policy)
+    with Grader(setup.task) as grader:
+        stage, engine = Reinforcement(config, setup.training, policy, grader), setup.engine.start(policy)
         stage.update(engine, 1)
     buffer = stage.buffer
 

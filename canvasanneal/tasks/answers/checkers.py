@@ -1,0 +1,93 @@
+"""Ways to compare the answer in a reply with a gold one, for tasks that users define."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from canvasanneal.tasks.answers.math_equality import same_value
+from canvasanneal.tasks.answers.numerals import gold_number, stated_numbers
+from canvasanneal.tasks.answers.replies import MAX_ANSWER_CHARS, last_box
+
+
+class Checker(NamedTuple):
+    gold: Callable[[str], str | None]
+    """The gold answer in a cell's text, or None if it holds none."""
+    matches: Callable[[str, str], bool]
+    """Of the gold answer and the one in a reply."""
+    expected: str
+    """What a cell must hold, for an error message."""
+    request: str
+    """What the model is asked for."""
+
+
+def same_json(value: Any, gold: Any) -> bool:
+    """Equality of JSON values: 1 is 1.0, but is neither true nor "1"."""
+    if isinstance(value, dict) and isinstance(gold, dict):
+        return value.keys() == gold.keys() and all(same_json(value[key], gold[key]) for key in gold)
+    if isinstance(value, list) and isinstance(gold, list):
+        return len(value) == len(gold) and all(map(same_json, value, gold))
+    return isinstance(value, bool) == isinstance(gold, bool) and value == gold
+
+
+def _plain(text: str) -> str:
+    """Without the differences that a reader cannot see."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _same_text(gold: str, answer: str) -> bool:
+    # Normalising takes quadratic time on a run of accents, and at best makes one character of four.
+    stated = (" ".join(text.split()) for text in (answer, last_box(answer) or ""))
+    return any(len(text) <= 4 * len(gold) and _plain(text) == _plain(gold) for text in stated)
+
+
+def _same_number(gold: str, answer: str) -> bool:
+    answer = last_box(answer) or answer
+    return len(answer) <= MAX_ANSWER_CHARS and stated_numbers(answer) == {Fraction(gold)}
+
+
+def _gold_math(text: str) -> str | None:
+    answer = text if (box := last_box(text)) is None else box
+    return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
+
+
+def _same_math(gold: str, answer: str) -> bool:
+    answer = last_box(answer) or answer
+    return 0 < len(answer) <= MAX_ANSWER_CHARS and same_value(gold, answer)
+
+
+def _gold_json(text: str) -> str | None:
+    return text if _same_json_text(text, text) else None
+
+
+def _same_json_text(gold: str, answer: str) -> bool:
+    try:
+        return same_json(_json_value(answer), _json_value(gold))
+    except (ValueError, ArithmeticError, RecursionError):
+        return False
+
+
+def _json_value(text: str) -> Any:
+    bare = re.sub(r"\A```(?i:json)?|```\Z", "", text.strip())
+    return json.loads(bare, parse_float=Decimal, parse_constant=int)  # int refuses NaN and Infinity
+
+
+CHECKERS = {
+    "exact": Checker(str, _same_text, "text", "only the result"),
+    "number": Checker(
+        lambda text: gold_number(text.rpartition("####")[2]),
+        _same_number,
+        "a number such as 1200, 2.5 or 3/4, alone or after ####",
+        "only a number",
+    ),
+    "math": Checker(
+        _gold_math,
+        _same_math,
+        rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters",
+        "only the result, in LaTeX,",
+    ),
+    "json": Checker(_gold_json, _same_json_text, "a JSON value, with text in double quotes", "only JSON"),
+}

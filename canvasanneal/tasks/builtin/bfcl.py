@@ -1,0 +1,148 @@
+"""BFCL (Patil et al., 2025): the six single-turn categories that are scored by AST matching."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from canvasanneal.errors import InputError, require
+from canvasanneal.tasks.answers.bfcl_checker import TYPES, check_calls
+from canvasanneal.tasks.answers.replies import before_end
+from canvasanneal.tasks.answers.tool_calls import (
+    INSTRUCTIONS,
+    TAGS,
+    ToolCall,
+    parse_reply,
+    render_calls,
+    tool_prompt,
+)
+from canvasanneal.tasks.base import Example, Split, Task
+from canvasanneal.tasks.data.rows import Row, read_rows
+
+# Each category's language.
+CATEGORIES = {
+    "simple_python": "python",
+    "simple_java": "java",
+    "simple_javascript": "javascript",
+    "multiple": "python",
+    "parallel": "python",
+    "parallel_multiple": "python",
+}
+
+# bfcl-eval scores only models that it knows by name. This one's reader takes our format unchanged.
+EXPORTED_AS = "Qwen/Qwen3-8B-FC"
+
+_WHERE = "the data folder of the bfcl-eval package, or one BFCL_v4_*.json file in it"
+
+
+class Bfcl(Task):
+    name = "bfcl"
+    words = TAGS
+    instructions = INSTRUCTIONS
+    category_means: ClassVar = {"simple": ("simple_python", "simple_java", "simple_javascript")}
+
+    def read(self, path: str | Path, split: Split = "eval") -> list[Example]:
+        """The questions of a file or a folder, whose accepted answers lie in possible_answer/ beside them."""
+        path = Path(path).expanduser()
+        files = [path / f"BFCL_v4_{category}.json" for category in CATEGORIES] if path.is_dir() else [path]
+        examples = []
+        for file in filter(Path.is_file, files):
+            answers = {row.text("id"): row for row in read_rows(file.parent / "possible_answer" / file.name)}
+            examples += [_example(row, answers) for row in read_rows(file)]
+        require(examples, f"{path} holds no BFCL questions; give {_WHERE}")
+        return examples
+
+    def load(self, split: Split) -> list[Example]:
+        raise InputError(f"the bfcl task has no default data; set task.{split}_data to {_WHERE}")
+
+    def category(self, example: Example) -> str:
+        return _category(example.extra["id"])
+
+    def reward(self, text: str, example: Example) -> dict[str, float]:
+        return {"correct": float(self.is_correct(text, example))}
+
+    def is_correct(self, text: str, example: Example) -> bool:
+        language = CATEGORIES[self.category(example)]
+        return check_calls(_calls(text), example.extra["functions"], example.answer, language)
+
+    def solution(self, example: Example) -> str:
+        raise InputError("bfcl is a test set and has no training targets; train on the xlam task")
+
+    def export(self, folder: Path, examples: Sequence[Example], texts: Sequence[str]) -> None:
+        """Write what `bfcl evaluate --result-dir FOLDER/bfcl` scores."""
+        folder = folder / "bfcl" / EXPORTED_AS.replace("/", "_") / "non_live"
+        folder.mkdir(parents=True, exist_ok=True)
+        lines: dict[str, list[str]] = {}
+        for example, text in zip(examples, texts, strict=True):
+            entry = {"id": example.extra["id"], "result": render_calls(_calls(text))}
+            lines.setdefault(self.category(example), []).append(json.dumps(entry) + "\n")
+        for category, entries in lines.items():
+            (folder / f"BFCL_v4_{category}_result.json").write_text("".join(entries), encoding="utf-8")
+
+
+def _category(question_id: str) -> str:
+    return question_id.rpartition("_")[0]
+
+
+def _calls(text: str) -> list[ToolCall]:
+    reply = parse_reply(before_end(text))
+    return [] if reply.malformed else reply.calls
+
+
+def _example(row: Row, answers: dict[str, Row]) -> Example:
+    question_id = row.text("id")
+    if (language := CATEGORIES.get(_category(question_id))) is None:
+        raise row.error("id", f"CATEGORY_NUMBER, where the category is one of {', '.join(CATEGORIES)}")
+    require(question_id in answers, f"{row.source}: possible_answer/ has no row with the id {question_id}")
+    match row.get("question"):
+        case [[{"role": "user", "content": str(request)}]]:
+            pass
+        case _:
+            raise row.error("question", "one turn of one user message")
+    functions, accepted = row.get("function"), answers[question_id].get("ground_truth")
+    if not (isinstance(functions, list) and all(map(_is_function, functions))):
+        raise row.error("function", "a list of functions, each with a name and typed parameters")
+    names = [function["name"] for function in functions]
+    if not (isinstance(accepted, list) and accepted and all(_is_answer(call, names) for call in accepted)):
+        raise answers[question_id].error(
+            "ground_truth", "calls of the question's functions, with lists of values"
+        )
+    shown = functions if language == "python" else [_as_source(function, language) for function in functions]
+    extra = {"id": question_id, "functions": functions}
+    return Example(tool_prompt(shown, request), accepted, source=row.source, extra=extra)
+
+
+def _is_function(function: Any) -> bool:
+    match function:
+        case {"name": str(), "parameters": {"properties": dict(properties), "required": list()}}:
+            return all(
+                _is_typed(parameter)
+                and (TYPES[parameter["type"]] is not list or _is_typed(parameter.get("items")))
+                for parameter in properties.values()
+            )
+    return False
+
+
+def _is_typed(parameter: Any) -> bool:
+    return isinstance(parameter, dict) and str(parameter.get("type")) in TYPES
+
+
+def _is_answer(call: Any, names: list[str]) -> bool:
+    match list(call.items()) if isinstance(call, dict) else None:
+        case [(name, dict(options))]:
+            return name in names and all(isinstance(values, list) for values in options.values())
+    return False
+
+
+def _as_source(function: dict[str, Any], language: str) -> dict[str, Any]:
+    """The scorer wants every Java or JavaScript argument as source text, so the model is told that."""
+    properties = {
+        name: {**parameter, "type": "string", f"{language}_type": parameter["type"]}
+        for name, parameter in function["parameters"]["properties"].items()
+    }
+    note = f"Give every argument as a string of {language} source code."
+    return {
+        **function,
+        "description": f"{function.get('description', '')} {note}",
+        "parameters": {**function["parameters"], "properties": properties},
+    }

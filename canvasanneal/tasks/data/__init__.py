@@ -1,0 +1,1 @@
+"""Files as rows, and stored traces."""

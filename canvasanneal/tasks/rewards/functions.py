@@ -1,0 +1,162 @@
+"""Users' reward functions, called as TRL's GRPO trainer calls them: by keyword, on a whole batch."""
+
+import asyncio
+import inspect
+import math
+import reprlib
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+from canvasanneal.errors import InputError, require
+from canvasanneal.plugins import describe, import_object
+from canvasanneal.tasks.base import Example, Task
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' class of this name by which a reward can follow a schedule."""
+
+    global_step: int = 0
+    """Updates made so far."""
+    max_steps: int = 1
+
+
+class Completion(NamedTuple):
+    text: str
+    example: Example
+    ids: list[int] | None = None
+
+
+@dataclass
+class Verdict:
+    """What the functions say of one completion."""
+
+    values: dict[str, float | None] = field(default_factory=dict)
+    """Unweighted, by function. None where one does not apply."""
+    logged: dict[str, Any] = field(default_factory=dict)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class RewardFunctions:
+    """Imports the functions on first use, so that only the process that calls them pays for it."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def load(self) -> None:
+        _ = self._functions
+
+    @cached_property
+    def _functions(self) -> dict[str, Callable[..., Any]]:
+        functions: dict[str, Callable[..., Any]] = {}
+        for path in self._task.settings.reward_paths:
+            function = import_object(path, "task.rewards")
+            require(
+                callable(function) and not isinstance(function, type),
+                f"task.rewards: {path} is {reprlib.repr(function)}, not a function",
+            )
+            name = name_of(function)
+            functions[f"{name}_{len(functions) + 1}" if name in functions else name] = function
+        return functions
+
+    def __call__(self, batch: Sequence[Completion], state: TrainerState) -> list[Verdict]:
+        verdicts = [Verdict() for _ in batch]
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for verdict, value in zip(verdicts, values, strict=True):
+                if not isinstance(value, Real | None):
+                    verdict.logged[str(column)] = str(value)
+                elif value is not None and math.isfinite(value):
+                    verdict.logged[str(column)] = float(value)
+
+        def log_metric(name: str, value: float) -> None:
+            log_extra(name, [float(value)] * len(batch))
+
+        arguments = self._columns(batch)
+        arguments |= {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        outputs = {name: _call(name, function, arguments) for name, function in self._functions.items()}
+        pending = {name: output for name, output in outputs.items() if inspect.isawaitable(output)}
+        if pending:
+            outputs |= asyncio.run_coroutine_threadsafe(_together(pending), _event_loop()).result()
+        for name, output in outputs.items():
+            for verdict, value in zip(verdicts, _values(name, output, len(batch)), strict=True):
+                verdict.values[name] = value
+        return verdicts
+
+    def _columns(self, batch: Sequence[Completion]) -> dict[str, Any]:
+        examples = [completion.example for completion in batch]
+        rows = [example.columns or {} for example in examples]
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
+        columns = {name.lower(): values for name, values in columns.items()} | columns
+        if any(example.answer is not None for example in examples):
+            columns.setdefault("answer", [example.answer for example in examples])
+        for name in ("prompt", "completion", "completion_ids"):
+            columns.pop(name, None)
+        if self._task.settings.conversational or isinstance(examples[0].prompt, list):
+            columns["prompts"] = [self._task.messages(example) for example in examples]
+            columns["completions"] = [[{"role": "assistant", "content": text}] for text, _, _ in batch]
+        else:
+            columns["prompts"] = [self._task.messages(example)[-1]["content"] for example in examples]
+            columns["completions"] = [completion.text for completion in batch]
+        if batch[0].ids is not None:
+            columns["completion_ids"] = [completion.ids for completion in batch]
+        return columns
+
+
+def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A function without **kwargs gets only what it names."""
+    signature = inspect.signature(function)
+    taken = arguments
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        taken = {key: value for key, value in arguments.items() if key in signature.parameters}
+    try:
+        signature.bind(**taken)
+    except TypeError as error:
+        raise InputError(f"reward function {name}: {error}; it can take {', '.join(arguments)}") from None
+    try:
+        return function(**taken)
+    except Exception as error:
+        hint = ""
+        if isinstance(arguments["completions"][0], str) and "string indices" in str(error):
+            hint = "; if it expects chat messages, set task.conversational"
+        raise InputError(f"reward function {name} raised {describe(error)}{hint}") from error
+
+
+async def _together(pending: dict[str, Awaitable[Any]]) -> dict[str, Any]:
+    outputs = await asyncio.gather(*pending.values(), return_exceptions=True)
+    for name, output in zip(pending, outputs, strict=True):
+        if isinstance(output, BaseException):
+            raise InputError(f"reward function {name} raised {describe(output)}") from output
+    return dict(zip(pending, outputs, strict=True))
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since clients bind to it; on its own thread, since a notebook runs another."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
+
+
+def _values(name: str, output: Any, count: int) -> list[float | None]:
+    """NaN means the same as None, as in TRL."""
+    try:
+        values = [math.nan if value is None else float(value) for value in output]
+    except (TypeError, ValueError, OverflowError):
+        values = []
+    if len(values) != count or any(map(math.isinf, values)):
+        raise InputError(
+            f"reward function {name} returned {reprlib.repr(output)}; "
+            f"expected a list of {count}, each a finite number or None"
+        )
+    return [None if math.isnan(value) else value for value in values]

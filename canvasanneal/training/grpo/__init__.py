@@ -1,0 +1,1 @@
+"""Reinforcement learning. Start at loop.py, which is Algorithm 1."""

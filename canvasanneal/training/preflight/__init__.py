@@ -1,0 +1,1 @@
+"""What a run checks, shows and estimates before it loads weights."""

@@ -1,0 +1,108 @@
+"""What a run would work on, shown without loading weights or writing a file."""
+
+import textwrap
+from typing import Any
+
+from canvasanneal.models.tokenizer import Tokenizer
+from canvasanneal.prompts import Problem
+from canvasanneal.rl.canvas import make_canvas
+from canvasanneal.tasks.rewards.grading import Grade, Grader
+from canvasanneal.teacher.summary import spread
+from canvasanneal.training.config import RunConfig, TrainConfig
+from canvasanneal.training.outputs.console import say
+from canvasanneal.training.preflight.checks import Setup, gold_reply
+from canvasanneal.training.preflight.memory import Workload, plan_memory
+
+_GRADED = 32
+_MASK_RATIO = 0.5
+_SHOWN_CHARS = 4000
+# A file's control characters must not drive the terminal.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def rehearse(setup: Setup[RunConfig], grader: Grader, work: Workload) -> dict[str, Any]:
+    """Print the findings, and return them by heading."""
+    tokenizer = setup.skeleton.tokenizer
+    assert tokenizer is not None
+    shown = next((problem for problem in setup.training if problem.example.trace), setup.training[0])
+    findings = {
+        "Examples": _counts(setup),
+        "Prompt": f"{shown.example.source}, as the model reads it:\n{tokenizer.decode_all(shown.prompt)}",
+        "Canvas": _canvas(setup, shown, tokenizer),
+        "Gold reply": gold_reply(setup.task, shown.example) or "none: the example has no answer",
+        "Reward": _rewards(setup, grader, shown, tokenizer),
+        "Tokens": _lengths(setup, tokenizer),
+    }
+    for heading, text in findings.items():
+        _show(heading, text)
+    findings["Memory"] = plan_memory(setup.skeleton, setup.config, setup.engine, work, setup.device)
+    _show("Memory", findings["Memory"])
+    say("This was a dry run: no weights were loaded, and nothing was written.")
+    return findings
+
+
+def _show(heading: str, text: str) -> None:
+    if len(text) > _SHOWN_CHARS:
+        half = _SHOWN_CHARS // 2
+        text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
+    say(f"{heading}\n{textwrap.indent(text.translate(_ESCAPES), '  ')}\n")
+
+
+def _counts(setup: Setup[RunConfig]) -> str:
+    traced = sum(bool(problem.example.trace) for problem in setup.training)
+    return (
+        f"{len(setup.training):,} to train on, {traced:,} of them with a trace; "
+        f"{len(setup.validation):,} for validation; {len(setup.held_out):,} held out"
+    )
+
+
+def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> str:
+    config, mask_id = setup.config, setup.skeleton.mask_id
+    length = config.sampling.length
+    if not isinstance(config, TrainConfig):
+        return (
+            f"{length} positions: the gold reply, then end tokens. Each update masks a random share of them"
+        )
+    if not problem.example.trace or config.curriculum.p_pure == 1:
+        return f"{length} masks: every group starts from a blank canvas"
+    trace = tokenizer.encode(problem.example.trace)
+    canvas = make_canvas(trace, length, _MASK_RATIO, mask_id, reserve=config.curriculum.reserve)
+    kept = canvas[canvas != mask_id]
+    shown = f"{tokenizer.decode_all(kept)}[{length - len(kept)} masks]"
+    return f"at mask ratio {_MASK_RATIO}, by suffix masking:\n{shown}"
+
+
+def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem, tokenizer: Tokenizer) -> str:
+    """An empty reply is graded too: a reward that cannot tell it from the gold one will teach nothing."""
+    examples = [shown.example, *(p.example for p in setup.training[:_GRADED] if p is not shown)][:_GRADED]
+    solved = [(text, example) for example in examples if (text := gold_reply(setup.task, example))]
+    texts, examples = zip(*solved, ("", shown.example), strict=True)  # type: ignore[assignment]
+    ids = [[*row.tolist(), setup.skeleton.end_of_turn_id] for row in tokenizer.encode_batch(texts)]
+    *golds, empty = grader.submit(texts, examples, ids).result()
+    lines = [f"gold reply: {_describe(golds[0])}"] if golds else []
+    lines.append(f"empty reply: {_describe(empty)}")
+    if golds:
+        wrong = [example.source for example, score in zip(examples, golds, strict=False) if not score.correct]
+        lines.append(
+            f"{len(golds) - len(wrong)} of the first {len(golds)} gold replies count as right"
+            + (f"; {wrong[0]} does not" if wrong else "")
+        )
+    return "\n".join(lines)
+
+
+def _describe(score: Grade) -> str:
+    parts = " + ".join(f"{name} {value:g}" for name, value in score.parts.items())
+    return f"no reward ({score.error})" if score.error else f"{score.total:g} = {parts}"
+
+
+def _lengths(setup: Setup[RunConfig], tokenizer: Tokenizer) -> str:
+    length, examples = setup.config.sampling.length, [problem.example for problem in setup.training]
+    lines = [f"prompts: {spread([len(problem.prompt) for problem in setup.training])}"]
+    for name, texts in {
+        "traces": [example.trace for example in examples],
+        "gold replies": [gold_reply(setup.task, example) for example in examples],
+    }.items():
+        if counts := [len(ids) for ids in tokenizer.encode_batch([text for text in texts if text])]:
+            filling = sum(count >= length for count in counts) / len(counts)
+            lines.append(f"{name}: {spread(counts)}; {filling:.1%} fill the canvas of {length}")
+    return "\n".join(lines)
