@@ -14,7 +14,11 @@ def special_ids(vocabulary):
 
 
 def llada_moe_config(divisor=1, layers=16):
-    """LLaDA-MoE-7B-A1B with every width divided, which keeps each op's share of the work."""
+    """LLaDA-MoE-7B-A1B with every width divided.
+
+    Attention shrinks less than the other products: at 456 tokens it is 10% of the work at a quarter of the
+    width, against 3% in the full model.
+    """
     hidden, heads = 2048 // divisor, max(16 // divisor, 1)
     return special_ids(157184 // divisor) | {
         "architectures": ["LLaDAMoEModel"],
