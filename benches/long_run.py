@@ -3,25 +3,20 @@
 import json
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import torch
 
-from canvasanneal import cli
-from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.grpo.stage import Reinforcement
-from canvasanneal.training.runs import train
+import canvasanneal as ca
 
 
 def memory_by_round(folder, engine, rounds):
-    """Bytes of the process and of the GPU as each round begins. It checkpoints and validates as it goes."""
-    readings, update = [], Reinforcement.update
+    """Bytes of the process and of the GPU as each round ends. It checkpoints and validates as it goes."""
+    readings = []
 
-    def watched(stage, engine, step):
-        if step % 2:
+    def watch(step, metrics, model):
+        if step % 2 == 0:
             readings.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
-        return update(stage, engine, step)
 
     settings = {
         "output": str(folder),
@@ -38,8 +33,7 @@ def memory_by_round(folder, engine, rounds):
         "optimizer": {"learning_rate": 1e-4},
         "engine": {"name": engine},
     }
-    with patch.object(Reinforcement, "update", watched):
-        train(cli.resolve(TrainConfig, [settings]))
+    ca.run("train", callbacks=watch, **settings)
     return readings
 
 

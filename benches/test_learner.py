@@ -14,35 +14,30 @@ from benches.learner_baseline import BaselineLearner
 from benches.rollout_model import llada_moe_config, random_policy
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import add_lora, lora_parameters
-from canvasanneal.prompts import Problem
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.tasks.base import Example
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import twin
 from canvasanneal.training.engines.plain import TorchEngine
 from canvasanneal.training.grpo.learner import Learner
-from canvasanneal.training.grpo.metrics import Round
+from tests.rl.groups import rollouts_of
 
 GROUP = 6
 BASELINES = {"d1-style, eager experts": "eager", "d1-style, grouped_mm": "grouped_mm"}
 
 
-class Rollouts:
-    """Random groups in which every token is live and every row has an advantage, so no work is skipped."""
+def random_rollouts(policy, groups, prompt, length):
+    """Every token is live and every row has an advantage, so no work is skipped."""
+    generator = torch.Generator().manual_seed(0)
+    prompts_BP = torch.randint(policy.eos_id, (groups, prompt), generator=generator)
+    tokens_BGN = torch.randint(policy.eos_id, (groups, GROUP, length), generator=generator)
+    rewards_BG = torch.linspace(-1, 1, GROUP).repeat(groups, 1)
+    return rollouts_of(prompts_BP, tokens_BGN, rewards_BG=rewards_BG, advantages_BG=rewards_BG)
 
-    def __init__(self, policy, groups, prompt, length):
-        generator = torch.Generator().manual_seed(0)
-        self.prompts_BP = torch.randint(policy.eos_id, (groups, prompt), generator=generator)
-        self.tokens_BGN = torch.randint(policy.eos_id, (groups, GROUP, length), generator=generator)
-        self.advantages_BG = torch.linspace(-1, 1, GROUP).repeat(groups, 1)
 
-    def rows(self, device):
-        prompts = self.prompts_BP.repeat_interleave(GROUP, dim=0)
-        return (
-            prompts.to(device),
-            self.tokens_BGN.flatten(0, 1).to(device),
-            self.advantages_BG.flatten().to(device),
-        )
+def rows_of(rollouts, device):
+    prompts = torch.stack([start.prompt for start in rollouts.starts]).repeat_interleave(GROUP, dim=0)
+    rows = prompts, rollouts.tokens_BGN.flatten(0, 1), rollouts.advantages_BG.flatten()
+    return [part.to(device) for part in rows]
 
 
 class OurLearner:
@@ -51,22 +46,14 @@ class OurLearner:
     def __init__(self, policy, config):
         self.config, self.engine = config, TorchEngine(policy, config.optimizer)
         blank = {name: torch.zeros_like(factor) for name, factor in self.engine.trained.items()}
-        self.learner = Learner(config, policy.mask_id, None, twin(policy, blank))
+        self.learner = Learner(config, policy)
+        self.learner.reference = twin(policy, blank)
 
     def learn(self, rollouts):
-        problems = [Problem(Example("", ""), prompt) for prompt in rollouts.prompts_BP]
-        every, steps = torch.ones_like(rollouts.tokens_BGN, dtype=torch.bool), self.config.steps_of(0)
-        buffer = Round(
-            rollouts.tokens_BGN, every, ~every, every, rollouts.advantages_BG, every[..., 0], None, None
-        )
-        groups = list(zip(range(len(problems)), problems, buffer.groups(), strict=True))
         with self.engine.whole_policy() as policy:
-            old, reference = map(
-                torch.stack, zip(*self.learner.frozen_scores(policy, steps, groups), strict=True)
-            )
-        buffer = buffer._replace(old_BUVGN=old, reference_BUVGN=reference)
-        for step in steps:
-            self.learner.update(self.engine, step, problems, buffer)
+            rollouts = self.learner.with_frozen_scores(policy, rollouts)
+        for step in self.config.steps_of(0):
+            self.learner.update(self.engine, step, rollouts)
 
 
 @pytest.mark.parametrize("experts", BASELINES.values())
@@ -74,14 +61,14 @@ def test_baseline_makes_the_same_update(experts):
     objective = ObjectiveConfig(kl_weight=0.5, prompt_mask_rate=0)
     config = TrainConfig(updates_per_round=1, lora=LoraConfig(rank=4, alpha=8), objective=objective)
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
-    theirs, rollouts = BaselineLearner(policy, experts, config), Rollouts(policy, 2, 8, 16)
+    theirs, rollouts = BaselineLearner(policy, experts, config), random_rollouts(policy, 2, 8, 16)
     add_lora(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
     for factor, same in zip(lora_parameters(policy).values(), theirs.trained.values(), strict=True):
         same.data.copy_(factor.data.normal_(std=0.1, generator=generator))
     ours = OurLearner(policy, config)
     ours.learn(rollouts)
-    theirs.update(*rollouts.rows("cpu"))
+    theirs.update(*rows_of(rollouts, "cpu"))
     found = torch.cat([ours.engine.read("exp_avg", name).flatten() for name in ours.engine.trained])
     expected = torch.cat(
         [theirs.optimizer.state[each]["exp_avg"].flatten() for each in theirs.trained.values()]
@@ -94,7 +81,7 @@ def test_update(device, effort, race, peak_bytes, report):
     divisor = 32 if effort == "smoke" else 4 if device.type == "cpu" else 1
     policy = random_policy(llada_moe_config(divisor, 2 if effort == "smoke" else 16), device)
     sizes = (8, 32) if effort == "smoke" else (200, 256)
-    rollouts = Rollouts(policy, 2 if device.type == "cuda" else 1, *sizes)
+    rollouts = random_rollouts(policy, 2 if device.type == "cuda" else 1, *sizes)
     config = TrainConfig(lora=LoraConfig(rank=128 // divisor, alpha=64 / divisor))
     config = replace(config, sampling=replace(config.sampling, length=sizes[1]))
     runs, peaks = {}, {}
@@ -105,7 +92,7 @@ def test_update(device, effort, race, peak_bytes, report):
 
     for name, experts in BASELINES.items():
         learner = BaselineLearner(policy, experts, config)
-        enter(name, lambda learner=learner: partial(learner.update, *rollouts.rows(device)))
+        enter(name, lambda learner=learner: partial(learner.update, *rows_of(rollouts, device)))
     add_lora(policy, config.lora, seed=0)
     enter("CanvasAnneal", lambda: partial(OurLearner(policy, config).learn, rollouts))
 
@@ -116,9 +103,7 @@ def test_update(device, effort, race, peak_bytes, report):
         row = {"Learner": name, "s an update": f"{seconds[name]:.3f}"}
         row |= {"× the faster baseline": f"{fastest / seconds[name]:.1f}"}
         row |= {"MB beyond the weights": f"{peaks[name] / 1e6:,.0f}", "share": f"{peaks[name] / leanest:.2f}"}
-        title = (
-            f"Update of {len(rollouts.prompts_BP) * GROUP} rows, LLaDA-MoE at 1/{divisor} width, bf16, LoRA"
-        )
+        title = f"Update of {len(rollouts.starts) * GROUP} rows, LLaDA-MoE at 1/{divisor} width, bf16, LoRA"
         report(title, row)
     if effort != "smoke" and device.type == "cpu":
         assert fastest / seconds["CanvasAnneal"] >= 6 and peaks["CanvasAnneal"] <= leanest / 4

@@ -9,6 +9,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "Curriculum": "rl.curriculum",
     "Example": "tasks",
+    "Guidance": "training.grpo.guidance.base",
+    "Masking": "rl.objectives.parts",
+    "Objective": "rl.objectives.parts",
     "Task": "tasks",
     "get_task": "tasks",
     "load_model": "models.loading",

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -28,7 +27,8 @@ def run(
     """Run a command, and return its summary. `settings` are nested as in a YAML file, and override `recipe`.
 
     In `task`, `rewards` may hold functions, and `train_data` and `eval_data` may be rows: a list of
-    dictionaries or a `datasets.Dataset`. Unlike the command line, "train" has no default recipe.
+    dictionaries or a `datasets.Dataset`. `callbacks` may hold functions too, and `objective` and `guidance`,
+    or their `name`, may be objects. Unlike the command line, "train" has no default recipe.
     """
     require(command in _COMMANDS, f"there is no command {command!r}: choose from {', '.join(_COMMANDS)}")
     config_type, action = (resolve_name(f"{__package__}.{path}") for path in _COMMANDS[command])
@@ -37,9 +37,19 @@ def run(
     require(isinstance(task, dict), f"task is {task!r}; give a dictionary, such as {{'name': 'gsm8k'}}")
     if command == "evaluate" and settings.get("run") and not recipe:
         layers.append(trained_on(settings["run"], task.get("name")))
-    given = _given(task)
-    config = cli.resolve(config_type, [*layers, _as_yaml_has_it({**settings, "task": task | given})])
-    return action(replace(config, task=replace(config.task, **given)))
+    sections = {"task": _given(task)}
+    for name in {"objective", "guidance"} & set(settings):
+        if not isinstance(settings[name], dict):
+            settings[name] = {"name": settings[name]}
+        sections[name] = {"name": _named(settings[name]["name"])} if "name" in settings[name] else {}
+    given = {"callbacks": _all_named(settings["callbacks"])} if settings.get("callbacks") else {}
+    named = settings | given | {name: settings.get(name, {}) | own for name, own in sections.items()}
+    config = cli.resolve(config_type, [*layers, _as_yaml_has_it(named)])
+    return action(
+        replace(
+            config, **given, **{name: replace(getattr(config, name), **own) for name, own in sections.items()}
+        )
+    )
 
 
 def _given(task: dict[str, Any]) -> dict[str, Any]:
@@ -49,13 +59,15 @@ def _given(task: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(rows := task.get(key), str | os.PathLike | None):
             is_data_set = hasattr(rows, "save_to_disk") and hasattr(rows, "features")  # its types matter
             given[key] = Given(f"<{key}>", rows if is_data_set else list(rows))
-    if rewards := task.get("rewards"):
-        given["rewards"] = list(map(_named, rewards if isinstance(rewards, list | tuple) else [rewards]))
-    return given
+    return given | ({"rewards": _all_named(task["rewards"])} if task.get("rewards") else {})
 
 
-def _named(reward: str | Callable[..., Any]) -> str:
-    return reward if isinstance(reward, str) else Given(f"<{name_of(reward)}>", reward)
+def _all_named(values: Any) -> list[str]:
+    return list(map(_named, values if isinstance(values, list | tuple) else [values]))
+
+
+def _named(value: Any) -> str:
+    return value if isinstance(value, str) else Given(f"<{name_of(value)}>", value)
 
 
 def _as_yaml_has_it(settings: dict[str, Any]) -> cli.Layer:

@@ -24,6 +24,11 @@ class Given(str):
         return str, (str(self),)
 
 
+def is_own(name: str) -> bool:
+    """Whether a setting names the user's own object, and not a built-in one."""
+    return ":" in name or name.startswith("<")
+
+
 def import_object(path: str, setting: str) -> Any:
     """`file.py:name`, `module:name` or `module.name`. The current folder is searched."""
     if isinstance(path, Given):

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 
-def group_advantages(rewards_G: Tensor) -> Tensor:
-    """Each reward less the group's mean, with no division by the spread.
+def group_advantages(rewards_BG: Tensor) -> Tensor:
+    """Each reward less its group's mean, with no division by the spread.
 
     A reward that could not be computed is NaN: it stays out of the mean and gets no advantage.
     """
-    scored_G = rewards_G.isfinite()
-    known = rewards_G[scored_G].double()
+    rewards_BG = rewards_BG.double()
     # The mean of equal floats need not equal them, and a tied group must come out as exactly zero.
-    if len(known) == 0 or known.min() == known.max():
-        return torch.zeros_like(rewards_G, dtype=torch.float32)
-    return torch.where(scored_G, rewards_G - known.mean(), 0.0).float()
+    varies_B1 = (rewards_BG > rewards_BG.nan_to_num(torch.inf).amin(dim=-1, keepdim=True)).any(
+        dim=-1, keepdim=True
+    )
+    centred_BG = rewards_BG - rewards_BG.nanmean(dim=-1, keepdim=True)
+    return torch.where(rewards_BG.isfinite() & varies_B1, centred_BG, 0.0).float()

@@ -6,10 +6,18 @@ from pathlib import Path
 from typing import Literal
 
 from canvasanneal.errors import require
+from canvasanneal.plugins import is_own
 
-OBJECTIVES = sorted(
-    path.stem.replace("_", "-") for path in Path(__file__).with_name("objectives").glob("[!_]*.py")
-)
+_FILES = Path(__file__).with_name("objectives").glob("[!_]*.py")
+OBJECTIVES = sorted({path.stem.replace("_", "-") for path in _FILES} - {"parts"})
+GUIDANCES = ["adaptive", "canvasanneal", "igpo"]
+
+
+def _check_choice(setting: str, name: str, built_in: list[str]) -> None:
+    require(
+        name in built_in or is_own(name),
+        f"{setting} is {name!r}: choose from {', '.join(built_in)}, or give your own as file.py:NAME",
+    )
 
 
 @dataclass(frozen=True)
@@ -17,7 +25,7 @@ class ObjectiveConfig:
     """What an update descends. The defaults are Eq. 6 and 9; each other objective's recipe has its own."""
 
     name: str = "diffu-grpo"
-    """diffu-grpo, wd1, coupled-grpo, espo or spg."""
+    """diffu-grpo, wd1, coupled-grpo, espo or spg; or your own Objective, as file.py:NAME."""
     clip: float = 0.2
     """ε: a probability ratio is clipped to 1 ± this. wd1 and spg have no ratio."""
     kl_weight: float = 0.04
@@ -36,9 +44,7 @@ class ObjectiveConfig:
     """spg's weight on that upper bound, for completions below their group's mean."""
 
     def __post_init__(self) -> None:
-        require(
-            self.name in OBJECTIVES, f"objective.name is {self.name!r}: choose from {', '.join(OBJECTIVES)}"
-        )
+        _check_choice("objective.name", self.name, OBJECTIVES)
         for name in ("clip", "bound_power", "draws"):
             value = getattr(self, name)
             require(value > 0, f"objective.{name} must be positive, not {value}")
@@ -58,10 +64,10 @@ class ObjectiveConfig:
 class GuidanceConfig:
     """How the teacher's traces reach the canvas."""
 
-    name: Literal["canvasanneal", "igpo", "adaptive"] = "canvasanneal"
+    name: str = "canvasanneal"
     """canvasanneal draws mask ratios from the curriculum. adaptive sets each prompt's own, and takes p_pure,
     masking and reserve from the curriculum. igpo starts blank, retries failed groups around hints, and takes
-    only reserve."""
+    only reserve. Or your own Guidance, as file.py:NAME."""
     fade: tuple[float, float] = (0.7, 0.9)
     """adaptive: between these shares of the run, the least mask ratio rises from 0 to 1."""
     hint_share: tuple[float, float] = (0.2, 0.6)
@@ -70,6 +76,7 @@ class GuidanceConfig:
     """igpo: the fewest and most tokens in a chunk of the trace."""
 
     def __post_init__(self) -> None:
+        _check_choice("guidance.name", self.name, GUIDANCES)
         require(
             0 <= self.fade[0] < self.fade[1] <= 1,
             f"guidance.fade must be a rising range within [0, 1], not {self.fade}",

@@ -4,7 +4,7 @@ Shapes: G completions a group, N canvas positions, P prompt tokens, D distinct i
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,11 +32,18 @@ class View:
     """The chance with which positions were masked, for objectives that weigh by it."""
 
     @cached_property
+    def scored_GN(self) -> np.ndarray:
+        return self.targets_GN != IGNORED
+
+    def only(self, rows_G: np.ndarray) -> "View":
+        return replace(self, targets_GN=np.where(rows_G[:, None], self.targets_GN, IGNORED))
+
+    @cached_property
     def inputs(self) -> list[list[int]]:
-        """The rows that share each distinct canvas, and so one forward."""
+        """The scored rows that share each distinct canvas, and so one forward."""
         rows: dict[bytes, list[int]] = {}
-        for row, canvas_N in enumerate(self.canvas_GN):
-            rows.setdefault(canvas_N.tobytes(), []).append(row)
+        for row in np.flatnonzero(self.scored_GN.any(axis=1)).tolist():
+            rows.setdefault(self.canvas_GN[row].tobytes(), []).append(row)
         return list(rows.values())
 
     def tokens(self, block_size: int | None) -> int:
@@ -44,8 +51,8 @@ class View:
         prompt, length = len(self.prompt_P), self.canvas_GN.shape[1]
         if not block_size:
             return len(self.inputs) * (prompt + length)
-        reach_G = ((self.targets_GN != IGNORED) * np.arange(1, length + 1)).max(axis=1)
-        return prompt + 2 * int((reach_G + block_size).sum())
+        reach_G = (self.scored_GN * np.arange(1 + block_size, length + 1 + block_size)).max(axis=1)
+        return prompt + 2 * int(reach_G.sum())
 
 
 def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Tensor:
@@ -100,8 +107,9 @@ def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_N: np.ndarray) -> Ten
 def _by_canvases(model: Policy, views: Sequence[View]) -> Tensor:
     size, length = views[0].targets_GN.shape
     inputs = [(place, view, rows) for place, view in enumerate(views) for rows in view.inputs]
+    inputs = inputs or [(0, views[0], [0])]
     targets_DGN = np.full((len(inputs), size, length), IGNORED)
-    input_WG = np.empty((len(views), size), dtype=np.int64)
+    input_WG = np.zeros((len(views), size), dtype=np.int64)
     for index, (place, view, rows) in enumerate(inputs):
         targets_DGN[index, rows] = view.targets_GN[rows]
         input_WG[place, rows] = index
@@ -120,9 +128,9 @@ def _by_canvases(model: Policy, views: Sequence[View]) -> Tensor:
     device = logprobs.device
     slots = torch.from_numpy(np.flatnonzero(read_DN)).to(device)
     spread_DNG = logprobs.new_zeros(read_DN.size, size).index_copy(0, slots, logprobs).view(-1, length, size)
-    return spread_DNG.transpose(1, 2)[
-        torch.from_numpy(input_WG).to(device), torch.arange(size, device=device)
-    ]
+    scored_WGN = torch.from_numpy(np.stack([view.scored_GN for view in views])).to(device)
+    rows = torch.from_numpy(input_WG).to(device), torch.arange(size, device=device)
+    return spread_DNG.transpose(1, 2)[rows].where(scored_WGN, 0)
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

@@ -1,76 +1,71 @@
 """The maskings under which a group is scored, and what becomes of the teacher's tokens in them.
 
-Shapes: G completions a group, N canvas positions, P prompt tokens.
+Shapes: B groups, G completions a group, N canvas positions, P prompt tokens.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
-from canvasanneal.rl.objectives import get_objective
-from canvasanneal.rl.objectives._parts import Maskable
+from canvasanneal.rl.objectives.parts import Maskable, Objective
+from canvasanneal.rl.rollouts import Rollouts
 
 
-class Completions(NamedTuple):
-    """A group's rollouts."""
+@dataclass(frozen=True)
+class Viewer:
+    """Turns an objective's maskings into what a model is shown, so that neither knows the other."""
 
-    tokens_GN: np.ndarray
-    live_GN: np.ndarray
-    """Up to and including the first end token."""
-    teacher_GN: np.ndarray
-    """Written by the teacher."""
-    counted_GN: np.ndarray
-    """False where the guidance keeps a token out of the objective."""
+    objective: Objective
+    config: ObjectiveConfig
+    mask_id: int
+    block_length: int
+    block_size: int | None
+    """Of a block model."""
 
-    def maskable(self, config: ObjectiveConfig) -> np.ndarray:
-        return ~self.teacher_GN if config.prefix == "visible" else np.ones_like(self.teacher_GN)
+    def covered(self, rollouts: Rollouts) -> Tensor:
+        """[B, G, N]: the live tokens that the objective covers."""
+        return rollouts.live_BGN & rollouts.counted_BGN & ~(rollouts.teacher_BGN & self._shows_teacher)
 
-    def covered(self, config: ObjectiveConfig) -> np.ndarray:
-        """The live tokens that the objective covers."""
-        return self.live_GN & self.counted_GN & self.maskable(config)
+    @property
+    def _shows_teacher(self) -> bool:
+        return self.config.prefix == "visible"
 
+    def views(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> list[View]:
+        """The objective's views of one group, each under its own perturbed prompt q′."""
+        prompt_P, tokens_GN = rollouts.starts[group].prompt.numpy(), rollouts.tokens_BGN[group].numpy()
+        live_GN, position_N = rollouts.live_BGN[group].numpy(), np.arange(tokens_GN.shape[1])
+        counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
+        size = self.block_size
+        block_N = (len(prompt_P) + position_N) // size if size else position_N // self.block_length
+        unwritten_GN = ~live_GN & bool(size)  # a block model writes nothing after an end token
+        step_GN = rollouts.commit_step_BGN[group].numpy()
+        open_GN = ~((step_GN < 0) & self._shows_teacher) & ~unwritten_GN
+        maskable = Maskable(open_GN, open_GN & live_GN, block_N, step_GN)
+        return [
+            View(
+                np.where(rng.random(len(prompt_P)) < self.config.prompt_mask_rate, self.mask_id, prompt_P),
+                np.where(masking.masked_GN | unwritten_GN, self.mask_id, tokens_GN),
+                np.where(masking.scored() & counted_GN, tokens_GN, IGNORED),
+                tokens_GN,
+                masking.rate,
+            )
+            for masking in self.objective.draw(maskable, self.config, rng)
+        ]
 
-def objective_views(
-    prompt_P: np.ndarray,
-    group: Completions,
-    config: ObjectiveConfig,
-    block_length: int,
-    mask_id: int,
-    rng: np.random.Generator,
-    block_size: int | None = None,
-) -> list[View]:
-    """The objective's views of a group, each under its own perturbed prompt q′."""
-    objective, open_GN = get_objective(config.name), group.maskable(config)
-    block_N, ended_GN = np.arange(open_GN.shape[1]) // block_length, np.zeros_like(open_GN)
-    if block_size:  # its blocks count from the prompt's start, and it writes nothing after an end token
-        block_N, ended_GN = (len(prompt_P) + np.arange(open_GN.shape[1])) // block_size, ~group.live_GN
-        open_GN = open_GN & group.live_GN
-    counted_GN = group.counted_GN & (group.live_GN | objective.scores_past_end)
-    return [
-        View(
-            np.where(rng.random(len(prompt_P)) < config.prompt_mask_rate, mask_id, prompt_P),
-            np.where(masked_GN | ended_GN, mask_id, group.tokens_GN),
-            np.where(masked_GN & counted_GN, group.tokens_GN, IGNORED),
-            group.tokens_GN,
-            rate,
+    def lesson(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> View:
+        """The teacher's tokens masked at a uniform rate, as in Eq. 2, on a canvas that is otherwise blank."""
+        tokens_GN, teacher_GN = (
+            rollouts.tokens_BGN[group].numpy(),
+            rollouts.commit_step_BGN[group].numpy() < 0,
         )
-        for masked_GN, rate in objective.draw(
-            Maskable(open_GN, open_GN & group.live_GN, block_N), config, rng
+        noise_GN = np.where(teacher_GN, rng.random(tokens_GN.shape[1]), np.inf)
+        hidden_GN = teacher_GN & (noise_GN <= np.maximum(rng.random(), noise_GN.min(axis=1, keepdims=True)))
+        return View(
+            rollouts.starts[group].prompt.numpy(),
+            np.where(teacher_GN & ~hidden_GN, tokens_GN, self.mask_id),
+            np.where(hidden_GN, tokens_GN, IGNORED),
+            tokens_GN,
         )
-    ]
-
-
-def distillation_view(
-    prompt_P: np.ndarray, group: Completions, mask_id: int, rng: np.random.Generator
-) -> View:
-    """The teacher's tokens masked at a uniform rate, as in Eq. 2, on a canvas that is otherwise blank."""
-    noise_GN = np.where(group.teacher_GN, rng.random(group.tokens_GN.shape[1]), np.inf)
-    hidden_GN = group.teacher_GN & (noise_GN <= np.maximum(rng.random(), noise_GN.min(axis=1, keepdims=True)))
-    return View(
-        prompt_P,
-        np.where(group.teacher_GN & ~hidden_GN, group.tokens_GN, mask_id),
-        np.where(hidden_GN, group.tokens_GN, IGNORED),
-        group.tokens_GN,
-    )

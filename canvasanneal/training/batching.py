@@ -1,6 +1,6 @@
 """Micro-batches by token count."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ def split_by_tokens(lengths: Iterable[int], budget: int) -> list[list[int]]:
     batches: list[list[int]] = []
     room = 0
     for index, length in enumerate(lengths):
-        if length > room:
+        if length > room or not batches:
             batches.append([])
             room = budget
         batches[-1].append(index)
@@ -22,13 +22,10 @@ def split_by_tokens(lengths: Iterable[int], budget: int) -> list[list[int]]:
     return batches
 
 
-def my_micro_batches(lengths: Mapping[int, int], budget: int) -> Sequence[list[int]]:
-    """This rank's share of the keys, as micro-batches."""
-    keys = list(lengths)
-    mine = [keys[place] for place in distributed.my_share(list(lengths.values()))]
-    return [
-        [mine[place] for place in batch] for batch in split_by_tokens(map(lengths.__getitem__, mine), budget)
-    ]
+def my_micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """This rank's share of the indices, as micro-batches."""
+    mine = distributed.my_share(lengths)
+    return [[mine[place] for place in batch] for batch in split_by_tokens((lengths[i] for i in mine), budget)]
 
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:

@@ -64,7 +64,7 @@ class EngineConfig:
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file, laid over the settings above."""
     micro_batch_tokens: int = 8192
-    """Tokens in one forward and backward pass. A longer group or example runs alone."""
+    """Tokens in one forward and backward pass. A longer completion or example runs alone."""
     checkpoint_activations: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     check_memory: bool = True
@@ -142,6 +142,8 @@ class RunConfig:
     """Also write metrics to the run's tensorboard/ folder."""
     wandb: str | None = None
     """Also send metrics to this Weights & Biases project."""
+    callbacks: list[str] | str = field(default_factory=list)
+    """One function or a list, as file.py:function, called with (step, metrics, model) after each update."""
     model: ModelConfig = field(default_factory=ModelConfig)
     small_model: SmallModelConfig = field(default_factory=SmallModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)

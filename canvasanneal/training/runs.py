@@ -1,19 +1,17 @@
 """The two kinds of run."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from canvasanneal import distributed
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
-from canvasanneal.training.grpo.learner import tokens_per_group
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.preflight.memory import Workload
 from canvasanneal.training.sft import Supervised, demonstrations
-from canvasanneal.training.trainer import run_job
+from canvasanneal.training.trainer import run_stages
 
 _WARMUP_RAMP = 0.05
 
@@ -23,18 +21,18 @@ def train(config: TrainConfig) -> dict[str, Any]:
     setup = prepare(config)
     skeleton, length = setup.skeleton, config.sampling.length
     longest = max(len(problem.prompt) for problem in setup.training)
-    tokens = _peak_tokens([tokens_per_group(config, longest, skeleton.block_size)], config.batch_size, config)
-    warmup = None
+    warmup, tokens = None, 0
     if config.warmup.steps:
         data = demonstrations(setup.training, setup.task, skeleton, length)
         steps, size = config.warmup.steps, config.warmup.batch_size
         rate = config.warmup.learning_rate
         optimizer = replace(config.optimizer, learning_rate=rate, schedule="linear", ramp=_WARMUP_RAMP)
         warmup = Supervised(data, skeleton, config, optimizer, steps, size, label="Warm-up")
-        tokens = max(tokens, _peak_tokens([row.tokens for row in data], size, config))
+        tokens = _sft_tokens(warmup)
     with Grader(setup.task) as grader:
         stage = Reinforcement(config, setup.training, skeleton, grader)
-        return run_job(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
+        tokens = max(tokens, _peak_tokens(*stage.learner.most_tokens(longest), config.batch_size, config))
+        return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 
 
 def fine_tune(config: SftConfig) -> dict[str, Any]:
@@ -43,25 +41,19 @@ def fine_tune(config: SftConfig) -> dict[str, Any]:
     data = demonstrations(setup.training, setup.task, setup.skeleton, config.sampling.length)
     steps = config.steps or math.ceil(config.epochs * len(data) / config.batch_size)
     stage = Supervised(
-        data,
-        setup.skeleton,
-        config,
-        config.optimizer,
-        steps,
-        config.batch_size,
-        config.time_weighting,
+        data, setup.skeleton, config, config.optimizer, steps, config.batch_size, config.time_weighting
     )
     with Grader(setup.task) as grader:
-        return run_job(
-            setup,
-            grader,
-            Workload(_peak_tokens([row.tokens for row in data], config.batch_size, config), False),
-            stage,
-        )
+        return run_stages(setup, grader, Workload(_sft_tokens(stage), has_reference=False), stage)
 
 
-def _peak_tokens(lengths: Sequence[int], batch_size: int, config: RunConfig) -> int:
-    longest = max(lengths)
+def _sft_tokens(stage: Supervised) -> int:
+    longest = max(row.tokens for row in stage.data)
+    return _peak_tokens(longest, longest, stage.batch_size, stage.run)
+
+
+def _peak_tokens(least: int, each: int, batch_size: int, config: RunConfig) -> int:
+    """In a micro-batch, which holds at least one row, of a batch whose members cost up to `each`."""
     return max(
-        longest, min(config.engine.micro_batch_tokens, math.ceil(batch_size / distributed.size()) * longest)
+        least, min(config.engine.micro_batch_tokens, math.ceil(batch_size / distributed.size()) * each)
     )

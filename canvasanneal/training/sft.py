@@ -6,8 +6,7 @@ block of its end-of-turn token, and each block is masked at a rate of its own, g
 """
 
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,13 +19,13 @@ from canvasanneal.errors import require
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
-from canvasanneal.rl.objectives._parts import choose
+from canvasanneal.rl.objectives.parts import choose
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
-from canvasanneal.training.stage import Outcome, Stage
+from canvasanneal.training.stage import Logs, Stage
 
 _MIN_MASK_RATE = 0.001
 
@@ -98,10 +97,11 @@ class Supervised(Stage):
     time_weighting: bool = False
     label: str = "SFT"
 
-    def update(self, engine: Engine, step: int) -> Outcome:
-        started = time.perf_counter()
-        batch = self.noised_batch(step)
-        lengths = {slot: row.tokens for slot, row in enumerate(batch) if len(row.positions)}
+    def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
+        return (Logs(self.update(engine, step)) for step in range(done + 1, self.steps + 1))
+
+    def update(self, engine: Engine, step: int) -> dict[str, float]:
+        batch = [row for row in self.noised_batch(step) if len(row.positions)]
         losses: list[Tensor] = []
 
         def loss(slots: list[int], policy: Policy) -> Tensor:
@@ -110,17 +110,9 @@ class Supervised(Stage):
             return value
 
         rate = self.optimizer.rate_at(step, self.steps)
-        micro_batches = my_micro_batches(lengths, self.run.engine.micro_batch_tokens)
+        micro_batches = my_micro_batches([row.tokens for row in batch], self.run.engine.micro_batch_tokens)
         norm = engine.update([partial(loss, slots) for slots in micro_batches], rate)
-        total = sum(distributed.gather(float(sum(losses))))
-        return Outcome(
-            {
-                "loss": total,
-                "grad_norm": norm,
-                "learning_rate": rate,
-                "update_time": time.perf_counter() - started,
-            }
-        )
+        return {"loss": sum(distributed.gather(float(sum(losses)))), "grad_norm": norm, "learning_rate": rate}
 
     def noised_batch(self, step: int) -> list[Noised]:
         """Prompts are never masked."""

@@ -1,17 +1,20 @@
 """A stretch of updates of one kind: supervised or RL."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from canvasanneal.training.engines.base import Engine
+from canvasanneal.training.outputs.checkpoints import Checkpoint
 
 
-class Outcome(NamedTuple):
+class Logs(NamedTuple):
+    """What one update adds to the run's logs. It is the same on every rank."""
+
     metrics: dict[str, Any]
-    samples: tuple[dict[str, Any], ...] = ()
+    samples: Sequence[dict[str, Any]] = ()
 
 
 class Stage(ABC):
@@ -22,10 +25,10 @@ class Stage(ABC):
     steps_per_round = 1
 
     @abstractmethod
-    def update(self, engine: Engine, step: int) -> Outcome:
-        """Update number `step`, from 1. Every rank gets the same outcome."""
+    def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
+        """Make the updates after the first `done`, one for each item."""
 
-    def begin(self, engine: Engine, stored: Callable[[str], Tensor] | None, record: Any) -> None:  # noqa: B027
+    def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:  # noqa: B027
         """Start afresh, or from what `tensors` and `record` gave a checkpoint."""
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -1,11 +1,12 @@
-"""Carrying a run through its stages: logs, checkpoints, evaluation, resuming and the result."""
+"""What RL and SFT share: steps, logs, checkpoints, evaluation, resuming and the result."""
 
 import json
 import signal
 import threading
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -17,7 +18,7 @@ from canvasanneal.prompts import Problem
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.health import Health
-from canvasanneal.training.outputs.callbacks import Sink, open_sinks
+from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks
 from canvasanneal.training.outputs.checkpoints import Checkpoint
 from canvasanneal.training.outputs.console import progress, say, say_evaluation
 from canvasanneal.training.outputs.weights import describe_run, save_best, save_result
@@ -39,7 +40,7 @@ class History:
     update_time: float = 0.0
 
 
-def run_job(
+def run_stages(
     setup: Setup[RunConfig], grader: Grader, work: Workload, main: Stage, warmup: Stage | None = None
 ) -> dict[str, Any]:
     """Train, or go on training, and return the run's summary on every rank."""
@@ -62,15 +63,15 @@ def run_job(
             stack.enter_context(folder.claim())
         checkpoint = distributed.from_leader(folder.checkpoints.newest() if leading else None)
         require(checkpoint or not finished, f"{folder.path} has no checkpoint left from which to --merge")
-        job = Job(setup, grader, checkpoint)
+        trainer = Trainer(setup, grader, checkpoint)
         if warmup and (checkpoint is None or checkpoint.stage == "warmup"):
-            job.warm_up(warmup)
-        summary = job.train(main)
-        job.engine.close()
+            trainer.warm_up(warmup)
+        summary = trainer.train(main)
+        trainer.engine.close()
         return summary
 
 
-class Job:
+class Trainer:
     def __init__(self, setup: Setup[RunConfig], grader: Grader, checkpoint: Checkpoint | None) -> None:
         self.setup, self.grader, self.checkpoint = setup, grader, checkpoint
         self.config, self.folder, self.leading = setup.config, setup.folder, distributed.rank() == 0
@@ -98,15 +99,16 @@ class Job:
         say(f"Writing {self.folder.path}. {distributed.size()} x {self.environment['device']}; {backends}")
 
     def warm_up(self, stage: Stage) -> None:
-        self._run(stage, "warmup", self._begin(stage, "warmup"), sink=None)
+        self._run(stage, "warmup", self._begin(stage, "warmup"), callbacks=None)
         self.engine.forget_moments()
 
     def train(self, stage: Stage) -> dict[str, Any]:
         done = self._begin(stage, "step")
         if done == 0:
             self.history.eval_before = self._evaluate(f"before {stage.label}")
-        with open_sinks(self.config, self.folder.path, self.history.run_id, done) as sink:
-            self._run(stage, "step", done, sink)
+        built_in = built_in_callbacks(self.config, self.folder.path, self.history.run_id, done)
+        with built_in if self.leading else nullcontext([]) as callbacks:
+            self._run(stage, "step", done, [*self.setup.callbacks, *callbacks])
         summary = {
             "version": self.config.version,
             "steps": stage.steps,
@@ -126,36 +128,36 @@ class Job:
 
     def _begin(self, stage: Stage, name: str) -> int:
         """How many of the stage's steps are already done."""
-        if self.checkpoint and self.checkpoint.stage == name:
-            stage.begin(self.engine, self.checkpoint.tensor, self.checkpoint.record["stage"])
-            return self.checkpoint.step
-        stage.begin(self.engine, None, None)
-        return 0
+        checkpoint = self.checkpoint if self.checkpoint and self.checkpoint.stage == name else None
+        stage.begin(self.engine, checkpoint)
+        return checkpoint.step if checkpoint else 0
 
-    def _run(self, stage: Stage, name: str, done: int, sink: Sink | None) -> None:
-        config = self.config
+    def _run(self, stage: Stage, name: str, done: int, callbacks: list[Callback] | None) -> None:
+        """A warm-up has no callbacks, no evaluation, and a log of its own."""
+        updates = stage.updates(self.engine, done)
         with _termination_request() as request, progress(stage, done) as advance:
             for step in range(done + 1, stage.steps + 1):
-                metrics, samples = stage.update(self.engine, step)
-                is_last = step == stage.steps
-                if sink:
+                started, is_last = time.perf_counter(), step == stage.steps
+                metrics, samples = next(updates)
+                metrics["update_time"] = time.perf_counter() - started - metrics.get("rollout_time", 0.0)
+                if callbacks is not None:
                     metrics |= self._validate(step, is_last)
-                    if _is_due(step, config.evaluate_every, is_last):
+                    if _is_due(step, self.config.evaluate_every, is_last):
                         metrics["eval_accuracy"] = self._accuracy(self.setup.held_out)["accuracy"]
                     self.history.rollout_time += metrics.get("rollout_time", 0.0)
                     self.history.update_time += metrics["update_time"]
-                    sink(step, metrics)
+                    if self._call(callbacks, step, metrics) and not is_last:
+                        request.set()
                 if self.leading:
-                    self.folder.append(
-                        "metrics.jsonl" if sink else "warmup.jsonl", [{"step": step, **metrics}]
-                    )
+                    log = "warmup.jsonl" if callbacks is None else "metrics.jsonl"
+                    self.folder.append(log, [{"step": step, **metrics}])
                     if samples:
                         self.folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
                 self.health.observe(step, metrics, is_last)
                 advance(step, metrics)
 
                 stopping = any(distributed.gather(request.is_set()))
-                if stopping or is_last or step % config.checkpoint_every == 0:
+                if stopping or is_last or step % self.config.checkpoint_every == 0:
                     self._save(stage, name, step)
                 if is_last:  # no later step will notice a request that came during the save
                     stopping = any(distributed.gather(request.is_set()))
@@ -163,6 +165,13 @@ class Job:
                     raise Stopped(
                         f"saved {stage.label} step {step} in {self.folder.path}; add --resume to go on"
                     )
+
+    def _call(self, callbacks: list[Callback], step: int, metrics: dict[str, Any]) -> bool:
+        """Whether one asks to stop. Only the user's own get whole weights, which ZeRO-3 has to gather."""
+        with (
+            self.engine.whole_policy() if self.setup.callbacks else nullcontext(self.setup.skeleton) as model
+        ):
+            return self.leading and sum(bool(callback(step, metrics, model)) for callback in callbacks) > 0
 
     def _save(self, stage: Stage, name: str, step: int) -> None:
         if self.leading:

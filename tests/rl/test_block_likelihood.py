@@ -10,7 +10,6 @@ import canvasanneal as ca
 from canvasanneal.models.layout import places
 from canvasanneal.rl.config import OBJECTIVES, ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View, view_logprobs
-from canvasanneal.rl.views import Completions, objective_views
 from tests.models.checkpoints import (
     AUTOREGRESSIVE,
     BLOCK,
@@ -20,6 +19,7 @@ from tests.models.checkpoints import (
     reference_logits,
 )
 from tests.models.conftest import checkpoint
+from tests.rl.groups import MASK, group_of, viewer
 from tests.rl.naive import block_by_block
 
 __all__ = ["checkpoint"]
@@ -83,9 +83,11 @@ def test_a_prompt_and_a_shared_prefix_run_once(checkpoint):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_what_follows_an_end_token_is_neither_shown_nor_scored(name):
     """The sampler never wrote it, and it would give the end away."""
-    tokens, live = np.arange(48).reshape(4, 12), np.arange(12) < np.array([[1], [5], [8], [12]])
-    group = Completions(tokens, live, np.zeros_like(live), np.ones_like(live))
-    views = objective_views(np.arange(3), group, ObjectiveConfig(name), 32, -1, np.random.default_rng(0), 4)
-    assert all((view.canvas_GN[~live] == -1).all() for view in views)
+    group = group_of(live=(1, 5, 8, 12))
+    views, live = (
+        viewer(ObjectiveConfig(name), BLOCK).views(group, 0, np.random.default_rng(0)),
+        group.live_BGN[0].numpy(),
+    )
+    assert all((view.canvas_GN[~live] == MASK).all() for view in views)
     assert all((view.targets_GN[~live] == IGNORED).all() for view in views)
     assert np.any([view.targets_GN != IGNORED for view in views], axis=(0, 2)).all()

@@ -51,7 +51,10 @@ def test_rows_share_a_forward_only_where_they_are_shown_the_same_canvas():
         masked[2] = False
         canvas, targets = np.where(masked, model.mask_id, tokens), np.where(masked, tokens, IGNORED)
         views.append(View(np.arange(prompt_length), canvas, targets, tokens))
-    assert [view.tokens(None) for view in views] == [3 * 8, 3 * 11]
+    assert [view.tokens(None) for view in views] == [
+        2 * 8,
+        2 * 11,
+    ]  # a row with no target does not run
 
     for view, found in zip(views, view_logprobs(model, views), strict=True):
         for canvas, targets, row in zip(view.canvas_GN, view.targets_GN, found, strict=True):

@@ -1,6 +1,7 @@
 """Losses on made-up scores, and the maskings that objectives draw. tests/training checks whole updates."""
 
 import math
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -12,29 +13,26 @@ from canvasanneal.rl.advantages import group_advantages
 from canvasanneal.rl.config import OBJECTIVES, ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED
 from canvasanneal.rl.objectives import get_objective
-from canvasanneal.rl.objectives._parts import Scores
-from canvasanneal.rl.views import Completions, distillation_view, objective_views
-
-MASK = 999
-
-
-def group_of(live=(12, 5, 1, 9), teacher=0):
-    places = np.arange(12) + np.zeros((len(live), 1), dtype=int)
-    tokens = np.where(places < teacher, places, places + 20 * np.arange(len(live))[:, None])
-    return Completions(tokens, places < np.array(live)[:, None], places < teacher, places >= 0)
+from canvasanneal.rl.objectives.parts import Scores
+from tests.rl.groups import MASK, group_of, viewer
 
 
 def draw(name, seed, group=None, **settings):
-    config, rng = ObjectiveConfig(name=name, **settings), np.random.default_rng(seed)
-    return objective_views(np.arange(7), group or group_of(), config, 4, MASK, rng)
+    return viewer(ObjectiveConfig(name=name, **settings)).views(
+        group or group_of(), 0, np.random.default_rng(seed)
+    )
+
+
+def scores_of(*values):
+    return Scores(**{field.name: value for field, value in zip(fields(Scores), values, strict=True)})
 
 
 def test_diffu_grpo_matches_a_hand_computed_case():
     live = torch.tensor([[[[True, True], [True, False]]]])
     now = torch.tensor([[[[1.5, 0.5], [0.5, 1.0]]]]).log()
     advantages = torch.tensor([[2.0, -2.0]])
-    scores = Scores(now, 0 * now, now + live, live, None, live[0], advantages, advantages != 0, 2, 3)
-    terms = get_objective("diffu-grpo").loss(scores, ObjectiveConfig(kl_weight=0.5))
+    scores = scores_of(now, 0 * now, now + live, live, None, live[0], advantages, advantages != 0, 2, 3)
+    terms = get_objective("diffu-grpo").terms(scores, ObjectiveConfig(kl_weight=0.5))
     assert terms.kl == pytest.approx(math.e - 2)
     assert terms.loss == pytest.approx(0.5 * (math.e - 2) - ((1.2 * 2 + 0.5 * 2) / 2 + 0.8 * -2) / 2)
     assert terms.clip_fraction == pytest.approx((0.5 + 1) / 2)
@@ -48,12 +46,12 @@ def test_wild_scores_and_empty_rows_keep_the_loss_finite_and_the_penalty_restori
     views = draw(name, 0, group, prefix="visible")
     scored = torch.tensor(np.stack([view.targets_GN != IGNORED for view in views]))[None]
     raw = torch.full(scored.shape, -120.0, requires_grad=True)
-    rates, live = torch.tensor([[view.rate for view in views]]), torch.tensor(group.covered(config))[None]
+    rates, live = torch.tensor([[view.rate for view in views]]), viewer(config).covered(group)
     for advantage in (1.0, -1.0, 0.0):
         now, other = raw * scored, (raw.detach() + gap) * scored
         advantages = torch.full((1, 4), advantage)
-        scores = Scores(now, other, other, scored, rates, live, advantages, advantages.isfinite(), 4, 11)
-        terms = get_objective(name).loss(scores, config)
+        scores = scores_of(now, other, other, scored, rates, live, advantages, advantages.isfinite(), 4, 11)
+        terms = get_objective(name).terms(scores, config)
         (gradient,) = torch.autograd.grad(terms.loss, raw)
         assert torch.stack(terms).isfinite().all() and gradient.norm().isfinite()
     assert (gradient[scored] * gap < 0).all()
@@ -65,8 +63,10 @@ def test_a_scored_token_is_never_shown_and_a_visible_prefix_never_masked(name, p
     group = group_of(live=(12, 5, 4, 9), teacher=3)
     for view in (view for seed in range(20) for view in draw(name, seed, group, prefix=prefix)):
         masked, scored = view.canvas_GN == MASK, view.targets_GN != IGNORED
-        assert (scored == masked & (group.live_GN | (name == "espo"))).all()
-        assert (np.where(scored, view.targets_GN, view.canvas_GN) == group.tokens_GN)[scored | ~masked].all()
+        assert (scored == masked & (group.live_BGN[0].numpy() | (name == "espo"))).all()
+        assert (np.where(scored, view.targets_GN, view.canvas_GN) == group.tokens_BGN[0].numpy())[
+            scored | ~masked
+        ].all()
         assert prefix == "hidden" or not masked[:, :3].any()
 
 
@@ -93,7 +93,7 @@ def test_spg_masks_part_of_one_live_block_and_all_later_ones():
     seen = []
     for seed in range(900):
         (view,) = draw("spg", seed, draws=1, prompt_mask_rate=0.0)
-        for masked, live in zip(view.canvas_GN == MASK, group_of().live_GN, strict=True):
+        for masked, live in zip(view.canvas_GN == MASK, group_of().live_BGN[0].numpy(), strict=True):
             block = masked.argmax() // 4
             assert live[masked.argmax()] and masked[4 * block + 4 :].all()
             assert not (masked & ~live)[: 4 * block + 4].any()
@@ -104,11 +104,11 @@ def test_spg_masks_part_of_one_live_block_and_all_later_ones():
 def test_distillation_asks_for_some_of_the_teachers_tokens_and_shows_only_the_others():
     group, counts = group_of(teacher=6), set()
     for seed in range(60):
-        view = distillation_view(np.arange(7), group, MASK, np.random.default_rng(seed))
+        view = viewer(ObjectiveConfig()).lesson(group, 0, np.random.default_rng(seed))
         asked, shown = view.targets_GN != IGNORED, view.canvas_GN != MASK
         assert (
             len(view.inputs) == 1
-            and ((asked ^ shown) == group.teacher_GN).all()
+            and ((asked ^ shown) == group.teacher_BGN[0].numpy()).all()
             and not (asked & shown).any()
         )
         counts.add(asked[0].sum())
@@ -124,7 +124,7 @@ def test_an_unknown_objective_is_refused_with_the_choices():
 def test_a_completion_without_a_reward_leaves_its_group_as_if_it_were_absent(name):
     views, config = draw(name, 0), ObjectiveConfig(name=name)
     scored = torch.tensor(np.stack([view.targets_GN != IGNORED for view in views]))[None]
-    rates, live = torch.tensor([[view.rate for view in views]]), torch.tensor(group_of().live_GN)[None]
+    rates, live = torch.tensor([[view.rate for view in views]]), group_of().live_BGN
     raw = (-torch.rand(scored.shape, generator=torch.Generator().manual_seed(0))).requires_grad_()
 
     def gradient(rewards):
@@ -132,8 +132,8 @@ def test_a_completion_without_a_reward_leaves_its_group_as_if_it_were_absent(nam
         advantages, graded = group_advantages(torch.tensor(rewards)), torch.tensor(rewards).isfinite()
         parts = now[:, :, :size], now[:, :, :size].detach(), None, scored[:, :, :size], rates, live[:, :size]
         rows = size if name == "wd1" else 4  # wd1 averages over groups, the others over rows or tokens
-        scores = Scores(*parts, advantages[None], graded[None], rows, 27)
-        return torch.autograd.grad(get_objective(name).loss(scores, config).loss, raw)[0]
+        scores = scores_of(*parts, advantages[None], graded[None], rows, 27)
+        return torch.autograd.grad(get_objective(name).terms(scores, config).loss, raw)[0]
 
     assert gradient([3.0, 0.0, 0.5]).any()
     torch.testing.assert_close(gradient([3.0, 0.0, 0.5, math.nan]), gradient([3.0, 0.0, 0.5]))

@@ -31,9 +31,7 @@ def naive_loss(now, old, reference, prompts, completions, advantages, clip, beta
 
 
 def views_at(stage, step):
-    problems = stage.problems_of((step - 1) // stage.steps_per_round)
-    pairs = zip(problems, stage.buffer.groups(), strict=True)
-    return [stage.learner.views(step, slot, *pair) for slot, pair in enumerate(pairs)]
+    return [stage.learner.views(stage.rollouts, group, step) for group in range(stage.config.batch_size)]
 
 
 def check_update(model, output, engine_settings, beta=0.5):
@@ -56,18 +54,18 @@ def check_update(model, output, engine_settings, beta=0.5):
         return policy
 
     with learner(config) as (stage, engine):
-        stage.update(engine, 1)
-        stage.update(engine, 2)
+        stage.step()
+        stage.step()
         old = snapshot()
-        stage.update(engine, 3)
+        stage.step()
         now = snapshot().requires_grad_()
         engine.forget_moments()
-        metrics = stage.update(engine, 4).metrics
+        metrics = stage.step().metrics
         # From zero, Adam's first moment is (1 - β1) times the gradient.
         found = torch.cat([engine.read("exp_avg", name).flatten() for name in engine.trained]) / (1 - 0.9)
 
-    targets, advantages = stage.buffer.tokens_BGN, stage.buffer.advantages_BG
-    assert len(stage.buffer.live_BGN.sum(-1).unique()) > 1 and metrics["clip_fraction"] > 0
+    targets, advantages = stage.rollouts.tokens_BGN, stage.rollouts.advantages_BG
+    assert len(stage.rollouts.live_BGN.sum(-1).unique()) > 1 and metrics["clip_fraction"] > 0
     prompts = [torch.from_numpy(view.prompt_P) for (view,) in views_at(stage, 4)]
     assert any((prompt == now.mask_id).any() for prompt in prompts)
     loss = naive_loss(now, old, reference, prompts, targets, advantages, 0.05, beta)

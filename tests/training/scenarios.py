@@ -17,7 +17,7 @@ from canvasanneal.training.config import EngineConfig
 from tests.models.checkpoints import write_checkpoint
 from tests.training.engine_check import check_engine
 from tests.training.equation_6 import check_update
-from tests.training.support import before_step, graded_by, learner, run, settings, terminated_at
+from tests.training.support import ROOT, before_step, graded_by, learner, run, settings, terminated_at
 
 LORA = {"finetune": "lora", "lora": {"targets": "all"}, "optimizer": {"learning_rate": 0.01}}
 # Fewer groups and held-out examples than ranks, after a warm-up.
@@ -38,9 +38,15 @@ GUIDED = {
     }
     for guidance, objective in (("adaptive", "espo"), ("igpo", "spg"))
 }
+GUIDED["own"] = {
+    "guidance": {"name": f"{ROOT}/examples/own_guidance.py:GUIDANCE"},
+    "objective": {"name": f"{ROOT}/examples/own_objective.py:OBJECTIVE"},
+    "callbacks": f"{Path(__file__).with_name('own_functions.py')}:weigh",
+    "evaluate": False,
+}
 _RANDOM = {
     "sampling": {"length": 14, "temperature": 2.0},
-    "task": {"rewards": f"{Path(__file__).with_name('checksum.py')}:reward"},
+    "task": {"rewards": f"{Path(__file__).with_name('own_functions.py')}:checksum"},
 }
 BLOCKS = {"blocks_full": (_RANDOM | {"steps": 2}, 2), "blocks_lora": (_RANDOM | LORA | {"steps": 2}, 3)}
 BF16 = {"model": {"dtype": "bfloat16"}, "finetune": "lora", "evaluate": False}
@@ -123,7 +129,7 @@ def lopsided(model, folder):
     ]:
         config = settings(model, folder / "unused", LORA, early, engine={"zero_stage": zero_stage})
         with learner(config) as (rl, engine), patched:
-            assert rl.update(engine, 1).metrics["grad_norm"] > 0
+            assert rl.step().metrics["grad_norm"] > 0
             with engine.whole_policy():
                 mine = torch.cat([weight.flatten() for weight in engine.trained.values()])
             assert all(torch.equal(mine, theirs) for theirs in distributed.gather(mine))

@@ -55,24 +55,27 @@ def run(model, output, *changes, **more):
 
 @contextmanager
 def learner(config):
-    """An RL stage and its engine, to be driven one update at a time."""
+    """An RL stage and its engine, to be driven one update at a time by `stage.step()`."""
     setup = prepare(config)
     with Grader(setup.task) as grader:
         engine = setup.engine.start(setup.load_policy())
         stage = Reinforcement(config, setup.training, setup.skeleton, grader)
-        stage.begin(engine, None, None)
+        stage.begin(engine, None)
+        stage.step = stage.updates(engine, 0).__next__
         yield stage, engine
 
 
 @contextmanager
 def before_step(action, stage=Reinforcement):
-    original = stage.update
+    original = stage.updates
 
-    def update(self, engine, step):
-        action(engine, step)
-        return original(self, engine, step)
+    def updates(self, engine, done):
+        steps = original(self, engine, done)
+        for step in range(done + 1, self.steps + 1):
+            action(engine, step)
+            yield next(steps)
 
-    with patch.object(stage, "update", update):
+    with patch.object(stage, "updates", updates):
         yield
 
 

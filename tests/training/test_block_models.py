@@ -59,7 +59,7 @@ def test_sft_scores_each_noisy_block_after_the_clean_ones(folders, tmp_path, fam
             expected -= (
                 scores[inside].sum() / (masked[inside].mean() if time_weighting else 1) / len(target) / 4
             )
-    assert stage.update(setup.engine.start(model), 1).metrics["loss"] == pytest.approx(expected, rel=1e-4)
+    assert stage.update(setup.engine.start(model), 1)["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("family", "finetune"), [("llama", "full"), ("qwen2", "lora"), ("qwen3", "full")])

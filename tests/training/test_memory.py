@@ -99,7 +99,7 @@ def two_updates(model, folder, chunk_bytes, **changes):
         patch.object(logprobs, "default_chunk_bytes", lambda _: chunk_bytes),
         patch.object(sampling, "default_chunk_bytes", lambda _: chunk_bytes),
     ):
-        largest = max(allocations(lambda: [stage.update(engine, step) for step in (1, 2)]))
+        largest = max(allocations(lambda: [stage.step() for _ in (1, 2)]))
         return largest, torch.cat([engine.read("exp_avg", name).flatten() for name in engine.trained])
 
 

@@ -10,10 +10,8 @@ import torch
 from canvasanneal import load_model
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.config import OBJECTIVES
-from canvasanneal.rl.views import distillation_view
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
-from canvasanneal.training.grpo.learner import tokens_per_group
 from canvasanneal.training.keyed import Stream
 from tests.training import naive_objectives
 from tests.training.equation_6 import views_at
@@ -40,13 +38,14 @@ def masked_logprobs(model, view, row, tokens, counted):
 
 def naive_rows(stage, step, policies):
     visible, stop_ids = stage.config.objective.prefix == "visible", policies["now"].stop_ids
-    for views, group, advantages in zip(
-        views_at(stage, step), stage.buffer.groups(), stage.buffer.advantages_BG, strict=True
+    rollouts = stage.rollouts
+    for group, (views, advantages) in enumerate(
+        zip(views_at(stage, step), rollouts.advantages_BG, strict=True)
     ):
         made = []
-        for row, tokens in enumerate(group.tokens_GN.tolist()):
+        for row, tokens in enumerate(rollouts.tokens_BGN[group].tolist()):
             end = next((j + 1 for j, token in enumerate(tokens) if token in stop_ids), len(tokens))
-            counted = group.counted_GN[row] & ~(group.teacher_GN[row] & visible)
+            counted = rollouts.counted_BGN[group, row] & ~(rollouts.teacher_BGN[group, row] & visible)
             scores = {
                 name: [masked_logprobs(model, view, row, tokens, counted) for view in views]
                 for name, model in policies.items()
@@ -62,14 +61,15 @@ def naive_rows(stage, step, policies):
 
 def naive_distillation(stage, step, model):
     losses = []
-    for slot, (problem, group) in enumerate(zip(stage.problems_of(0), stage.buffer.groups(), strict=True)):
-        rng = Stream.DISTILLATION.rng(stage.config.seed, step, slot)
-        view = distillation_view(problem.prompt.numpy(), group, model.mask_id, rng)
-        for row, tokens in enumerate(group.tokens_GN):
+    for slot, (tokens_GN, teacher_GN) in enumerate(
+        zip(stage.rollouts.tokens_BGN, stage.rollouts.teacher_BGN, strict=True)
+    ):
+        view = stage.learner.viewer.lesson(
+            stage.rollouts, slot, Stream.DISTILLATION.rng(stage.config.seed, step, slot)
+        )
+        for row, tokens in enumerate(tokens_GN):
             losses.append(
-                -naive_objectives.mean(
-                    masked_logprobs(model, view, row, tokens, group.teacher_GN[row]).values()
-                )
+                -naive_objectives.mean(masked_logprobs(model, view, row, tokens, teacher_GN[row]).values())
             )
     return naive_objectives.mean(losses)
 
@@ -104,12 +104,12 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     with learner(config) as (stage, engine), graded_by(by_checksum):
         engine.trained["norm.weight"].detach().mul_(1.1)  # so that the old policy is not the reference
         old = snapshot()
-        stage.update(engine, 1)
+        stage.step()
         now = snapshot().requires_grad_()
         engine.forget_moments()
-        metrics = stage.update(engine, 2).metrics
+        metrics = stage.step().metrics
         found = torch.cat([engine.read("exp_avg", key).flatten() for key in engine.trained]) / (1 - 0.9)
-    assert stage.buffer.teacher_BGN.any() and stage.buffer.counted_BGN.all() == (guidance != "igpo")
+    assert stage.rollouts.teacher_BGN.any() and stage.rollouts.counted_BGN.all() == (guidance != "igpo")
 
     groups = list(naive_rows(stage, 2, {"now": now, "old": old, "reference": reference}))
     loss = getattr(naive_objectives, name.replace("-", "_"))(groups, config.objective)
@@ -119,7 +119,7 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert (found - expected).norm() < 1e-4 * expected.norm()
     for views in views_at(stage, 2):
-        most = tokens_per_group(config, len(views[0].prompt_P), None)
+        most = stage.learner.most_tokens(len(views[0].prompt_P))[1]
         assert sum(view.tokens(None) for view in views) <= most
 
 
@@ -133,11 +133,11 @@ def test_igpo_retries_only_failed_groups_and_replaces_at_most_half(warm, tmp_pat
         return [Grade({"r": float(verdict)}, verdict) for verdict in right]
 
     config = settings(warm, tmp_path, guidance={"name": "igpo", **SHORT_HINTS})
-    with learner(config) as (stage, engine), patch.object(Grader, "_grade", grade):
-        metrics = stage.update(engine, 1).metrics
-    hinted = stage.buffer.teacher_BGN.any(dim=2)
+    with learner(config) as (stage, _), patch.object(Grader, "_grade", grade):
+        metrics = stage.step().metrics
+    hinted = stage.rollouts.teacher_BGN.any(dim=2)
     assert hinted.sum(dim=1).tolist() == [0, 0, 2, 1, 0]
-    assert ((stage.buffer.advantages_BG > 0) == hinted)[2:].all()
+    assert ((stage.rollouts.advantages_BG > 0) == hinted)[2:].all()
     assert (metrics["rollouts"], metrics["reward_pure"], metrics["reward_guided"]) == (32, 2 / 20, 4 / 12)
 
 
@@ -158,12 +158,12 @@ def test_adaptive_help_follows_the_students_results_and_ends_blank(warm, tmp_pat
 def test_a_tied_group_is_still_distilled_and_only_that(warm, tmp_path):
     config = settings(warm, tmp_path, objective={"kl_weight": 0, "distillation": 1}, updates_per_round=1)
     with (
-        learner(config) as (stage, engine),
+        learner(config) as (stage, _),
         graded_by(lambda *_: Grade({"r": 0.0}, False)),
         patch.object(Policy, "forward", autospec=True, side_effect=Policy.forward) as forward,
     ):
-        metrics = stage.update(engine, 1).metrics
-    assert 0 < len(forward.call_args.args[1]) == stage.buffer.teacher_BGN.flatten(1).any(dim=1).sum() < 5
+        metrics = stage.step().metrics
+    assert 0 < len(forward.call_args.args[1]) == stage.rollouts.teacher_BGN.flatten(1).any(dim=1).sum() < 5
     assert metrics["loss"] == metrics["distillation_loss"] > 0
 
 
@@ -184,21 +184,29 @@ def test_every_guidance_resumes_exactly_in_the_middle_of_a_round(warm, tmp_path,
     assert_identical(tmp_path / "broken", tmp_path / "whole")
 
 
-def test_adaptive_help_keeps_room_to_answer_and_a_run_of_few_rounds_ends_blank(warm, tmp_path):
+def test_adaptive_help_grows_under_long_traces_but_keeps_room_to_answer_and_ends_blank(warm, tmp_path):
     changes = {"guidance": {"name": "adaptive"}, "curriculum": {"p_pure": 0}, "sampling": {"length": 8}}
     with graded_by(lambda *_: Grade({"r": 0.0}, False)):
+        run(warm, tmp_path, changes, steps=14, updates_per_round=1, evaluate=False)
+    log = rows(tmp_path)
+    assert log[0]["full_canvas_fraction"] == 0 and log[1]["surprise_budget"] < log[0]["surprise_budget"]
+    crowded = [step for step in range(1, 9) if log[step]["full_canvas_fraction"] > 0.5]
+    assert crowded and all(log[k]["surprise_budget"] > log[k - 1]["surprise_budget"] for k in crowded)
+    assert log[-1]["mask_ratio"] == 1
+
+
+def test_an_adaptive_run_of_few_rounds_ends_blank(warm, tmp_path):
+    changes = {"guidance": {"name": "adaptive"}, "curriculum": {"p_pure": 0}}
+    with graded_by(lambda *_: Grade({"r": 0.0}, False)):
         run(warm, tmp_path, changes, steps=6, updates_per_round=2, evaluate=False)
-    first, second, last = rows(tmp_path)[::2]
-    assert first["full_canvas_fraction"] == second["full_canvas_fraction"] == 1
-    assert first["surprise_budget"] == second["surprise_budget"]
-    assert last["mask_ratio"] == 1
+    assert [row["mask_ratio"] == 1 for row in rows(tmp_path)[::2]] == [False, False, True]
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_a_visible_prefix_that_fills_the_canvas_leaves_nothing_to_learn(warm, tmp_path, name):
     changes = {"curriculum": {"p_pure": 0, "uniform": [0, 0]}, "sampling": {"length": 8}}
     config = settings(warm, tmp_path, changes, objective={"name": name, "prefix": "visible"}, batch_size=2)
-    with learner(config) as (stage, engine), graded_by(by_checksum):
-        updates = [stage.update(engine, step).metrics for step in (1, 2)]
-    assert stage.buffer.teacher_BGN.all()
+    with learner(config) as (stage, _), graded_by(by_checksum):
+        updates = [stage.step().metrics for _ in (1, 2)]
+    assert stage.rollouts.teacher_BGN.all()
     assert all(metrics["loss"] == metrics["grad_norm"] == 0 for metrics in updates)

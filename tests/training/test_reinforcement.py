@@ -62,13 +62,19 @@ def test_a_group_shares_one_canvas_and_guidance_is_annealed(warm, tmp_path):
         warm, tmp_path, steps=1000, updates_per_round=1, batch_size=200, curriculum={"p_pure": 0}
     )
     with learner(config) as (stage, engine), engine.whole_policy() as policy:
-        early, late = (stage.guide.plan(policy, number, stage.problems_of(number)) for number in (0, 999))
-        groups, _ = stage.guide.roll_out(policy, early[:8])
-    assert sum(plan.mask_ratio for plan in early) / 200 == pytest.approx(1 / 6, abs=0.04)
-    assert sum(plan.mask_ratio for plan in late) / 200 == pytest.approx(5 / 6, abs=0.04)
-    for plan, group in zip(early, groups, strict=False):
-        kept = math.floor((1 - plan.mask_ratio) * 9)
-        assert (group.tokens_GN[:, :kept] == policy.tokenizer.encode(plan.problem.example.trace)[:kept]).all()
+        early, late = (
+            [
+                stage.guidance.write(start, stage.guidance.mask_ratio(start))
+                for start in stage.actor.starts(number)
+            ]
+            for number in (0, 999)
+        )
+        rollouts = stage.actor.sample(policy, early[:8])
+    assert sum(start.mask_ratio for start in early) / 200 == pytest.approx(1 / 6, abs=0.04)
+    assert sum(start.mask_ratio for start in late) / 200 == pytest.approx(5 / 6, abs=0.04)
+    for start, tokens_GN in zip(early, rollouts.tokens_BGN, strict=False):
+        kept = math.floor((1 - start.mask_ratio) * 9)
+        assert (tokens_GN[:, :kept] == policy.tokenizer.encode(start.example.trace)[:kept]).all()
 
 
 def test_every_epoch_visits_every_example_once():
@@ -105,7 +111,7 @@ def test_bf16_training_keeps_updates_that_bf16_would_round_away(warm, tmp_path):
     config = settings(warm, tmp_path, {"model": {"dtype": "bfloat16"}}, optimizer={"learning_rate": 1e-6})
     with learner(config) as (stage, engine):
         start = engine.trained["norm.weight"].detach().clone()
-        stage.update(engine, 1)
+        stage.step()
         assert torch.equal(engine.trained["norm.weight"], start)
         assert (engine.read(WEIGHTS, "norm.weight") != start.float()).all()
 
@@ -120,11 +126,11 @@ def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, scoring,
         return original(policy, prompts, *rest)
 
     with (
-        learner(settings(warm, tmp_path, objective={"kl_weight": beta})) as (stage, engine),
+        learner(settings(warm, tmp_path, objective={"kl_weight": beta})) as (stage, _),
         graded_as(lambda row: Grade({"r": float(row in (0, 4))}, False)),  # only two groups are not tied
         patch.object(Policy, "forward", counted),
     ):
-        stage.update(engine, 1)
+        stage.step()
     assert sequences == {False: scoring, True: learning}
     assert calls == {False: 1 + (beta > 0), True: 1}
 
@@ -139,10 +145,10 @@ def test_constant_rewards_are_survived_and_reported(warm, tmp_path, caplog, beta
 
 def test_a_failed_reward_does_not_move_its_groups_advantages(warm, tmp_path, caplog):
     scores = [Grade({}, False, "it raised"), *(Grade({"r": value}, False) for value in (1.0, 2.0, 3.0))]
-    with learner(settings(warm, tmp_path)) as (stage, engine), graded_as(lambda row: scores[row % 4]):
-        metrics = stage.update(engine, 1).metrics
-    assert stage.buffer.advantages_BG.tolist() == [[0, -1, 0, 1]] * 5
-    assert stage.buffer.graded_BG.tolist() == [[False, True, True, True]] * 5
+    with learner(settings(warm, tmp_path)) as (stage, _), graded_as(lambda row: scores[row % 4]):
+        metrics = stage.step().metrics
+    assert stage.rollouts.advantages_BG.tolist() == [[0, -1, 0, 1]] * 5
+    assert stage.rollouts.rewards_BG.isfinite().tolist() == [[False, True, True, True]] * 5
     assert (metrics["reward"], metrics["reward_errors"]) == (2, 5) and "it raised" in caplog.text
 
 
@@ -183,13 +189,19 @@ def test_validation_examples_are_set_aside_and_the_best_step_is_reported(warm, t
         "accuracy": max(scores.values()),
     }
     with learner(settings(warm, tmp_path / "other", config)) as (stage, _):
-        assert len(stage.problems) == 7 - 3
+        assert len(stage.actor.problems) == 7 - 3
 
 
-@pytest.mark.parametrize(("length", "reserve", "counted"), [(8, 0, True), (8, 2, False), (16, 0, False)])
-def test_groups_whose_trace_leaves_no_room_to_answer_are_counted(warm, tmp_path, length, reserve, counted):
-    config = settings(warm, tmp_path, sampling={"length": length}, curriculum={"reserve": reserve})
-    with learner(config) as (stage, engine), graded_as(lambda _: Grade({"r": 0.0}, False)):
-        metrics = stage.update(engine, 1).metrics  # a trace has 9 tokens
-    helped = stage.buffer.teacher_BGN.flatten(1).any(dim=1).double().mean().item()
+@pytest.mark.parametrize(
+    ("length", "reserve", "ratio", "counted"),
+    [(8, 0, 0.0, True), (8, 0, 0.5, False), (8, 2, 0.0, False), (16, 0, 0.0, False)],
+)
+def test_groups_whose_trace_leaves_no_room_to_answer_are_counted(
+    warm, tmp_path, length, reserve, ratio, counted
+):
+    curriculum = {"reserve": reserve, "uniform": [ratio, ratio]}
+    config = settings(warm, tmp_path, sampling={"length": length}, curriculum=curriculum)
+    with learner(config) as (stage, _), graded_as(lambda _: Grade({"r": 0.0}, False)):
+        metrics = stage.step().metrics  # a trace has 9 tokens
+    helped = stage.rollouts.teacher_BGN.flatten(1).any(dim=1).double().mean().item()
     assert 0 < helped < 1 and metrics["full_canvas_fraction"] == helped * counted

@@ -11,7 +11,7 @@ from canvasanneal import load_model
 from canvasanneal import train as train_command
 from canvasanneal.errors import InputError, RunError
 from canvasanneal.tasks.builtin.sorting import Sorting
-from canvasanneal.training import checkpoints
+from canvasanneal.training.outputs import checkpoints
 from canvasanneal.training.sft import Supervised
 from tests.training.kills import survive_kills
 from tests.training.support import assert_identical, before_step, rows, run, terminated_at

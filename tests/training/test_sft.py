@@ -44,7 +44,7 @@ def test_the_loss_is_eq_2_over_the_solution_and_its_padding(warm, tmp_path, time
             sum(table[j, clean[j]].item() for j in masked) / (row.rates[0] if time_weighting else 1) / 16 / 4
         )
     engine = setup.engine.start(setup.load_policy())
-    assert padding_scored and stage.update(engine, 1).metrics["loss"] == pytest.approx(expected, rel=1e-5)
+    assert padding_scored and stage.update(engine, 1)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_tokens_are_masked_at_their_rows_uniform_rate(warm, tmp_path):

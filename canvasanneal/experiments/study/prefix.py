@@ -5,17 +5,16 @@ Shapes: B groups, G completions a group, N canvas positions.
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
 from canvasanneal.rl.likelihood import view_logprobs
-from canvasanneal.rl.objectives._parts import even_weights
-from canvasanneal.rl.views import objective_views
+from canvasanneal.rl.objectives.parts import even_weights
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
+from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import prepare
 
@@ -37,23 +36,19 @@ def measure_prefix(config: TrainConfig) -> dict[str, float]:
     policy = setup.load_policy()
     with Grader(setup.task) as grader:
         stage, engine = Reinforcement(config, setup.training, policy, grader), setup.engine.start(policy)
-        stage.update(engine, 1)
-    buffer = stage.buffer
+        next(stage.updates(engine, 0))
+    rollouts = stage.rollouts
 
     def scores(objective: ObjectiveConfig) -> Tensor:
-        rng, block_length = np.random.default_rng(0), config.sampling.block_length
-        views = [
-            objective_views(problem.prompt.numpy(), group, objective, block_length, policy.mask_id, rng)[0]
-            for problem, group in zip(stage.problems_of(0), buffer.groups(), strict=True)
-        ]
-        return view_logprobs(policy, views).cpu()
+        learner = Learner(replace(config, objective=objective), policy)
+        return view_logprobs(policy, [learner.views(rollouts, group, 1)[0] for group in range(_GROUPS)]).cpu()
 
     hidden_BGN, visible_BGN = (
         scores(ObjectiveConfig(prompt_mask_rate=0, prefix=way)) for way in ("hidden", "visible")
     )
-    weights_BGN = buffer.advantages_BG[..., None] * even_weights(buffer.live_BGN)
-    teacher_BGN = buffer.teacher_BGN
-    generated_BGN = buffer.live_BGN & ~teacher_BGN & teacher_BGN.any(dim=2, keepdim=True)
+    weights_BGN = rollouts.advantages_BG[..., None] * even_weights(rollouts.live_BGN)
+    teacher_BGN = rollouts.teacher_BGN
+    generated_BGN = rollouts.live_BGN & ~teacher_BGN & teacher_BGN.any(dim=2, keepdim=True)
     return {
         "prefix_gradient": _gradient_norm(policy, hidden_BGN * weights_BGN * teacher_BGN),
         "uncancelled_gradient": _gradient_norm(policy, hidden_BGN * weights_BGN.abs() * teacher_BGN),

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives._parts import (
+from canvasanneal.rl.objectives.parts import (
     Maskable,
     Masking,
     Objective,
@@ -21,7 +21,11 @@ _RATES = (0.2, 0.8)
 def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> list[Masking]:
     open_GN, rate = group.open_GN, rng.uniform(*_RATES)
     chosen_GN = rng.random(open_GN.shape) < rate
-    return [Masking(open_GN), Masking(open_GN & chosen_GN, rate), Masking(open_GN & ~chosen_GN, 1 - rate)]
+    return [
+        Masking(open_GN),
+        Masking(open_GN & chosen_GN, rate=rate),
+        Masking(open_GN & ~chosen_GN, rate=1 - rate),
+    ]
 
 
 def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
@@ -38,4 +42,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(draw, loss)
+OBJECTIVE = Objective(loss, draw)

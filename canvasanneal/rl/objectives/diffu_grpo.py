@@ -1,14 +1,13 @@
 """diffu-GRPO (Zhao et al., 2025), as Eq. 5 and 6: clipped token ratios of the one-step likelihood."""
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives._parts import (
+from canvasanneal.rl.objectives.parts import (
     Objective,
     Scores,
     Terms,
     clipped_terms,
     even_weights,
     k3,
-    mask_everything,
 )
 
 
@@ -23,4 +22,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(mask_everything, loss)
+OBJECTIVE = Objective(loss)

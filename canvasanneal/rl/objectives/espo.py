@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives._parts import (
+from canvasanneal.rl.objectives.parts import (
     Maskable,
     Masking,
     Objective,
@@ -44,4 +44,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(draw, loss, scores_past_end=True)
+OBJECTIVE = Objective(loss, draw, scores_past_end=True)

@@ -4,23 +4,15 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives._parts import (
-    Maskable,
-    Masking,
-    Objective,
-    Scores,
-    Terms,
-    choose,
-    even_weights,
-    unclipped_terms,
-)
+from canvasanneal.rl.objectives.parts import Maskable, Masking, Objective, Scores, choose, even_weights
 
 
 def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> list[Masking]:
     """States that the sampler passes through: one live block partly masked, and all of the later ones."""
-    open_GN, live_GN, block_N = group
+    open_GN, live_GN, block_N = group.open_GN, group.live_GN, group.block_N
     size, length = open_GN.shape
     blocks, firsts = np.unique(block_N, return_index=True)
     has_live = np.logical_or.reduceat(live_GN, firsts, axis=1)
@@ -34,7 +26,7 @@ def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> 
     return maskings
 
 
-def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
+def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     now, scored, power = scores.now_BVGN, scores.scored_BVGN, config.bound_power
     count_BG = scores.live_BGN.sum(dim=2)
     lower_BG = (now * even_weights(scored)).sum(dim=3).mean(dim=1)
@@ -47,9 +39,7 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     upper_BG = (pooled_BGN * even_weights(seen_B1GN[:, 0])).sum(dim=2) / power
 
     score_BG = torch.where(scores.advantages_BG > 0, lower_BG, lower_BG.lerp(upper_BG, config.bound_share))
-    return unclipped_terms(
-        -(count_BG * scores.advantages_BG * score_BG).sum() / scores.total_tokens, scores, config
-    )
+    return -(count_BG * scores.advantages_BG * score_BG).sum() / scores.total_tokens
 
 
-OBJECTIVE = Objective(draw, loss, has_ratio=False)
+OBJECTIVE = Objective(loss, draw, has_ratio=False)

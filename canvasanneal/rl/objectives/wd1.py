@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives._parts import Objective, Scores, Terms, mask_everything, unclipped_terms
+from canvasanneal.rl.objectives.parts import Objective, Scores
 
 
-def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
+def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     def among_graded(values_BG: Tensor) -> Tensor:
         return values_BG.masked_fill(~scores.graded_BG, torch.finfo(values_BG.dtype).min).softmax(dim=1)
 
     advantages_BG = scores.advantages_BG
     weights_BG = among_graded(-advantages_BG) - among_graded(advantages_BG)
     groups = scores.total_rows / advantages_BG.shape[1]
-    return unclipped_terms((weights_BG * scores.now_BVGN.sum(dim=(1, 3))).sum() / groups, scores, config)
+    return (weights_BG * scores.now_BVGN.sum(dim=(1, 3))).sum() / groups
 
 
-OBJECTIVE = Objective(mask_everything, loss, has_ratio=False)
+OBJECTIVE = Objective(loss, has_ratio=False)

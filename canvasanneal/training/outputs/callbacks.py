@@ -1,5 +1,6 @@
-"""Optional copies of the metrics, for TensorBoard and Weights & Biases."""
+"""What is called after each update: the user's own functions, then TensorBoard and Weights & Biases."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -7,30 +8,47 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from canvasanneal import distributed
-from canvasanneal.errors import Stopped, require
+from canvasanneal.errors import InputError, Stopped, require
+from canvasanneal.models.policy import Policy
+from canvasanneal.plugins import import_object
 from canvasanneal.training.config import RunConfig
 
-Sink = Callable[[int, dict[str, Any]], None]
+Callback = Callable[[int, dict[str, Any], Policy], bool | None]
+"""Gets the step, its metrics, to which it may add, and the model. True saves the run and stops it."""
 
 
-def check_sinks(config: RunConfig) -> None:
+def own_callbacks(config: RunConfig) -> list[Callback]:
+    """Also refuses a built-in one that is not installed."""
     for package in ("tensorboard", "wandb"):
         require(
             not getattr(config, package) or find_spec(package), f"--{package} needs: pip install {package}"
         )
+    callbacks = []
+    for path in [config.callbacks] if isinstance(config.callbacks, str) else config.callbacks:
+        callbacks.append(import_object(path, "callbacks"))
+        try:
+            inspect.signature(callbacks[-1]).bind("step", "metrics", "model")
+        except TypeError as error:
+            raise InputError(f"callbacks: {path} must take (step, metrics, model): {error}") from None
+    return callbacks
 
 
 @contextmanager
-def open_sinks(config: RunConfig, folder: Path, run_id: str, done: int) -> Iterator[Sink]:
+def built_in_callbacks(config: RunConfig, folder: Path, run_id: str, done: int) -> Iterator[list[Callback]]:
     """A resumed run continues the same curves after step `done`."""
+    callbacks: list[Callback] = []
     with ExitStack() as stack:
-        board = tracker = None
-        if config.tensorboard and distributed.rank() == 0:
+        if config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             board = stack.enter_context(SummaryWriter(folder / "tensorboard", purge_step=done + 1))
-        if config.wandb and distributed.rank() == 0:
+
+            def plot(step: int, metrics: dict[str, Any], _: Policy) -> None:
+                for name, value in _numbers(metrics).items():
+                    board.add_scalar(name, value, step)
+
+            callbacks.append(plot)
+        if config.wandb:
             import wandb
 
             tracker = stack.enter_context(
@@ -43,17 +61,13 @@ def open_sinks(config: RunConfig, folder: Path, run_id: str, done: int) -> Itera
                     config=asdict(config),
                 )
             )
-
-        def write(step: int, metrics: dict[str, Any]) -> None:
-            known = {name: value for name, value in metrics.items() if value is not None}
-            if board:
-                for name, value in known.items():
-                    board.add_scalar(name, value, step)
-            if tracker:
-                tracker.log(known, step=step)
-
+            callbacks.append(lambda step, metrics, _: tracker.log(_numbers(metrics), step=step))
         try:
-            yield write
+            yield callbacks
         except Stopped:
             stack.close()  # or Weights & Biases would print a traceback and mark the run as failed
             raise
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}

@@ -5,11 +5,12 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -17,10 +18,15 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.storage import replacing
 
-VERSION = 1
+VERSION = 2
 STAGES = ("warmup", "step")
 _SHARD_BYTES = 2**30
 _INDEX = "checkpoint.json"
+# Version 1 kept only who wrote each token and which rewards failed, which is all that its objectives read.
+_FROM_VERSION_1: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
+    "round/commit_step_BGN": lambda stored: -stored("round/teacher_BGN").long(),
+    "round/rewards_BG": lambda stored: torch.where(stored("round/graded_BG"), 0, torch.nan).double(),
+}
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +41,8 @@ class Checkpoint:
     shard_of: dict[str, str]
 
     def tensor(self, name: str) -> Tensor:
+        if name not in self.shard_of and name in _FROM_VERSION_1:
+            return _FROM_VERSION_1[name](self.tensor)
         with safe_open(self.folder / self.shard_of[name], "pt") as shard:
             return shard.get_tensor(name).clone()  # a view would keep the file mapped after it is pruned
 

@@ -23,7 +23,7 @@ from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan, plan_engine
 from canvasanneal.training.keyed import Stream
-from canvasanneal.training.outputs.callbacks import check_sinks
+from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
 from canvasanneal.training.outputs.folder import RunFolder
 from canvasanneal.training.preflight.idle_settings import idle_settings
 
@@ -44,6 +44,7 @@ class Setup(Generic[Config]):
     training: list[Problem]
     validation: list[Problem]
     held_out: list[Problem]
+    callbacks: list[Callback]
 
     def load_policy(self) -> Policy:
         model, dtype = self.config.model, self.skeleton.dtype
@@ -73,7 +74,7 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     config = replace(config, model=replace(config.model, dtype=str(dtype).removeprefix("torch.")))  # type: ignore[arg-type]
     folder = RunFolder(config)
     folder.check()
-    check_sinks(config)
+    callbacks = own_callbacks(config)
     engine = plan_engine(config, device, dtype)
 
     model = config.model
@@ -98,7 +99,7 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     _warn_of_overlap(task, training, held_out)
     for finding in idle_settings(config, task, skeleton.block_size):
         logger.warning(finding)
-    return Setup(config, folder, device, engine, task, skeleton, training, validation, held_out)
+    return Setup(config, folder, device, engine, task, skeleton, training, validation, held_out, callbacks)
 
 
 def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
+from canvasanneal.plugins import is_own
 from canvasanneal.rl.objectives import get_objective
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.config import RunConfig, TrainConfig
@@ -44,10 +45,12 @@ def _unread(config: RunConfig, task: Task, block_size: int | None) -> Iterator[t
         yield "validation.every 0", ["validation.size"]
     if not isinstance(config, TrainConfig):
         return
-    yield f"guidance.name {config.guidance.name}", _UNREAD_BY_GUIDANCE[config.guidance.name]
+    yield f"guidance.name {config.guidance.name}", _UNREAD_BY_GUIDANCE.get(config.guidance.name, [])
     if config.guidance.name == "canvasanneal" and config.curriculum.uniform:
         yield "curriculum.uniform", _BETA
     name = config.objective.name
+    if is_own(name):
+        return
     if not get_objective(name).has_ratio:
         yield f"objective.name {name}", ["objective.clip"]
     if name not in ("espo", "spg"):
