@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 import jsonargparse
 
 from canvasanneal import recipes
-from canvasanneal.errors import InputError, RunError, Stopped, require
+from canvasanneal.errors import InputError, RunError, Stopped, one_line, require
 
 Config = TypeVar("Config")
 Layer = dict[str, Any]
@@ -56,7 +56,7 @@ def run(
         action(_parse(config_type, argv, description, command, fallback))
     except (InputError, RunError, Stopped) as error:
         label = "stopped" if isinstance(error, Stopped) else "error"
-        print(f"{label}: {_one_line(error)}", file=sys.stderr)
+        print(f"{label}: {one_line(error)}", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
     except KeyboardInterrupt:
         sys.exit(130)
@@ -174,7 +174,7 @@ def _refuse_empty(config_type: type, settings: jsonargparse.Namespace, prefix: s
 
 
 def _reworded(error: jsonargparse.ArgumentError) -> InputError:
-    message = _one_line(error)
+    message = one_line(error)
     for pattern, replacement in _PARSER_WORDING.items():
         message = re.sub(pattern, replacement, message)
     return InputError(message)
@@ -184,7 +184,3 @@ def _instantiate(
     config_type: type[Config], parser: jsonargparse.ArgumentParser, settings: jsonargparse.Namespace
 ) -> Config:
     return config_type(**parser.instantiate(settings).as_dict())
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())

@@ -16,3 +16,12 @@ class Stopped(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose other lines are advice for its own users."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -13,10 +13,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _generate(config: GenerateConfig) -> None:
-    from canvasanneal.evaluation.live import answer, printable
+    from canvasanneal.evaluation.display import escape_controls
+    from canvasanneal.evaluation.live import answer
 
     reply = answer(config)
-    print(printable(reply) if sys.stdout.isatty() else reply)
+    print(escape_controls(reply) if sys.stdout.isatty() else reply)
 
 
 def _base_settings(flags: Any) -> list[cli.Layer]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, one_line, require
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _report(parser.parse_intermixed_args(argv))
     except InputError as error:
-        parser.exit(2, f"error: {' '.join(str(error).split())}\n")
+        parser.exit(2, f"error: {one_line(error)}\n")
     except OSError as error:
         parser.exit(1, f"error: the report could not be written: {error}\n")
 

@@ -1,4 +1,4 @@
-"""Writing a file or folder so that a kill or a full disk leaves either all of it or none."""
+"""Files: read as text in one way, and written by one job at a time, either whole or not at all."""
 
 import os
 import shutil
@@ -8,19 +8,49 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from canvasanneal.errors import RunError
+from canvasanneal.errors import InputError, RunError
+
+# What to do after a failed write.
+RESUME = "Earlier checkpoints are intact: make room, then add --resume"
+RERUN = "The same command goes on from here"
+
+
+def decode(content: bytes) -> str:
+    """UTF-8, without the byte-order mark that Windows programs put first. Raises UnicodeDecodeError."""
+    return content.decode("utf-8-sig")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    """With plain line ends."""
+    try:
+        return decode(read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def write_text(target: Path, text: str, advice: str) -> None:
+    with replacing(target, advice) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A path to write, which becomes `target` once it is whole and on disk."""
+def replacing(target: Path, advice: str = RESUME) -> Iterator[Path]:
+    """A path to write, as a file or a folder, which becomes `target` once it is whole and on disk."""
     draft = target.with_name(f".{target.name}.partial")
-    with reporting_disk_errors(target):
+    with reporting_disk_errors(target, advice):
         try:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 _sync(path)
-            if target.is_dir():
+            if draft.is_dir() and target.is_dir():
                 shutil.rmtree(target)
             draft.replace(target)
             _sync(target.parent)
@@ -29,13 +59,33 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def reporting_disk_errors(target: Path) -> Iterator[None]:
+def reporting_disk_errors(target: Path, advice: str = RESUME) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"could not write {target}: {error}. Earlier checkpoints are intact: make room, then add --resume"
-        ) from error
+        raise RunError(f"could not write {target}: {error}. {advice}") from error
+
+
+@contextmanager
+def sole_writer(output: Path, *, is_file: bool = False) -> Iterator[None]:
+    """Create the output's folder and hold its lock, which the system frees if this process dies."""
+    import filelock  # not at the top, where every grading process would wait for it
+
+    real = Path(os.path.realpath(output))  # so that a link to a file leads to the same lock
+    lock_file = real.parent / f".{real.name}.lock" if is_file else output / ".lock"
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(lock_file).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another job is writing {output}: stop it, or choose another --output") from None
+    except OSError as error:
+        raise InputError(f"--output {output} cannot be written: {error}") from error
+    with lock:
+        try:
+            yield
+        finally:
+            if is_file:  # the folder is the user's
+                lock_file.unlink(missing_ok=True)
 
 
 def remove_drafts(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """An evaluation as text."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 _SECONDS_BETWEEN_LINES = 30.0
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe(record: dict[str, Any]) -> str:
@@ -50,6 +52,11 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
+
+
+def escape_controls(text: str) -> str:
+    """With control characters written out, so that a model or a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from canvasanneal.evaluation.generation import complete, grade
 from canvasanneal.evaluation.results import Answers, compare, finished_lengths, summarise
 from canvasanneal.evaluation.store import SETTINGS, Group, Groups, Record, Store
 from canvasanneal.evaluation.subject import Subject, describe_environment
-from canvasanneal.locks import sole_writer
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
+from canvasanneal.storage import sole_writer
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion

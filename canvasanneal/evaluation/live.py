@@ -1,6 +1,5 @@
 """One prompt's canvas, shown as it fills."""
 
-import re
 from itertools import groupby
 
 from rich.console import Console
@@ -9,12 +8,11 @@ from rich.text import Text
 
 from canvasanneal.errors import InputError, RunError
 from canvasanneal.evaluation.config import GenerateConfig, trained_model
+from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def answer(config: GenerateConfig) -> str:
@@ -48,15 +46,12 @@ def answer(config: GenerateConfig) -> str:
     return subject.tokenizer.decode(batcher.read(row))
 
 
-def printable(text: str) -> str:
-    """With control characters written out, so that a model cannot drive the terminal."""
-    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
-
-
 def _picture(canvas: list[int], subject: Subject) -> Text:
     marks = {subject.skeleton.mask_id: "░", **dict.fromkeys(subject.skeleton.stop_ids, "·")}
     picture = Text(overflow="fold")
     for mark, tokens in groupby(canvas, marks.get):
         run = list(tokens)
-        picture.append(mark * len(run) if mark else printable(subject.tokenizer.decode(run)), mark and "dim")
+        picture.append(
+            mark * len(run) if mark else escape_controls(subject.tokenizer.decode(run)), mark and "dim"
+        )
     return picture

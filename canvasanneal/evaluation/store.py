@@ -5,7 +5,6 @@ after a job, so a kill loses only the completions that were in flight.
 """
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from canvasanneal.errors import InputError, RunError, require
+from canvasanneal.errors import InputError, require
+from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, write_text
 
 RECORD, GENERATIONS, SETTINGS = "evaluation.json", "generations.jsonl", "config.yaml"
 _JOURNALS = "journal-*.jsonl"
@@ -73,14 +73,14 @@ class Store:
         path = self.path / RECORD
         require(path.is_file(), f"{self.path} holds no evaluation: it has no {RECORD}")
         with _naming(str(path)):
-            return Record.model_validate_json(_read(path))
+            return Record.model_validate_json(read_text(path))
 
     def groups(self, record: Record) -> Groups:
         """Whole groups only, in order. A journal's last line may have been cut short by a kill."""
         samples, problems = record.conditions["samples"], record.examples + record.left_out
         found: dict[tuple[int, int], dict[int, Generation]] = defaultdict(dict)
         for path in (*sorted(self.path.glob(_JOURNALS)), *self.path.glob(GENERATIONS)):
-            lines = _read(path).split(b"\n")
+            lines = read_text(path).split("\n")
             for number, line in enumerate(lines if path.name == GENERATIONS else lines[:-1], 1):
                 if line.strip():
                     with _naming(f"{path}:{number}"):
@@ -98,7 +98,7 @@ class Store:
 
     def append(self, rank: int, generations: Iterable[Generation]) -> None:
         path = self.path / _JOURNALS.replace("*", str(rank))
-        with _reporting_disk_errors(path), path.open("a", encoding="utf-8") as journal:
+        with reporting_disk_errors(path, RERUN), path.open("a", encoding="utf-8") as journal:
             journal.write(_lines(generations))
 
     def save_groups(self, groups: Groups) -> None:
@@ -110,23 +110,13 @@ class Store:
         self.write(RECORD, record.model_dump_json(indent=2) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}.partial"
-        with _reporting_disk_errors(self.path / name):
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
+        write_text(self.path / name, text, RERUN)
 
 
 def _lines(generations: Iterable[Generation]) -> str:
     return "".join(
         json.dumps(generation.model_dump(), separators=(",", ":")) + "\n" for generation in generations
     )
-
-
-def _read(path: Path) -> bytes:
-    return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
 
 
 @contextmanager
@@ -137,11 +127,3 @@ def _naming(source: str) -> Iterator[None]:
         first = error.errors()[0]
         field = "".join(f" field {name!r}:" for name in first["loc"][:1])
         raise InputError(f"{source}:{field} {first['msg']}; this release reads format version 1") from None
-
-
-@contextmanager
-def _reporting_disk_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}; the same command goes on from here") from None

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, first_line, require
+from canvasanneal.storage import decode
 
 # What accompanies the weights and is saved again beside them. Python files are copied, never run.
 COMPANIONS = (
@@ -37,12 +38,9 @@ def find_folder(path: str | Path, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot_download(str(path), allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors, and its HTTP client's, share no other base
-        raise InputError(f"{path} is neither a folder nor a hub id that downloads: {brief(error)}") from error
-
-
-def brief(error: BaseException) -> str:
-    """A library's error, cut to one line."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"{path} is neither a folder nor a hub id that downloads: {first_line(error)}"
+        ) from error
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
@@ -64,7 +62,7 @@ class Settings:
     def read(cls, path: Path) -> "Settings":
         require(path.is_file(), f"{path} is missing")
         try:
-            values = json.loads(path.read_text(encoding="utf-8-sig"))
+            values = json.loads(decode(path.read_bytes()))
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON: {error}") from error
         require(isinstance(values, dict), f"{path} must hold a JSON object")

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from canvasanneal import ops
-from canvasanneal.errors import InputError, require
-from canvasanneal.models.files import Settings, brief
+from canvasanneal.errors import InputError, first_line, require
+from canvasanneal.models.files import Settings
 from canvasanneal.models.layers import Linear
 from canvasanneal.models.packing import Batch, Packed
 from canvasanneal.models.policy import Origin, Policy
@@ -173,7 +173,7 @@ def load_masked_lm(folder: Path, origin: Origin, device: torch.device, dtype: to
             folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except (OSError, ValueError) as error:
-        raise InputError(f"{folder}: {brief(error)}") from error
+        raise InputError(f"{folder}: {first_line(error)}") from error
     # Extra tensors are allowed: BERT's checkpoints carry a pooler and a second head.
     unusable = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
     require(

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, first_line, require
 from canvasanneal.models.family import Family, find_family
-from canvasanneal.models.files import COMPANIONS, Settings, brief, find_folder, read_companions
+from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
 
 Messages = Sequence[Mapping[str, Any]]
 # Private-use characters, set inside a special token that was typed as text while the template is applied.
@@ -192,7 +192,7 @@ def _read_backend(folder: Path, family: Family | None) -> Any:
         reader = getattr(transformers, family.tokenizer_class if family else "AutoTokenizer")
         backend = reader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing narrower
-        raise InputError(f"{folder}: cannot read the tokenizer: {brief(error)}") from error
+        raise InputError(f"{folder}: cannot read the tokenizer: {first_line(error)}") from error
     require(hasattr(backend, "backend_tokenizer"), f"{folder}: the tokenizer needs a tokenizer.json")
     return backend
 
@@ -207,7 +207,7 @@ def _apply_template(
             conversations, tokenize=False, add_generation_prompt=add_generation_prompt
         )
     except TemplateError as error:
-        raise InputError(f"the model's chat template fails: {brief(error)}") from error
+        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
 
 
 def _encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:

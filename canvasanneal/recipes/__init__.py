@@ -5,6 +5,7 @@ A recipe's `include` names another that lies beneath it.
 """
 
 import dataclasses
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.storage import decode
 
 FOLDER = Path(__file__).parent
 
@@ -52,8 +54,9 @@ def load(recipe: str, command: str | None) -> list[dict[str, Any]]:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            settings = yaml.load(file, _Loader)
+        stream = io.StringIO(decode(path.read_bytes()))
+        stream.name = str(path)  # for the parser's errors
+        settings = yaml.load(stream, _Loader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 YAML: {error}") from error
     require(isinstance(settings, dict), f"{path} must hold settings as 'name: value' lines")

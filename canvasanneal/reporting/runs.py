@@ -11,6 +11,7 @@ import numpy as np
 
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
+from canvasanneal.storage import decode, read_bytes
 
 Record = dict[str, Any]
 _VERSION = 1
@@ -102,7 +103,7 @@ class Run:
             settings,
             Log(path / "metrics.jsonl"),
             Log(path / "warmup.jsonl"),
-            _parse(_read(summary), str(summary)) if summary.exists() else {},
+            _parse(read_bytes(summary), str(summary)) if summary.exists() else {},
         )
 
     @property
@@ -141,7 +142,7 @@ class Run:
 
 def lines(path: Path) -> list[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers."""
-    content = _read(path) if path.exists() else b""
+    content = read_bytes(path) if path.exists() else b""
     return [(number, line) for number, line in enumerate(content.splitlines(True), start=1) if line.strip()]
 
 
@@ -159,16 +160,9 @@ def present(steps: np.ndarray, values: np.ndarray) -> Series:
     return Series(steps[known], values[known])
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
-
-
 def _parse(text: bytes, place: str) -> Record:
     try:
-        record = json.loads(text.decode("utf-8-sig"))
+        record = json.loads(decode(text))
     except ValueError as error:
         raise InputError(f"{place} is not UTF-8 JSON: {error}") from error
     require(isinstance(record, dict), f"{place} must hold a JSON object")

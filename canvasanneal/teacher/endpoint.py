@@ -9,7 +9,7 @@ from typing import Any
 import openai
 
 from canvasanneal.endpoints import connect, hide_key, read_key
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, one_line, require
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.teacher.config import TeacherConfig
 from canvasanneal.teacher.replies import NO_REPLY, Outcome, read_reply, request_messages, vetted
@@ -70,7 +70,7 @@ class Endpoint:
             completion_tokens += getattr(reply.usage, "completion_tokens", None) or 0
             if (outcome := self._read(example, reply)).trace:
                 break
-        detail = " ".join(outcome.detail.split())[:300]
+        detail = one_line(outcome.detail)[:300]
         return replace(
             outcome, detail=detail, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens
         )

@@ -1,6 +1,5 @@
 """The trace file while it is being written, and the list of examples that got no trace."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from canvasanneal.errors import InputError, RunError
+from canvasanneal.errors import InputError
+from canvasanneal.storage import RERUN, reporting_disk_errors, sole_writer
 from canvasanneal.tasks.data.trace_file import encode_record, read_records
 from canvasanneal.teacher.replies import Outcome
 
@@ -41,19 +41,12 @@ class Store:
 @contextmanager
 def open_store(path: Path, task: str) -> Iterator[Store]:
     """Lock the file and mend a torn last line. A file that is not this task's traces is left untouched."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    try:
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another job is writing {path}; wait for it, or choose another output"
-                ) from None
+    with sole_writer(path, is_file=True):
+        try:
+            file = path.open("a+b")
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        with reporting_disk_errors(path, RERUN), file:
             records, intact = read_records(path, task)
             file.truncate(intact)
             file.seek(max(intact - 1, 0))
@@ -62,5 +55,3 @@ def open_store(path: Path, task: str) -> Iterator[Store]:
             store = Store(path, task, {record.text("key"): record.text("trace") for record in records}, file)
             store.failures_path.unlink(missing_ok=True)
             yield store
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}; the same command goes on from here") from None

@@ -15,10 +15,10 @@ from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.evaluation.store import Store
 from canvasanneal.evaluation.subject import Subject
-from canvasanneal.locks import sole_writer
 from canvasanneal.models.saving import save_model
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.storage import sole_writer
 from canvasanneal.tasks import Example
 from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
 

@@ -106,7 +106,8 @@ def test_math_is_graded_after_a_tower():
 
 def test_a_killed_job_leaves_no_process_and_loads_no_torch():
     script = (
-        "import os, sys; from canvasanneal.tasks import get_task, scoring, worker;"
+        "import os, sys; from canvasanneal.tasks import get_task;"
+        "from canvasanneal.tasks.rewards import grading, worker;"
         "[get_task(name) for name in ('gsm8k', 'math', 'countdown', 'sudoku')];"
         "w = worker.Worker(os.getpid, 60); print(w.map([()]), 'torch' in sys.modules, flush=True);"
         "os.kill(os.getpid(), 9)"

@@ -13,6 +13,7 @@ from canvasanneal.experiments.study.design import Design
 from canvasanneal.experiments.study.results import Curve, Findings
 from canvasanneal.reporting import plots
 from canvasanneal.reporting.statistics import accuracy_interval, student_quantile, wilson_interval
+from canvasanneal.storage import RERUN, write_text
 
 _FORMAT = 1
 
@@ -22,8 +23,8 @@ def write_summary(design: Design, found: Mapping[str, Findings]) -> str:
     tables = [f"### {task}\n\n{_accuracy_table(design, findings)}" for task, findings in found.items()]
     text = "\n\n".join([*tables, f"### The prefix under Eq. 9\n\n{_prefix_table(found)}"]) + "\n"
     stored = {"version": _FORMAT, "tasks": {task: asdict(findings) for task, findings in found.items()}}
-    (design.folder / "study.json").write_text(json.dumps(stored) + "\n", encoding="utf-8")
-    (design.folder / "study.md").write_text(text, encoding="utf-8")
+    write_text(design.folder / "study.json", json.dumps(stored) + "\n", RERUN)
+    write_text(design.folder / "study.md", text, RERUN)
     for task, findings in found.items():
         panels = [_panel(design, task, findings, cost) for cost in ("rollouts", "seconds")]
         plots.save_figure(design.folder / f"{task}.png", panels)
@@ -115,5 +116,5 @@ def _estimate(mean: float, low: float, high: float) -> str:
 def _difference(gaps: Sequence[float]) -> str:
     """Student's interval over seeds, which are paired: they share a warm-up and a data order."""
     margin = student_quantile(len(gaps) - 1) * stdev(gaps) / math.sqrt(len(gaps))
-    verdict = "tie" if abs(fmean(gaps)) <= margin else "win" if fmean(gaps) > 0 else "loss"
+    verdict = "no clear difference" if abs(fmean(gaps)) <= margin else "win" if fmean(gaps) > 0 else "loss"
     return f"{100 * fmean(gaps):+.1f} ± {100 * margin:.1f}, {verdict}"

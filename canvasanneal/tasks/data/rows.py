@@ -10,8 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, first_line, require
 from canvasanneal.plugins import Given
+from canvasanneal.storage import read_text
 
 MAX_ROW_CHARS = 20_000_000
 MAX_FIELD_CHARS = 1_000_000
@@ -148,19 +149,9 @@ def _has_null_entry(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_null_entry, value))
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
 def _json_rows(path: Path) -> Iterator[Row]:
     """One array of objects, or objects one after another: published files use both under either suffix."""
-    text = _read_text(path).rstrip()
+    text = read_text(path).rstrip()
     if text.lstrip().startswith("["):
         require(text.endswith("]"), f"{path}: the list of rows is not closed; is the file cut short?")
         text = text[:-1].replace("[", " ", 1)
@@ -178,7 +169,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
 
 def _csv_rows(path: Path) -> Iterator[Row]:
     """Every cell stays text, since guessing types would drop a Sudoku's leading zeros."""
-    text = _SEPARATOR_LINE.sub("", _read_text(path))
+    text = _SEPARATOR_LINE.sub("", read_text(path))
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would take four bytes a character
@@ -222,7 +213,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             rows = map(Features.from_arrow_schema(file.schema_arrow).decode_example, rows)
         yield from _table_rows(rows, file.schema_arrow, str(path))
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path}: not a readable Parquet file ({_first_line(error)})") from None
+        raise InputError(f"{path}: not a readable Parquet file ({first_line(error)})") from None
 
 
 def _data_set_rows(location: str, split: str) -> Iterator[Row]:
@@ -235,7 +226,7 @@ def _data_set_rows(location: str, split: str) -> Iterator[Row]:
             data = _load_data_set(name, config or None, named_split or split)
         except Exception as error:  # the library reports network, format and naming faults with many types
             raise InputError(
-                f"{location}: cannot load this data set ({_first_line(error)}); "
+                f"{location}: cannot load this data set ({first_line(error)}); "
                 "give a local file, or owner/name:config:split"
             ) from None
         rows = (
@@ -270,7 +261,3 @@ def _table_rows(rows: Iterable[dict[str, Any]], schema: Any, place: str) -> Iter
             if isinstance(fields.get(name), float):
                 fields[name] = float(str(float32(fields[name])))
         yield Row(fields, f"{place}:{number}", padded=padded)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.storage import decode, read_bytes
 from canvasanneal.tasks.data.rows import Row
 
 VERSION = 1
@@ -30,17 +31,14 @@ def read_traces(path: str | Path, task: str) -> dict[str, str]:
 
 
 def _whole_lines(path: str | Path) -> list[bytes]:
-    try:
-        lines = Path(path).expanduser().read_bytes().splitlines(keepends=True)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+    lines = read_bytes(Path(path).expanduser()).splitlines(keepends=True)
     return lines[:-1] if lines and _is_torn(lines[-1]) else lines
 
 
 def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         try:
-            if not (text := line.decode("utf-8-sig").strip()):
+            if not (text := decode(line).strip()):
                 continue
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 Signals reach only the main thread and cannot interrupt C code; a process can always be killed. It is a fresh
 interpreter: a fork is unsafe beside CUDA, and multiprocessing's spawn would import the user's script again.
+loky has no time limit, and its workers outlive a killed parent; pebble starts its own by spawn or fork.
 """
 
 import faulthandler
@@ -23,7 +24,7 @@ from typing import Any
 
 import cloudpickle
 
-from canvasanneal.errors import InputError, RunError
+from canvasanneal.errors import InputError, RunError, one_line
 
 _TICK = 0.05  # seconds between looks at the process's progress
 _ORPHAN_GRACE = 120.0  # seconds past the limit after which a stuck process, its parent gone, ends itself
@@ -177,10 +178,10 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except InputError as error:
-        return Failure(" ".join(str(error).split())[:1000])
+        return Failure(one_line(error)[:1000])
     except (Exception, SystemExit) as error:
         return Failure(_describe(error))
 
 
 def _describe(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return one_line(f"{type(error).__name__}: {error}")[:300]

@@ -12,8 +12,7 @@ import yaml
 
 from canvasanneal import recipes
 from canvasanneal.errors import require
-from canvasanneal.locks import sole_writer
-from canvasanneal.storage import remove_drafts, replacing, reporting_disk_errors
+from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.outputs.checkpoints import Checkpoints
 
@@ -81,8 +80,7 @@ class RunFolder:
             yield
 
     def write(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as draft:
-            draft.write_text(text, encoding="utf-8")
+        write_text(self.path / name, text, RESUME)
 
     def summary(self) -> dict[str, Any] | None:
         """Written last, so only a finished run has one."""
