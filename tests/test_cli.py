@@ -86,6 +86,7 @@ def helped():
 
 def test_help_imports_nothing_slow_and_leaves_the_name_kernels_free(helped):
     slow = {"torch", "transformers", "deepspeed", "datasets", "sympy", "openai", "fastapi", "matplotlib"}
+    slow |= {"scipy"}
     assert not slow & set(helped["modules"])
     assert not str(helped["kernels"]).startswith(str(ROOT / "kernels"))
 

@@ -62,8 +62,6 @@ def _resampled_means(scores: Scores, rng: np.random.Generator) -> np.ndarray:
 
 
 def _sign_test(wins: int, losses: int) -> float:
-    tosses, ways, tail = wins + losses, 1, 1
-    for heads in range(1, min(wins, losses) + 1):
-        ways = ways * (tosses + 1 - heads) // heads
-        tail += ways
-    return min(1.0, 2 * tail / 2**tosses)
+    from scipy.stats import binomtest  # slow to import, and only a comparison needs it
+
+    return float(binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0

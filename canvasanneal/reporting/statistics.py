@@ -1,6 +1,5 @@
 """Smoothing, bands and intervals."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,8 +63,7 @@ def accuracy_interval(
     """
     mean, deviation = mean_and_deviation(accuracies)
     counts = np.isfinite(accuracies).sum(axis=0)
-    quantiles = np.array([0, 0, *map(student_quantile, range(1, len(accuracies)))])
-    margin = quantiles[counts] * deviation / np.sqrt(counts)
+    margin = student_quantile(np.maximum(counts - 1, 1)) * deviation / np.sqrt(counts)
     low = np.minimum(mean - margin, np.nanmean(lows, axis=0))
     high = np.maximum(mean + margin, np.nanmean(highs, axis=0))
     return mean, low.clip(0, 1), high.clip(0, 1)
@@ -77,8 +75,8 @@ def wilson_interval(accuracy: np.ndarray, examples: float) -> tuple[np.ndarray, 
     return (accuracy + pull / 2 - margin) / (1 + pull), (accuracy + pull / 2 + margin) / (1 + pull)
 
 
-def student_quantile(freedom: int) -> float:
-    """The 97.5th percentile of t. With t = √ν tan θ, the density of θ is proportional to cos^(ν-1) θ."""
-    edges = np.linspace(0, math.pi / 2, 4001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+def student_quantile(freedom: int | np.ndarray) -> np.ndarray:
+    """The 97.5th percentile of t."""
+    from scipy.special import stdtrit  # slow to import
+
+    return stdtrit(freedom, 0.975)
