@@ -43,7 +43,7 @@ class Evaluation:
     def __init__(self, config: EvaluateConfig) -> None:
         self.config, self.store, self.leading = config, Store(config.folder), distributed.rank() == 0
         self.task, self.examples = build_task(config.task), load_examples(config.task, "eval")
-        self.task_settings = yaml.safe_load(recipes.dump(config.task))
+        self.task_settings = recipes.as_stored(config.task)
         self.grading = {
             "task": {name: value for name, value in self.task_settings.items() if name not in _FREE},
             "questions_sha256": _sha256(
@@ -134,7 +134,7 @@ class Evaluation:
             self.store.save_record(record)
             return record
         record = self.store.record()
-        changes = "; ".join(_changes(record.conditions, conditions))
+        changes = _changes(record.conditions, conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )
@@ -209,7 +209,7 @@ class Evaluation:
         store = Store(replace(self.config, output=folder).folder)
         record = store.record()
         self._check_questions(record, store)
-        changes = "; ".join(_changes({name: record.conditions[name] for name in self.grading}, self.grading))
+        changes = _changes({name: record.conditions[name] for name in self.grading}, self.grading)
         require(not changes, f"baseline {folder} was graded otherwise ({changes}): rescore it alike")
         return finished_lengths(store.groups(record), record.examples)
 
@@ -227,17 +227,16 @@ class Evaluation:
         )
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """A setting that a later release has added is no change."""
-    changes = []
-    for name, was in old.items():
-        if isinstance(was, dict) and isinstance(new.get(name), dict):
-            changes += _changes(was, new[name], f"{prefix}{name}.")
-        elif new.get(name) != was:
-            is_hash = name.endswith("_sha256")
-            told = f"other {name.removesuffix('_sha256')}"
-            changes.append(told if is_hash else f"{prefix}{name} was {was} and is now {new.get(name)}")
-    return changes
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Empty if there are none. A setting that a later release has added is no change."""
+    now = dict(recipes.flatten(new))
+    return "; ".join(
+        f"other {name.removesuffix('_sha256')}"
+        if name.endswith("_sha256")
+        else f"{name} was {was} and is now {now.get(name)}"
+        for name, was in recipes.flatten(old)
+        if now.get(name) != was
+    )
 
 
 def _grader() -> dict[str, str]:

@@ -18,6 +18,25 @@ from canvasanneal.storage import decode
 
 FOLDER = Path(__file__).parent
 
+# Settings, and whole sections, that leave the training as it is. A resumed run may change them, and runs
+# that differ in them are of one method.
+_HARMLESS = {
+    "output",
+    "resume",
+    "dry_run",
+    "merge",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "tensorboard",
+    "wandb",
+    "callbacks",
+    "engine",
+    "model.device",
+    "task.reward_timeout",
+    "sampling.max_batch_tokens",
+    "sampling.cuda_graphs",
+}
+
 
 class _Loader(yaml.SafeLoader):
     """Refuses the two things that YAML would read, silently, otherwise than they were meant."""
@@ -65,6 +84,18 @@ def read(path: Path) -> dict[str, Any]:
 
 def dump(config: Any) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def as_stored(config: Any) -> dict[str, Any]:
+    """What `read` would give after `dump`: lists for tuples, and names for objects."""
+    return yaml.safe_load(dump(config))
+
+
+def deciding(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide what a run trains, by dotted name."""
+    return {
+        name: value for name, value in flatten(settings) if not {name, name.partition(".")[0]} & _HARMLESS
+    }
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,26 +4,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.reporting.runs import Estimate, Run, Series
 from canvasanneal.reporting.statistics import accuracy_interval
-
-# Settings that do not change what is trained, apart from the seed.
-_INCIDENTAL = (
-    "seed",
-    "output",
-    "resume",
-    "merge",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "tensorboard",
-    "wandb",
-)
+from canvasanneal.training.config import SftConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -95,7 +86,16 @@ def _read(folders: Sequence[Path]) -> list[Run]:
 
 
 def _deciding(run: Run) -> dict[str, Any]:
-    return {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
+    """Apart from the seed. A setting that is newer than the run has its default: the old behaviour."""
+    defaults = _defaults(SftConfig if "epochs" in run.settings else TrainConfig)
+    settings = defaults | recipes.deciding(run.settings)
+    del settings["seed"]
+    return settings
+
+
+@cache
+def _defaults(config_type: type) -> dict[str, Any]:
+    return recipes.deciding(recipes.as_stored(config_type()))
 
 
 def _labels(groups: Sequence[Sequence[Run]]) -> list[str]:

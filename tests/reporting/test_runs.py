@@ -1,13 +1,17 @@
 import re
+from pathlib import Path
 
 import pytest
+import yaml
 
+from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
 from canvasanneal.reporting.charts import charts
 from canvasanneal.reporting.methods import compare, differing_settings
 from canvasanneal.reporting.rewards import reward_table
 from canvasanneal.reporting.runs import Run
 from canvasanneal.reporting.samples import early_middle_late, most_telling, read_samples
+from canvasanneal.training.config import SftConfig, TrainConfig
 from tests.reporting.folders import rounds, sample, write_run
 
 
@@ -90,6 +94,36 @@ def test_runs_that_differ_only_in_seed_form_one_method(tmp_path, names, labels):
     methods = methods_of(*folders, folders[0] / ".." / folders[0].name)
     assert [(method.label, len(method.runs)) for method in methods] == [(label, 2) for label in labels]
     assert differing_settings(methods) == {"curriculum.p_pure": [[0], [1]]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"engine": {"micro_batch_tokens": 64}},
+        {"model": {"device": "cuda:1"}},
+        {"sampling": {"cuda_graphs": False, "max_batch_tokens": 64}},
+        {"task": {"name": "sorting", "reward_timeout": 1.0}},
+        {"callbacks": ["mine.py:PLOT"]},
+    ],
+)
+def test_what_a_resumed_run_may_change_does_not_split_a_method(tmp_path, change):
+    (method,) = methods_of(write_run(tmp_path / "0"), write_run(tmp_path / "1", seed=1, **change))
+    assert len(method.runs) == 2
+
+
+@pytest.mark.parametrize("config_type", [TrainConfig, SftConfig])
+def test_a_setting_that_is_newer_than_a_run_counts_as_its_default(tmp_path, config_type):
+    old = recipes.read(Path(__file__).parents[1] / "training/stored_run_v1/run/config.yaml")
+    if config_type is SftConfig:
+        old = {name: value for name, value in old.items() if name in vars(SftConfig())} | {"epochs": 1.0}
+    stored = {"old": old}
+    for name, change in (("new", {"seed": 1}), ("faster", {"sampling": {"tokens_per_step": 4}})):
+        stored[name] = recipes.as_stored(cli.resolve(config_type, [old, change]))
+    for name, settings in stored.items():
+        (write_run(tmp_path / name) / "config.yaml").write_text(yaml.safe_dump(settings))
+    methods = methods_of(*(tmp_path / name for name in stored))
+    assert [[run.path.name for run in method.runs] for method in methods] == [["old", "new"], ["faster"]]
+    assert differing_settings(methods) == {"sampling.tokens_per_step": [[None], [4]]}
 
 
 def test_named_runs_form_one_method_whatever_their_settings_but_tasks_stay_apart(tmp_path):

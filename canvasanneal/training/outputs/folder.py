@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
@@ -18,23 +16,6 @@ from canvasanneal.training.outputs.checkpoints import Checkpoints
 
 LOGS = ("metrics.jsonl", "warmup.jsonl", "samples.jsonl")
 _CONTENTS = ("config.yaml", "summary.json", "checkpoints", "adapter", "model", "best", *LOGS)
-
-# Settings that leave the training as it is, so a resumed run may change them.
-_FREE = (
-    "output",
-    "resume",
-    "dry_run",
-    "merge",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "tensorboard",
-    "wandb",
-    "engine",
-    "model.device",
-    "task.reward_timeout",
-    "sampling.max_batch_tokens",
-    "sampling.cuda_graphs",
-)
 
 
 class RunFolder:
@@ -61,12 +42,12 @@ class RunFolder:
             "config.yaml" in found,
             f"{self.path} holds {found[0]} but no config.yaml, so it cannot be resumed",
         )
-        saved = dict(recipes.flatten(recipes.read(self.path / "config.yaml")))
-        now = dict(recipes.flatten(yaml.safe_load(recipes.dump(self._config))))
+        saved = recipes.deciding(recipes.read(self.path / "config.yaml"))
+        now = recipes.deciding(recipes.as_stored(self._config))
         changed = [
             f"{name} was {value} and is now {now.get(name, 'not a setting')}"
             for name, value in saved.items()
-            if name not in _FREE and name.partition(".")[0] not in _FREE and now.get(name, ...) != value
+            if now.get(name, ...) != value
         ]
         require(not changed, f"{self.path} cannot be resumed with other settings: {'; '.join(changed)}")
 
