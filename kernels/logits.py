@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from canvasanneal.ops.reference.sampling import SPAN
+from canvasanneal.kernels.constants import SPAN
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the floor of a peak, so that -inf − peak is not NaN
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from canvasanneal.kernels.constants import TINY
 from canvasanneal.kernels.launch import on_device, row_tile
-from canvasanneal.ops.reference.route import TINY
 
 
 @triton.jit

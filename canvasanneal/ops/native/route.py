@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from canvasanneal.kernels.constants import TINY
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.strides import strided
-from canvasanneal.ops.reference.route import TINY
 
 
 def route(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-TINY = 1e-20  # added to a sum of sigmoids, which can all round to 0
+from canvasanneal.kernels.constants import TINY
 
 
 def route(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

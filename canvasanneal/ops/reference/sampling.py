@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SPAN = 4096
+from canvasanneal.kernels.constants import SPAN
 
 
 def draw(

@@ -1,0 +1,4 @@
+"""Numbers on which every back end must agree. The others read them here too, so this imports no Triton."""
+
+SPAN = 4096  # tokens of the vocabulary that are reduced together
+TINY = 1e-20  # added to a sum of sigmoids, which can all round to 0
