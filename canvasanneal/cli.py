@@ -63,9 +63,9 @@ def run(
 
 
 def resolve(config_type: type[Config], layers: Sequence[Layer]) -> Config:
-    """Settings from nested dictionaries, the later ones winning."""
+    """Settings from dictionaries, nested or with dotted names, the later ones winning."""
     parser = _parser(config_type)
-    return _instantiate(config_type, parser, _stack(config_type, parser, layers))
+    return _instantiate(config_type, parser, _stack(config_type, parser, [_merged(layers)]))
 
 
 def resumed_settings(flags: jsonargparse.Namespace) -> list[Layer]:
@@ -159,6 +159,21 @@ def _stack(
     except jsonargparse.ArgumentError as error:
         raise _reworded(error) from error
     return settings
+
+
+def _merged(layers: Sequence[Layer]) -> Layer:
+    """As one layer, since the parser takes its time over each."""
+    merged: Layer = {}
+    for path, given in (entry for layer in layers for entry in layer.items()):
+        name, _, inner = str(path).partition(".")
+        value = {inner: given} if inner else given
+        beneath = merged.get(name, value)
+        require(
+            isinstance(beneath, dict) == isinstance(value, dict),
+            f"{name} is given both as a value and as a group of settings",
+        )
+        merged[name] = beneath | value if isinstance(value, dict) else value
+    return merged
 
 
 def _refuse_empty(config_type: type, settings: jsonargparse.Namespace, prefix: str = "") -> None:

@@ -1,12 +1,11 @@
 """Settings of the reproduce command."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-SECTIONS = ("all", "data", "sft", "train", "evaluate")
+from canvasanneal import recipes
 
-Change = tuple[tuple[str, ...], Any]
+SECTIONS = ("all", "data", "sft", "train", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,7 @@ class ReproduceConfig:
     """Settings of the evaluate command, such as --evaluate.task.eval_limit 100."""
 
     @property
-    def changes(self) -> dict[tuple[str, ...], Any]:
-        """Every change to the recipes, by its path, such as ("all", "model", "path")."""
-        return dict(leaves({section: getattr(self, section) for section in SECTIONS}))
-
-
-def leaves(settings: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[Change]:
-    """Names may be joined by dots or, as the command line does it, by slashes."""
-    for name, value in settings.items():
-        path = (*above, *str(name).replace("/", ".").split("."))
-        yield from leaves(value, path) if isinstance(value, dict) else [(path, value)]
+    def changes(self) -> dict[str, Any]:
+        """Every change to the recipes, by a name such as all.model.path, which flags spell with slashes."""
+        sections = {section: getattr(self, section) for section in SECTIONS}
+        return {name.replace("/", "."): value for name, value in recipes.flatten(sections)}

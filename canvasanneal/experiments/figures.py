@@ -21,7 +21,7 @@ def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[Run]) -
         header = [task, *(column.category or str(column.length) for column in columns)]
         body = [[row.label, *(_cell(table, row, column) for column in columns)] for row in table.rows]
         blocks.append(markdown_table([header, *body]))
-    if changes := [f"`{'.'.join(path)} {value}`" for path, value in config.changes.items()]:
+    if changes := [f"`{name} {value}`" for name, value in config.changes.items()]:
         blocks.append(f"Changes to the paper's recipes: {', '.join(changes)}.")
     if tasks := sorted(
         {run.config.task.name for run in runs if run.is_guided and not run.config.task.traces}

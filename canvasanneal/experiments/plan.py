@@ -1,15 +1,14 @@
 """A table as a list of runs, with every setting resolved and checked before the first one starts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.config import EvaluateConfig
-from canvasanneal.experiments.config import Change, ReproduceConfig, leaves
+from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.tables import Column, Table
 from canvasanneal.training.config import SftConfig, TrainConfig
 
@@ -48,10 +47,9 @@ def plan(config: ReproduceConfig, table: Table, resolve: Resolve) -> list[Run]:
     def add(command: str, recipe: str, folder: Path, after: Path | None, own: Layer) -> Path:
         if folder not in runs:
             layers = [*recipes.load(recipe, command), own | {"output": str(folder)}]
-            changes = _changes_for(config, command, task=recipe.partition("+")[0])
-            settings = _nested(chain(*map(leaves, layers), changes))
+            layers += _changes_for(config, command, task=recipe.partition("+")[0])
             try:
-                runs[folder] = Run(command, resolve(_COMMANDS[command], [settings]), after)
+                runs[folder] = Run(command, resolve(_COMMANDS[command], layers), after)
             except InputError as error:
                 raise InputError(f"the {command} run for {folder}: {error}") from error
             _check_start(runs[folder], runs[after] if after else None)
@@ -73,32 +71,31 @@ def plan(config: ReproduceConfig, table: Table, resolve: Resolve) -> list[Run]:
     return list(runs.values())
 
 
-def _changes_for(config: ReproduceConfig, command: str, task: str) -> Iterator[Change]:
+def _changes_for(config: ReproduceConfig, command: str, task: str) -> list[Layer]:
     """From the most general section to the most particular."""
-    changes = config.changes.items()
-    yield from ((p[1:], value) for p, value in changes if p[0] == "all" and p[1] in _settings_of(command))
-    yield from ((p[1:], value) for p, value in changes if p[0] == command)
-    yield from ((("task", *p[2:]), value) for p, value in changes if p[:2] == ("data", task))
 
+    def under(prefix: str) -> Layer:
+        return {
+            name.removeprefix(prefix): value
+            for name, value in config.changes.items()
+            if name.startswith(prefix)
+        }
 
-def _nested(changes: Iterable[Change]) -> Layer:
-    """As one layer, since the parser takes its time over each."""
-    layer: Layer = {}
-    for (*groups, name), value in changes:
-        place = layer
-        for group in groups:
-            place = place.setdefault(group, {})
-            require(isinstance(place, dict), f"{group} is given both as a value and as a group of settings")
-        place[name] = value
-    return layer
+    shared = {
+        name: value
+        for name, value in under("all.").items()
+        if name.partition(".")[0] in _settings_of(command)
+    }
+    return [shared, under(f"{command}."), {"task": under(f"data.{task}.")}]
 
 
 def _check_changes(config: ReproduceConfig) -> None:
     """What the commands' own checks would not see, since it reaches no run."""
-    for section, *path in config.changes:
-        name = ".".join([section, *path])
+    for name in config.changes:
+        section, *path = name.split(".")
         if section == "data":
             require(path[0] in _TASKS, f"{name} names no task of the paper: {', '.join(_TASKS)}")
+            require(path[1:], f"{name} is a section; give one of its settings, such as {name}.traces")
             path[0] = "task"
         require(
             section != "all" or any(path[0] in _settings_of(command) for command in _COMMANDS),

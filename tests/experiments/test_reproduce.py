@@ -197,6 +197,7 @@ def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, caps
         (["--train.optimizer.rate", 1], "does not accept option"),
         (["--train.steps", 0], "steps must be at least 1"),
         (["--data.gsm.traces", "x"], "names no task"),
+        (["--data.gsm8k", "x"], "data.gsm8k is a section"),
         (["--train.output", "x"], "the table sets it"),
         (["--train.finetune", "full"], "cannot start from an SFT adapter"),
         (["--data.countdown.eval_data", "gone.jsonl"], "gone.jsonl: No such file"),
