@@ -1,6 +1,9 @@
 """Dense Qwen3, an autoregressive family that is converted to block diffusion."""
 
-from canvasanneal.models.family import Architecture, Family, llama_architecture
+from dataclasses import replace
+
+from canvasanneal.models.families import qwen2
+from canvasanneal.models.family import Architecture, llama_architecture
 from canvasanneal.models.files import Settings
 
 
@@ -11,12 +14,4 @@ def read_architecture(config: Settings) -> Architecture:
     )
 
 
-FAMILY = Family(
-    architectures=("Qwen3ForCausalLM",),
-    read_architecture=read_architecture,
-    mask_token="<|mask|>",
-    end_of_turn="<|im_end|>",
-    tokenizer_class="AutoTokenizer",
-    block_size=4,
-    autoregressive=True,
-)
+FAMILY = replace(qwen2.FAMILY, architectures=("Qwen3ForCausalLM",), read_architecture=read_architecture)
