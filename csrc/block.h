@@ -71,7 +71,9 @@ struct Share {
 template <class T>
 std::vector<Share> share_out(const int64_t* starts, int64_t groups, int64_t depth) {
   const int64_t panel_bytes = 4 * kPanelLanes * std::max<int64_t>(depth / kPacked<T>, 1);
-  const int64_t most = kPanelLanes * std::clamp<int64_t>((384 << 10) / panel_bytes, 1, 192 / kPanelLanes);
+  // Weights that have to be converted for each block are worth more tokens than the cache holds.
+  const int64_t least = sizeof(T) * kPacked<T> == 4 ? 1 : 96 / kPanelLanes;
+  const int64_t most = kPanelLanes * std::clamp<int64_t>((384 << 10) / panel_bytes, least, 192 / kPanelLanes);
   std::vector<Share> shares;
   for (int64_t group = 0; group < groups; ++group)
     for (int64_t first = starts[group], count; first < starts[group + 1]; first += count) {
