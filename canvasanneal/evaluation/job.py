@@ -16,8 +16,8 @@ from canvasanneal.errors import require
 from canvasanneal.evaluation.config import EvaluateConfig, trained_model
 from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete, grade
-from canvasanneal.evaluation.results import Answers, compare, finished_lengths, summarise
-from canvasanneal.evaluation.store import SETTINGS, Group, Groups, Record, Store
+from canvasanneal.evaluation.scores import Answers, compare, finished_lengths, summarise
+from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Group, Groups, Record
 from canvasanneal.evaluation.subject import Subject, describe_environment
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
@@ -41,7 +41,11 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
 
 class Evaluation:
     def __init__(self, config: EvaluateConfig) -> None:
-        self.config, self.store, self.leading = config, Store(config.folder), distributed.rank() == 0
+        self.config, self.store, self.leading = (
+            config,
+            EvaluationStore(config.folder),
+            distributed.rank() == 0,
+        )
         self.task, self.examples = build_task(config.task), load_examples(config.task, "eval")
         self.task_settings = recipes.as_stored(config.task)
         self.grading = {
@@ -206,14 +210,14 @@ class Evaluation:
         return record
 
     def _read_baseline(self, folder: str) -> dict[int, Answers]:
-        store = Store(replace(self.config, output=folder).folder)
+        store = EvaluationStore(replace(self.config, output=folder).folder)
         record = store.record()
         self._check_questions(record, store)
         changes = _changes({name: record.conditions[name] for name in self.grading}, self.grading)
         require(not changes, f"baseline {folder} was graded otherwise ({changes}): rescore it alike")
         return finished_lengths(store.groups(record), record.examples)
 
-    def _check_questions(self, record: Record, store: Store) -> None:
+    def _check_questions(self, record: Record, store: EvaluationStore) -> None:
         require(
             record.conditions["questions_sha256"] == self.grading["questions_sha256"],
             f"{store.path} holds answers to other problems: give the task, task.eval_data and "

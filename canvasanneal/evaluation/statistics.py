@@ -8,13 +8,13 @@ import numpy as np
 
 from canvasanneal.errors import require
 
-Scores = Sequence[float] | np.ndarray
+ItemScores = Sequence[float] | np.ndarray
 
 _RESAMPLES = 10_000
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedDifference:
     """One model against a baseline, on the same items."""
 
     difference: float
@@ -26,12 +26,12 @@ class Comparison:
     """Of the two-sided exact sign test, which for right-or-wrong scores is McNemar's."""
 
 
-def bootstrap_interval(scores: Scores, seed: int = 0) -> tuple[float, float]:
+def bootstrap_interval(scores: ItemScores, seed: int = 0) -> tuple[float, float]:
     """The 95% percentile interval of the mean, resampling items."""
     return stratified_interval([scores], seed)
 
 
-def stratified_interval(strata: Sequence[Scores], seed: int = 0) -> tuple[float, float]:
+def stratified_interval(strata: Sequence[ItemScores], seed: int = 0) -> tuple[float, float]:
     """The same for the unweighted mean of several means, resampling within each."""
     rng = np.random.default_rng(seed)
     means = np.mean([_resampled_means(scores, rng) for scores in strata], axis=0)
@@ -39,13 +39,13 @@ def stratified_interval(strata: Sequence[Scores], seed: int = 0) -> tuple[float,
     return float(low), float(high)
 
 
-def paired_bootstrap(scores: Scores, baseline: Scores, seed: int = 0) -> Comparison:
+def paired_bootstrap(scores: ItemScores, baseline: ItemScores, seed: int = 0) -> PairedDifference:
     """`scores[i]` and `baseline[i]` are of one item, and are resampled together."""
     require(len(scores) == len(baseline), f"cannot pair {len(scores)} scores with {len(baseline)}")
     gaps = np.asarray(scores, dtype=np.float64) - np.asarray(baseline, dtype=np.float64)
     wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
     interval = bootstrap_interval(gaps, seed)
-    return Comparison(float(gaps.mean()), interval, wins, losses, _sign_test(wins, losses))
+    return PairedDifference(float(gaps.mean()), interval, wins, losses, _sign_test(wins, losses))
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -53,7 +53,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def _resampled_means(scores: Scores, rng: np.random.Generator) -> np.ndarray:
+def _resampled_means(scores: ItemScores, rng: np.random.Generator) -> np.ndarray:
     values, counts = np.unique(np.asarray(scores, dtype=np.float64), return_counts=True)
     items = counts.sum()
     require(items, "an interval needs at least one score")

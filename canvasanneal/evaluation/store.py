@@ -57,7 +57,7 @@ Groups = dict[tuple[int, int], Group]
 
 
 @dataclass(frozen=True)
-class Store:
+class EvaluationStore:
     path: Path
 
     def is_new(self) -> bool:

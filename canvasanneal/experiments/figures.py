@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.evaluation.display import markdown_table
-from canvasanneal.evaluation.store import RECORD, SETTINGS, Store
+from canvasanneal.evaluation.store import RECORD, SETTINGS, EvaluationStore
 from canvasanneal.experiments.config import ReproduceConfig
-from canvasanneal.experiments.plan import Run
-from canvasanneal.experiments.tables import Column, Row, Table
+from canvasanneal.experiments.plan import PlannedRun
+from canvasanneal.experiments.tables import Column, Table, TableRow
 
 _LEGEND = "Accuracy in percent, ± half the width of its 95% bootstrap interval; the paper's is in brackets."
 
 
-def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[Run]) -> str:
+def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[PlannedRun]) -> str:
     """A block for each task, since nine columns would not fit a terminal."""
     blocks = [f"## {table.title}", _LEGEND]
     for task in dict.fromkeys(column.task for column in table.columns):
@@ -34,13 +34,13 @@ def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[Run]) -
     return "\n\n".join(blocks)
 
 
-def describe_plan(runs: Sequence[Run]) -> str:
+def describe_plan(runs: Sequence[PlannedRun]) -> str:
     return markdown_table(
         [["Command", "Folder", "State"], *([r.command, str(r.folder), _state(r)] for r in runs)]
     )
 
 
-def _cell(table: Table, row: Row, column: Column) -> str:
+def _cell(table: Table, row: TableRow, column: Column) -> str:
     score = _results(table.evaluation_folder(row, column)).get(column.length)
     if score and column.category:
         score = score["categories"].get(column.category)
@@ -51,7 +51,7 @@ def _cell(table: Table, row: Row, column: Column) -> str:
     return f"{100 * score['accuracy']:.2f} ±{50 * (high - low):.1f} {paper}"
 
 
-def _state(run: Run) -> str:
+def _state(run: PlannedRun) -> str:
     if run.command == "evaluate":
         is_finished = set(run.config.lengths) <= set(_results(run.folder))
     else:
@@ -60,5 +60,5 @@ def _state(run: Run) -> str:
 
 
 def _results(folder: Path) -> dict[int, dict[str, Any]]:
-    results = Store(folder).record().results if (folder / RECORD).exists() else []
+    results = EvaluationStore(folder).record().results if (folder / RECORD).exists() else []
     return {result["length"]: result for result in results}

@@ -23,7 +23,7 @@ _TRAINING = {"resume": True, "evaluate": False}  # the table's own evaluation fo
 
 
 @dataclass(frozen=True)
-class Run:
+class PlannedRun:
     command: str
     config: Any
     after: Path | None
@@ -39,17 +39,17 @@ class Run:
         return self.command == "sft" or (self.command == "train" and self.config.curriculum.p_pure < 1)
 
 
-def plan(config: ReproduceConfig, table: Table, resolve: Resolve) -> list[Run]:
+def plan(config: ReproduceConfig, table: Table, resolve: Resolve) -> list[PlannedRun]:
     """In order: each model is evaluated as soon as it is trained, and a task's rows share one SFT run."""
     _check_changes(config)
-    runs: dict[Path, Run] = {}
+    runs: dict[Path, PlannedRun] = {}
 
     def add(command: str, recipe: str, folder: Path, after: Path | None, own: Layer) -> Path:
         if folder not in runs:
             layers = [*recipes.load(recipe, command), own | {"output": str(folder)}]
             layers += _changes_for(config, command, task=recipe.partition("+")[0])
             try:
-                runs[folder] = Run(command, resolve(_COMMANDS[command], layers), after)
+                runs[folder] = PlannedRun(command, resolve(_COMMANDS[command], layers), after)
             except InputError as error:
                 raise InputError(f"the {command} run for {folder}: {error}") from error
             _check_start(runs[folder], runs[after] if after else None)
@@ -104,7 +104,7 @@ def _check_changes(config: ReproduceConfig) -> None:
         require(".".join(path) not in _SET_BY_THE_TABLE, f"{name} cannot be changed: the table sets it")
 
 
-def _check_start(run: Run, before: Run | None) -> None:
+def _check_start(run: PlannedRun, before: PlannedRun | None) -> None:
     require(run.config.model.path, "a table's rows share one base model: set all.model.path")
     if run.command == "train" and before:
         require(

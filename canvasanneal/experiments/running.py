@@ -11,7 +11,7 @@ from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
 from canvasanneal.evaluation.config import trained_model
 from canvasanneal.evaluation.job import evaluate
-from canvasanneal.experiments.plan import Run
+from canvasanneal.experiments.plan import PlannedRun
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.tasks.base import Split
 from canvasanneal.tasks.loading import load_examples
@@ -21,7 +21,7 @@ from canvasanneal.training.runs import fine_tune, train
 _ACTIONS: dict[str, Callable[[Any], object]] = {"sft": fine_tune, "train": train, "evaluate": evaluate}
 
 
-def carry_out(runs: Sequence[Run]) -> None:
+def carry_out(runs: Sequence[PlannedRun]) -> None:
     """Each command skips its own finished work, after checking that it had these very settings."""
     _check_data(runs)
     distributed.join(resolve_device(runs[0].config.model))
@@ -39,7 +39,7 @@ def carry_out(runs: Sequence[Run]) -> None:
         torch.cuda.empty_cache()
 
 
-def _check_data(runs: Sequence[Run]) -> None:
+def _check_data(runs: Sequence[PlannedRun]) -> None:
     """The last run's data is found wanting now, not after days."""
     has_traces = {}
     for run in runs:

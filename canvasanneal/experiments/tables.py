@@ -17,7 +17,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     label: str
     paper: dict[Column, float]
     """The paper's figures, in percent."""
@@ -35,13 +35,13 @@ class Row:
 class Table:
     title: str
     columns: list[Column]
-    rows: list[Row]
+    rows: list[TableRow]
     folder: Path
 
     def run_folder(self, system: str, column: Column) -> Path:
         return self.folder / column.trained_on / system
 
-    def evaluation_folder(self, row: Row, column: Column) -> Path:
+    def evaluation_folder(self, row: TableRow, column: Column) -> Path:
         return self.run_folder(row.system, column) / f"eval-{column.task}"
 
 
@@ -49,7 +49,9 @@ def read_table(config: ReproduceConfig) -> Table:
     """The chosen rows and columns."""
     table = recipes.read(recipes.FOLDER / "tables" / f"{config.table}.yaml")
     columns = [Column(**{"trained_on": column["task"], **column}) for column in table["columns"]]
-    rows = [Row(**row | {"paper": dict(zip(columns, row["paper"], strict=True))}) for row in table["rows"]]
+    rows = [
+        TableRow(**row | {"paper": dict(zip(columns, row["paper"], strict=True))}) for row in table["rows"]
+    ]
     if config.tasks is not None:
         tasks = sorted({column.task for column in columns})
         require(

@@ -13,7 +13,7 @@ from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.storage import decode, read_bytes
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 _VERSION = 1
 _NUMBER = (int, float, type(None))
 
@@ -74,11 +74,11 @@ class Log:
 @dataclass(frozen=True)
 class Run:
     path: Path
-    settings: Record
+    settings: JsonObject
     """By dotted name."""
     metrics: Log
     warmup: Log
-    summary: Record
+    summary: JsonObject
     """Empty until the run has finished."""
 
     @classmethod
@@ -146,7 +146,7 @@ def lines(path: Path) -> list[tuple[int, bytes]]:
     return [(number, line) for number, line in enumerate(content.splitlines(True), start=1) if line.strip()]
 
 
-def records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int, Record]]:
+def records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int, JsonObject]]:
     for number, line in numbered:
         try:
             yield number, _parse(line, f"{path}:{number}")
@@ -160,7 +160,7 @@ def present(steps: np.ndarray, values: np.ndarray) -> Series:
     return Series(steps[known], values[known])
 
 
-def _parse(text: bytes, place: str) -> Record:
+def _parse(text: bytes, place: str) -> JsonObject:
     try:
         record = json.loads(decode(text))
     except ValueError as error:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canvasanneal.errors import InputError
-from canvasanneal.reporting.runs import Record, Run, lines, records
+from canvasanneal.reporting.runs import JsonObject, Run, lines, records
 from canvasanneal.reporting.text import printable, shortened
 
 _PLACES, _LINES_A_PLACE = 41, 4  # a round logs at most four lines
@@ -87,7 +87,7 @@ def most_telling(samples: Sequence[Sample]) -> Sample | None:
     return min((sample for sample in samples if sample.frames), key=distance, default=None)
 
 
-def _sample(record: Record) -> Sample:
+def _sample(record: JsonObject) -> Sample:
     tokens, steps = record.get("tokens") or [], record.get("commit_step") or []
     if len(tokens) != len(steps):
         raise ValueError(f"{len(tokens)} tokens have {len(steps)} values of commit_step")

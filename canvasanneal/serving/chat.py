@@ -17,8 +17,8 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.serving.choices import Choice
-from canvasanneal.serving.engine import Engine
 from canvasanneal.serving.protocol import ApiError, ChatRequest
+from canvasanneal.serving.sampler_thread import SamplerThread
 
 Json = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Chat:
         self._sampling = sampling.fitted(model.block_size)
         self._max_queue, self._queued = max_queue, 0
         self._context = min(max_context, model.max_length)
-        self._engine = Engine(Batcher(model, sampling, max_queue, self._context))
+        self._sampler = SamplerThread(Batcher(model, sampling, max_queue, self._context))
 
     @classmethod
     def load(cls, model: ModelConfig, sampling: SamplingConfig, max_queue: int, max_context: int) -> Self:
@@ -51,7 +51,7 @@ class Chat:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._engine.close()
+        self._sampler.close()
 
     async def complete(self, request: ChatRequest) -> Json:
         prompt, choices = self._prepare(request)
@@ -114,18 +114,18 @@ class Chat:
         }
         self._queued += request.n
         try:
-            with self._engine.start(prompt, **settings) as job:
+            with self._sampler.start(prompt, **settings) as submission:
                 for index in range(request.n):
                     yield index, {"role": "assistant"}, None
                 while not all(choice.finish_reason for choice in choices):
-                    if isinstance(update := await job.updates.get(), ApiError):
+                    if isinstance(update := await submission.updates.get(), ApiError):
                         raise update
                     index, tokens = update
                     if (choice := choices[index]).finish_reason:
                         continue
                     delta = choice.advance(tokens)
                     if choice.finish_reason:
-                        self._engine.drop(job, index)
+                        self._sampler.drop(submission, index)
                     if delta:
                         yield index, delta, None
                     if choice.finish_reason:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import Row, read_rows
+from canvasanneal.tasks.data.rows import DataRow, read_rows
 
 Split = Literal["train", "eval"]
 
@@ -68,7 +68,7 @@ class Task(ABC):
     def is_correct(self, text: str, example: Example) -> bool:
         """What evaluation counts."""
 
-    def parse(self, row: Row) -> Example | None:
+    def parse(self, row: DataRow) -> Example | None:
         """A row's example. None skips a row with a known defect of the published data, after a warning."""
         raise InputError(f"{row.source}: the {self.name} task reads no files")
 
@@ -129,7 +129,7 @@ class Task(ABC):
         reasoning = reasoning.removesuffix(closing).strip()
         return reasoning if self.is_brief else f"{opening}\n{reasoning}\n{closing}"
 
-    def own_trace(self, row: Row) -> str | None:
+    def own_trace(self, row: DataRow) -> str | None:
         """The row's `trace` field, with which a file overrides the task's default."""
         return self.as_trace(row.text("trace")) if row.has("trace") else None
 

@@ -12,7 +12,7 @@ from canvasanneal.endpoints import connect, hide_key, read_key
 from canvasanneal.errors import InputError, one_line, require
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.teacher.config import TeacherConfig
-from canvasanneal.teacher.replies import NO_REPLY, Outcome, read_reply, request_messages, vetted
+from canvasanneal.teacher.replies import NO_REPLY, TraceOutcome, read_reply, request_messages, vetted
 
 _SETTING_AT_FAULT = {401: "the key in ${}", 403: "the key in ${}", 404: "teacher.url and teacher.model"}
 
@@ -27,7 +27,7 @@ class Endpoint:
         is_named = config.key_variable != TeacherConfig.key_variable
         self._key = read_key("teacher.key_variable", config.key_variable, required=is_named)
 
-    def write(self, examples: Sequence[Example], receive: Callable[[Outcome], None]) -> None:
+    def write(self, examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
         """Hand each outcome to `receive` as it arrives. An error, in either, cancels the open requests."""
         loop = asyncio.new_event_loop()
         work = loop.create_task(self._write(examples, receive))
@@ -45,7 +45,7 @@ class Endpoint:
                 loop.call_soon_threadsafe(work.cancel)
                 raise
 
-    async def _write(self, examples: Sequence[Example], receive: Callable[[Outcome], None]) -> None:
+    async def _write(self, examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
         config, queue = self._config, iter(examples)
 
         async def drain(client: openai.AsyncOpenAI) -> None:
@@ -58,7 +58,7 @@ class Endpoint:
             for _ in range(config.concurrency):
                 group.create_task(drain(client))
 
-    async def _attempt(self, client: openai.AsyncOpenAI, example: Example) -> Outcome:
+    async def _attempt(self, client: openai.AsyncOpenAI, example: Example) -> TraceOutcome:
         prompt_tokens = completion_tokens = 0
         for _ in range(self._config.attempts):
             try:
@@ -90,11 +90,11 @@ class Endpoint:
             raise ValueError(f"not a chat completion: {reply}")
         return reply
 
-    def _read(self, example: Example, reply: Any) -> Outcome:
+    def _read(self, example: Example, reply: Any) -> TraceOutcome:
         choice = reply.choices[0] if reply.choices else None
         message = getattr(choice, "message", None)
         if refusal := getattr(message, "refusal", None):
-            return Outcome(example, problem="refused", detail=hide_key(str(refusal), self._key))
+            return TraceOutcome(example, problem="refused", detail=hide_key(str(refusal), self._key))
         content = getattr(message, "content", None) or ""
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
@@ -107,7 +107,7 @@ class Endpoint:
             else outcome
         )
 
-    def _failure(self, example: Example, error: Exception) -> Outcome:
+    def _failure(self, example: Example, error: Exception) -> TraceOutcome:
         status, detail = None, str(error)
         if isinstance(error, openai.APIStatusError):  # its text omits a reason given in another layout
             status, detail = error.status_code, f"status {error.status_code}: {error.body}"
@@ -115,4 +115,6 @@ class Endpoint:
         if status in _SETTING_AT_FAULT:
             check = _SETTING_AT_FAULT[status].format(self._config.key_variable)
             raise InputError(f"{self._config.url} answered with {detail[:300]}; check {check}") from None
-        return Outcome(example, problem="rejected" if status in (400, 413, 422) else NO_REPLY, detail=detail)
+        return TraceOutcome(
+            example, problem="rejected" if status in (400, 413, 422) else NO_REPLY, detail=detail
+        )

@@ -16,7 +16,7 @@ _APOLOGY = re.compile(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TraceOutcome:
     """What came of one example: a trace, or the problem that left it without one."""
 
     example: Example
@@ -39,7 +39,7 @@ def request_messages(task: Task, example: Example, words: int) -> list[dict[str,
     return [{"role": "user", "content": f"{instructions}\n\n{task.teacher_prompt(example)}"}]
 
 
-def read_reply(task: Task, example: Example, text: str, finish_reason: str | None) -> Outcome:
+def read_reply(task: Task, example: Example, text: str, finish_reason: str | None) -> TraceOutcome:
     """The reasoning in a reply. Missing tags are supplied, and an answer section is dropped."""
     opening, closing = task.words[:2]
     text = before_end(text).encode(errors="replace").decode()
@@ -50,17 +50,19 @@ def read_reply(task: Task, example: Example, text: str, finish_reason: str | Non
     for tag in task.words[2:]:
         reasoning = reasoning.partition(tag)[0]
     if finish_reason == "content_filter" or (not opened and _APOLOGY.match(reasoning.strip())):
-        return Outcome(example, problem="refused", detail=text)
+        return TraceOutcome(example, problem="refused", detail=text)
     if finish_reason == "length" and not closed:
-        return Outcome(example, problem="cut off", detail="raise teacher.max_tokens")
+        return TraceOutcome(example, problem="cut off", detail="raise teacher.max_tokens")
     if not any(map(str.isalnum, reasoning)):
-        return Outcome(example, problem="empty")
-    return Outcome(example, task.as_trace(reasoning))
+        return TraceOutcome(example, problem="empty")
+    return TraceOutcome(example, task.as_trace(reasoning))
 
 
-def vetted(task: Task, example: Example, trace: str, reject_leaks: bool) -> Outcome:
+def vetted(task: Task, example: Example, trace: str, reject_leaks: bool) -> TraceOutcome:
     if len(trace) > MAX_FIELD_CHARS:
-        return Outcome(example, problem="too long", detail=f"a trace may have {MAX_FIELD_CHARS:,} characters")
+        return TraceOutcome(
+            example, problem="too long", detail=f"a trace may have {MAX_FIELD_CHARS:,} characters"
+        )
     if reject_leaks and task.leaks(trace, example):
-        return Outcome(example, problem="leaks the answer")
-    return Outcome(example, trace)
+        return TraceOutcome(example, problem="leaks the answer")
+    return TraceOutcome(example, trace)

@@ -10,11 +10,11 @@ from typing import BinaryIO
 from canvasanneal.errors import InputError
 from canvasanneal.storage import RERUN, reporting_disk_errors, sole_writer
 from canvasanneal.tasks.data.trace_file import encode_record, read_records
-from canvasanneal.teacher.replies import Outcome
+from canvasanneal.teacher.replies import TraceOutcome
 
 
 @dataclass
-class Store:
+class TraceStore:
     path: Path
     task: str
     traces: dict[str, str]
@@ -24,7 +24,7 @@ class Store:
     def failures_path(self) -> Path:
         return self.path.with_suffix(".failed.jsonl")
 
-    def add(self, outcome: Outcome, teacher: str) -> None:
+    def add(self, outcome: TraceOutcome, teacher: str) -> None:
         """Write at once, so that a killed job loses only its open requests."""
         key, source = outcome.example.key, outcome.example.source
         if outcome.trace is None:
@@ -39,7 +39,7 @@ class Store:
 
 
 @contextmanager
-def open_store(path: Path, task: str) -> Iterator[Store]:
+def open_store(path: Path, task: str) -> Iterator[TraceStore]:
     """Lock the file and mend a torn last line. A file that is not this task's traces is left untouched."""
     with sole_writer(path, is_file=True):
         try:
@@ -52,6 +52,8 @@ def open_store(path: Path, task: str) -> Iterator[Store]:
             file.seek(max(intact - 1, 0))
             if file.read() not in (b"", b"\n"):
                 file.write(b"\n")
-            store = Store(path, task, {record.text("key"): record.text("trace") for record in records}, file)
+            store = TraceStore(
+                path, task, {record.text("key"): record.text("trace") for record in records}, file
+            )
             store.failures_path.unlink(missing_ok=True)
             yield store

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.teacher.replies import Outcome
-from canvasanneal.teacher.store import Store
+from canvasanneal.teacher.replies import TraceOutcome
+from canvasanneal.teacher.store import TraceStore
 
 if TYPE_CHECKING:
     from canvasanneal.models.tokenizer import Tokenizer
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def summarise(
     task: Task,
     examples: Sequence[Example],
-    store: Store,
-    outcomes: Sequence[Outcome],
+    store: TraceStore,
+    outcomes: Sequence[TraceOutcome],
     tokenizer: "Tokenizer | None",
     length: int,
 ) -> str:

@@ -11,13 +11,13 @@ from canvasanneal.errors import RunError, require
 from canvasanneal.tasks import Example, Task
 from canvasanneal.tasks.loading import build_task, training_problems
 from canvasanneal.teacher.config import TeacherConfig, TracesConfig
-from canvasanneal.teacher.replies import NO_REPLY, Outcome, vetted
+from canvasanneal.teacher.replies import NO_REPLY, TraceOutcome, vetted
 from canvasanneal.teacher.store import open_store
 from canvasanneal.teacher.summary import summarise
 
 PATIENCE = 16  # failures in a row that show the fault to lie with the teacher, not the examples
 
-Teacher = Callable[[Sequence[Example], Callable[[Outcome], None]], None]
+Teacher = Callable[[Sequence[Example], Callable[[TraceOutcome], None]], None]
 
 
 def write_traces(config: TracesConfig) -> str:
@@ -37,14 +37,14 @@ def write_traces(config: TracesConfig) -> str:
 
         tokenizer = load_tokenizer(config.student)
 
-    outcomes: list[Outcome] = []
+    outcomes: list[TraceOutcome] = []
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with open_store(Path(str(output)).expanduser(), task.name) as store, progress:
         missing = [example for example in examples if example.key not in store.traces]
         bar = progress.add_task("Traces", total=len(missing))
 
-        def receive(outcome: Outcome) -> None:
+        def receive(outcome: TraceOutcome) -> None:
             store.add(outcome, config.teacher.model or config.teacher.source)
             outcomes.append(outcome)
             progress.advance(bar)
@@ -72,18 +72,18 @@ def _teacher(task: Task, config: TeacherConfig) -> Teacher:
 
 
 def _write_locally(
-    task: Task, config: TeacherConfig, examples: Sequence[Example], receive: Callable[[Outcome], None]
+    task: Task, config: TeacherConfig, examples: Sequence[Example], receive: Callable[[TraceOutcome], None]
 ) -> None:
     for example in examples:
         trace = example.trace if config.source == "data" else task.solve(example)
         receive(
             vetted(task, example, trace, config.reject_leaks)
             if trace
-            else Outcome(example, problem="no solution")
+            else TraceOutcome(example, problem="no solution")
         )
 
 
-def _is_hopeless(outcomes: Sequence[Outcome], has_worked: bool) -> bool:
+def _is_hopeless(outcomes: Sequence[TraceOutcome], has_worked: bool) -> bool:
     """Once a teacher has worked, only its silence counts: a rerun starts with all of its old refusals."""
     recent = outcomes[-PATIENCE:]
     return len(recent) == PATIENCE and (
@@ -91,7 +91,7 @@ def _is_hopeless(outcomes: Sequence[Outcome], has_worked: bool) -> bool:
     )
 
 
-def _last_problem(outcome: Outcome) -> str:
+def _last_problem(outcome: TraceOutcome) -> str:
     return f"; the last, {outcome.example.source}: {outcome.problem}" + (
         f" ({outcome.detail})" * bool(outcome.detail)
     )

@@ -13,7 +13,7 @@ from canvasanneal import api, evaluate, get_task, recipes, sample
 from canvasanneal.errors import RunError
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.statistics import bootstrap_interval
-from canvasanneal.evaluation.store import Store
+from canvasanneal.evaluation.store import EvaluationStore
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.saving import save_model
 from canvasanneal.sampling.batcher import Batcher
@@ -61,7 +61,7 @@ def texts_of(model, length, **settings):
 
 @contextmanager
 def interrupted_after(groups):
-    append, calls = Store.append, []
+    append, calls = EvaluationStore.append, []
 
     def counted(*arguments):
         calls.append(None)
@@ -69,7 +69,7 @@ def interrupted_after(groups):
             raise KeyboardInterrupt
         append(*arguments)
 
-    with patch.object(Store, "append", counted), pytest.raises(SystemExit, match="130"):
+    with patch.object(EvaluationStore, "append", counted), pytest.raises(SystemExit, match="130"):
         yield
 
 
@@ -231,7 +231,7 @@ def test_an_interrupted_job_goes_on_and_samples_nothing_twice(flags, drawn, tmp_
 
 
 def test_nothing_is_appended_to_a_line_that_a_full_disk_cut_short(flags, greedy, tmp_path, capsys):
-    append, faults = Store.append, iter([False, True])
+    append, faults = EvaluationStore.append, iter([False, True])
 
     def fills_the_disk_once(store, rank, group):
         append(store, rank, group)
@@ -240,7 +240,7 @@ def test_nothing_is_appended_to_a_line_that_a_full_disk_cut_short(flags, greedy,
             journal.write_bytes(journal.read_bytes()[:-20])
             raise RunError("no space")
 
-    with patch.object(Store, "append", fills_the_disk_once), pytest.raises(SystemExit, match="1"):
+    with patch.object(EvaluationStore, "append", fills_the_disk_once), pytest.raises(SystemExit, match="1"):
         run(*flags, "--output", tmp_path)
     run("--output", tmp_path)
     assert generations(tmp_path) == generations(greedy)

@@ -11,14 +11,14 @@ from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.countdown_solver import solve
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 from tests.tasks.fuzzing import seeded
 
 TASK = get_task("countdown")
 
 
 def problem(numbers, target):
-    return TASK.parse(Row({"nums": numbers, "target": target}, "here"))
+    return TASK.parse(DataRow({"nums": numbers, "target": target}, "here"))
 
 
 def python_value(expression):
@@ -105,7 +105,7 @@ def test_the_solver_agrees_with_brute_force():
 
 
 def test_both_file_forms_give_one_example():
-    published = TASK.parse(Row({"input": "30,100,93", "output": "23"}, "here"))
+    published = TASK.parse(DataRow({"input": "30,100,93", "output": "23"}, "here"))
     assert published == problem([30, 100, 93], 23) == problem("[30, 100, 93]", 23.0)
 
 

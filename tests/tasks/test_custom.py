@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, Row
+from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, DataRow
 from canvasanneal.tasks.loading import build_task, load_examples
 from tests.tasks.fuzzing import seeded
 
@@ -21,7 +21,7 @@ def custom(**settings):
 
 
 def example_of(task, **fields):
-    return task.parse(Row({"prompt": "?", **fields}, "here"))
+    return task.parse(DataRow({"prompt": "?", **fields}, "here"))
 
 
 def write(path, rows):

@@ -1,7 +1,7 @@
 import pytest
 
 from canvasanneal.tasks import Example, get_task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 TASK = get_task("gsm8k")
 EXAMPLE = Example("How many?", "1200")
@@ -90,7 +90,7 @@ def test_an_unmarked_last_number_counts_in_evaluation_only():
 )
 def test_the_default_trace_has_no_notes_and_no_answer(ending):
     worked = f"One costs 3*200=<<3*200=600>>600.\n{ending}\n#### 1,200"
-    example = TASK.parse(Row({"question": "How much?", "answer": worked}, "here"))
+    example = TASK.parse(DataRow({"question": "How much?", "answer": worked}, "here"))
     assert example.answer == "1200"
     assert example.trace == "<reasoning>\nOne costs 3*200=600.\nHe pays 600*2 in all.\n</reasoning>"
     assert TASK.reward(TASK.solution(example), example) == FULL

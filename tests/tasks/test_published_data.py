@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 
 def changed(name, answer):
@@ -59,5 +59,7 @@ def test_agreement_with_other_graders(shared, name, file, verdict, least):
         row = json.loads(line)
         gold = row["ground_truth"]
         fields = {"nums": gold[0], "target": gold[1]} if name == "countdown" else {"answer": gold}
-        agreed.append(task.is_correct(row["generation"], task.parse(Row(row | fields, file))) == row[verdict])
+        agreed.append(
+            task.is_correct(row["generation"], task.parse(DataRow(row | fields, file))) == row[verdict]
+        )
     assert sum(agreed) / len(agreed) >= least

@@ -11,7 +11,7 @@ from canvasanneal.tasks.answers.numerals import gold_number, numbers_in
 from canvasanneal.tasks.answers.replies import last_box
 from canvasanneal.tasks.answers.tool_calls import parse_reply
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.tasks.rewards.grading import MAX_COMPLETION_CHARS
 from tests.tasks.fuzzing import seeded
@@ -60,7 +60,9 @@ def test_long_repetitions_end(piece):
         task = get_task(name)
         assert not task.reward(f"<reasoning>{text}<answer>{text}x", example).get("correct")
         task.leaks(text, example)
-    assert get_task("gsm8k").parse(Row({"question": "?", "answer": f"{text}#### 7"}, "here")).answer == "7"
+    assert (
+        get_task("gsm8k").parse(DataRow({"question": "?", "answer": f"{text}#### 7"}, "here")).answer == "7"
+    )
 
 
 @pytest.mark.parametrize("piece", ["<tool_call>", "\u0301\u0323", "`", "1,", "["], ids=range(5))

@@ -3,14 +3,14 @@ import pytest
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 TASK = get_task("sudoku")
 PUZZLE, GOLD, OTHER = "0034341200434321", "1234341221434321", "2134341212434321"
 
 
 def puzzle(**fields):
-    return TASK.parse(Row({"Puzzle": PUZZLE, "Solution": GOLD} | fields, "here"))
+    return TASK.parse(DataRow({"Puzzle": PUZZLE, "Solution": GOLD} | fields, "here"))
 
 
 @pytest.mark.parametrize(

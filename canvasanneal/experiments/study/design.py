@@ -28,7 +28,7 @@ class StudyConfig:
 
 
 @dataclass(frozen=True)
-class Method:
+class StudyMethod:
     label: str
     learning_rates: list[float]
     """The candidates. Validation accuracy on a seed of its own picks one for each task."""
@@ -52,7 +52,7 @@ class Design:
     """Settings for all runs, for sft and for train."""
     tasks: dict[str, dict[str, Layer]]
     """Each task's settings for all runs, and for its warm-up."""
-    methods: dict[str, Method]
+    methods: dict[str, StudyMethod]
     folder: Path
     resolve: Resolve
 
@@ -93,7 +93,7 @@ def read_design(config: StudyConfig, resolve: Resolve) -> Design:
     path = Path(config.design or SHIPPED)
     fields = recipes.read(path)
     try:
-        fields["methods"] = {name: Method(**method) for name, method in fields["methods"].items()}
+        fields["methods"] = {name: StudyMethod(**method) for name, method in fields["methods"].items()}
         design = Design(**fields, folder=Path(config.output), resolve=resolve)
         _check(design)
     except KeyError as error:

@@ -16,8 +16,8 @@ import torch
 
 from canvasanneal.evaluation.display import progress
 from canvasanneal.experiments.study.design import WARM_UP, Design
+from canvasanneal.experiments.study.findings import Findings, Trials, read_curve
 from canvasanneal.experiments.study.prefix import measure_prefix
-from canvasanneal.experiments.study.results import Findings, Trials, read_curve
 from canvasanneal.reporting.runs import Run
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train

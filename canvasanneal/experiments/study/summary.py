@@ -10,7 +10,7 @@ import numpy as np
 
 from canvasanneal.evaluation.display import markdown_table
 from canvasanneal.experiments.study.design import Design
-from canvasanneal.experiments.study.results import Curve, Findings
+from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.reporting import plots
 from canvasanneal.reporting.statistics import accuracy_interval, student_quantile, wilson_interval
 from canvasanneal.storage import RERUN, write_text
@@ -100,12 +100,12 @@ def _panel(design: Design, task: str, findings: Findings, cost: str) -> plots.Cu
     return plots.Curves(task, cost.capitalize(), "Held-out accuracy", lines, percent=True)
 
 
-def _band(curves: Sequence[Curve]) -> list[np.ndarray]:
+def _band(curves: Sequence[LearningCurve]) -> list[np.ndarray]:
     accuracies = np.array([curve.accuracy for curve in curves])
     return list(accuracy_interval(accuracies, *wilson_interval(accuracies, curves[0].examples)))
 
 
-def _mean(curves: Sequence[Curve], field: str) -> np.ndarray:
+def _mean(curves: Sequence[LearningCurve], field: str) -> np.ndarray:
     return np.mean([getattr(curve, field) for curve in curves], axis=0)
 
 

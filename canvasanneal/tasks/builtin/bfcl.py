@@ -17,7 +17,7 @@ from canvasanneal.tasks.answers.tool_calls import (
     tool_prompt,
 )
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import Row, read_rows
+from canvasanneal.tasks.data.rows import DataRow, read_rows
 
 # Each category's language.
 CATEGORIES = {
@@ -89,7 +89,7 @@ def _calls(text: str) -> list[ToolCall]:
     return [] if reply.malformed else reply.calls
 
 
-def _example(row: Row, answers: dict[str, Row]) -> Example:
+def _example(row: DataRow, answers: dict[str, DataRow]) -> Example:
     question_id = row.text("id")
     if (language := CATEGORIES.get(_category(question_id))) is None:
         raise row.error("id", f"CATEGORY_NUMBER, where the category is one of {', '.join(CATEGORIES)}")

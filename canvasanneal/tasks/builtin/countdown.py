@@ -10,7 +10,7 @@ from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.countdown_solver import Node, solve
 from canvasanneal.tasks.answers.replies import stated_answer
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 MAX_NUMBERS = 6
 
@@ -36,7 +36,7 @@ class Countdown(Task):
         "Never write the whole expression."
     )
 
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: DataRow) -> Example:
         listed = row.get("nums", "numbers", "input")
         words = map(str, listed) if isinstance(listed, list) else re.findall(r"[^\s,;\[\]]+", str(listed))
         numbers = [_whole(word) for word in words]

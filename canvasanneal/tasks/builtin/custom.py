@@ -11,7 +11,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.checkers import CHECKERS
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, Row
+from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, DataRow
 
 _PROMPTS = ("prompt", "question", "problem", "messages")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")
@@ -53,7 +53,7 @@ class Custom(Task):
     def load(self, split: Split) -> list[Example]:
         raise InputError("the custom task needs your problems as task.train_data")
 
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: DataRow) -> Example:
         columns = row.as_written() if self.settings.rewards else None
         return Example(self._prompt(row), self._gold(row), self._trace(row), row.source, columns=columns)
 
@@ -108,7 +108,7 @@ class Custom(Task):
         rest = text.rpartition(closing)[2]
         return "" if opening in rest else rest.strip()
 
-    def _prompt(self, row: Row) -> str | list[dict[str, Any]]:
+    def _prompt(self, row: DataRow) -> str | list[dict[str, Any]]:
         names = (self.settings.prompt_column,) if self.settings.prompt_column else _PROMPTS
         if not row.lists(*names):
             raise row.missing(names, "name the column of prompts with task.prompt_column")
@@ -135,7 +135,7 @@ class Custom(Task):
         # Parquet gives every message the keys of all the others.
         return [{key: item for key, item in message.items() if item is not None} for message in value]
 
-    def _gold(self, row: Row) -> str | None:
+    def _gold(self, row: DataRow) -> str | None:
         name = self.settings.answer_column or "answer"
         if not row.lists(name) and (self.checker or self.settings.answer_column):
             raise row.missing((name,), "name the column of gold answers with task.answer_column")
@@ -145,7 +145,7 @@ class Custom(Task):
         if isinstance(value, list | dict) and self.checker not in ("json", None):
             raise row.error(name, "one answer; for structured answers set task.checker to json")
         if isinstance(value, list | dict | bool):
-            row = Row({name: json.dumps(value, ensure_ascii=False, default=str)}, row.source)
+            row = DataRow({name: json.dumps(value, ensure_ascii=False, default=str)}, row.source)
         text = row.numeral(name) if self.checker in ("number", "math") else row.text(name)
         if not self.checker:
             return text
@@ -155,7 +155,7 @@ class Custom(Task):
             raise row.error(name, "an answer without the reply's own tags in it")
         return gold
 
-    def _trace(self, row: Row) -> str | None:
+    def _trace(self, row: DataRow) -> str | None:
         name = self.settings.trace_column or "trace"
         if self.settings.trace_column and not row.lists(name):
             raise row.missing((name,), "where a row has no trace, leave the field empty or null")

@@ -7,7 +7,7 @@ from typing import ClassVar
 from canvasanneal.tasks.answers.numerals import gold_number, numbers_in, stated_numbers
 from canvasanneal.tasks.answers.replies import before_end, stated_answer, tag_reward
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _RESULT = re.compile(r" ?= ?\$? ?(-?\d*+(?:[.,]\d++)*+)(?![\d/]| ?[-+*/x×=] ?[\d$(.])%?")
@@ -28,7 +28,7 @@ class Gsm8k(Task):
         "Set up the last calculation, but do not carry it out."
     )
 
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: DataRow) -> Example:
         worked, _, stated = row.numeral("answer").rpartition("####")
         if (answer := gold_number(stated)) is None:
             raise row.error(

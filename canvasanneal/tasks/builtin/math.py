@@ -7,7 +7,7 @@ from typing import ClassVar
 from canvasanneal.tasks.answers.math_equality import same_value
 from canvasanneal.tasks.answers.replies import MAX_ANSWER_CHARS, before_end, last_box, stated_answer
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 _SUBJECTS = (
     "algebra+counting_and_probability+geometry+intermediate_algebra+number_theory+prealgebra+precalculus"
@@ -34,7 +34,7 @@ class Math(Task):
         "Stop one step short of the answer, and box nothing."
     )
 
-    def parse(self, row: Row) -> Example | None:
+    def parse(self, row: DataRow) -> Example | None:
         field = "answer" if row.has("answer") or not row.has("solution") else "solution"
         if field == "solution" and last_box(row.text(field)) == "":
             logger.warning("%s: left out, since the solution's box is empty", row.source)

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 from canvasanneal.tasks.answers.replies import stated_answer
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 _GENERATED = {"train": 20_000, "eval": 256}
 _BLANKS = 8  # as in d1's test set
@@ -37,7 +37,7 @@ class Sudoku(Task):
         "at a time from their rows, columns and 2x2 boxes. Never write out the finished grid."
     )
 
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: DataRow) -> Example:
         if not _PUZZLE.fullmatch(puzzle := "".join(row.text("puzzle").split())):
             raise row.error("puzzle", "16 digits from 0 to 4, stored as text so that leading zeros survive")
         if "0" not in puzzle or not _solutions(puzzle):

@@ -19,7 +19,7 @@ from canvasanneal.tasks.answers.tool_calls import (
     tool_prompt,
 )
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 
 class Xlam(Task):
@@ -35,7 +35,7 @@ class Xlam(Task):
         "eval": "Salesforce/xlam-function-calling-60k::train[-500:]",
     }
 
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: DataRow) -> Example:
         tools = _decoded(row, "tools")
         if not (isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)):
             raise row.error("tools", "a JSON list of objects, one a tool")
@@ -75,7 +75,7 @@ class Xlam(Task):
         return f"{example.trace or self.as_trace('')}\n{calls}"
 
 
-def _decoded(row: Row, name: str) -> Any:
+def _decoded(row: DataRow, name: str) -> Any:
     """The hub's copy keeps JSON inside strings; a user's file may hold it plainly."""
     if not isinstance(value := row.structure(name), str):
         return value

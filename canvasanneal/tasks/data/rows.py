@@ -26,7 +26,7 @@ _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?e[-+]\d\d")  # Python's 1e-05, which in
 _ROUNDED = re.compile(r"-?\d\.\d{5}E\+\d\d")  # how a spreadsheet saves a long number
 
 
-class Row:
+class DataRow:
     """Fields by name, whatever their letter case. Given several names, the first present is used."""
 
     def __init__(self, fields: Any, source: str, delimiter: str = "", padded: Collection[str] = ()) -> None:
@@ -113,11 +113,13 @@ class Row:
         raise self.missing(names)
 
 
-def read_rows(location: str | Path, split: str = "train") -> Iterator[Row]:
+def read_rows(location: str | Path, split: str = "train") -> Iterator[DataRow]:
     """Rows of a JSON Lines, JSON, CSV or Parquet file, or of "folder or hub id[:config[:split]]"."""
     if isinstance(location, Given):
         if isinstance(location.value, list):
-            return (Row(fields, f"{location}:{number}") for number, fields in enumerate(location.value, 1))
+            return (
+                DataRow(fields, f"{location}:{number}") for number, fields in enumerate(location.value, 1)
+            )
         return _table_rows(location.value, location.value.data.schema, location)  # a datasets.Dataset
     require(not str(location).startswith("<"), f"{location} was passed from Python; pass it again, or a file")
     path = Path(location).expanduser()
@@ -149,7 +151,7 @@ def _has_null_entry(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_null_entry, value))
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
+def _json_rows(path: Path) -> Iterator[DataRow]:
     """One array of objects, or objects one after another: published files use both under either suffix."""
     text = read_text(path).rstrip()
     if text.lstrip().startswith("["):
@@ -164,10 +166,10 @@ def _json_rows(path: Path) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{line}: this row is not valid JSON ({error})") from None
         require(end - start <= MAX_ROW_CHARS, f"{path}:{line}: a row may have {MAX_ROW_CHARS:,} characters")
-        yield Row(fields, f"{path}:{line}")
+        yield DataRow(fields, f"{path}:{line}")
 
 
-def _csv_rows(path: Path) -> Iterator[Row]:
+def _csv_rows(path: Path) -> Iterator[DataRow]:
     """Every cell stays text, since guessing types would drop a Sudoku's leading zeros."""
     text = _SEPARATOR_LINE.sub("", read_text(path))
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
@@ -192,14 +194,14 @@ def _csv_rows(path: Path) -> Iterator[Row]:
                 f"the names belong on the first line, and a cell that holds {delimiter!r} needs quotes",
             )
             cells += [""] * (len(header) - len(cells))
-            yield Row(
+            yield DataRow(
                 {name: cell for name, cell in zip(header, cells, strict=False) if name}, source, delimiter
             )
     except csv.Error as error:
         raise InputError(f"{path}:{line}: not valid CSV ({error})") from None
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[DataRow]:
     import pyarrow.parquet
 
     require(path.exists(), f"{path}: No such file or directory")
@@ -216,7 +218,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"{path}: not a readable Parquet file ({first_line(error)})") from None
 
 
-def _data_set_rows(location: str, split: str) -> Iterator[Row]:
+def _data_set_rows(location: str, split: str) -> Iterator[DataRow]:
     name, configs, named_split = [*location.split(":", 2), "", ""][:3]
     require(
         Path(name).is_dir() or _HUB_ID.fullmatch(name), f"{name}: no such file or folder, and not a hub id"
@@ -250,7 +252,7 @@ def _load_data_set(name: str, config: str | None, split: str) -> Any:
     return datasets.load_dataset(name, config, split=split, features=text, na_filter=False)
 
 
-def _table_rows(rows: Iterable[dict[str, Any]], schema: Any, place: str) -> Iterator[Row]:
+def _table_rows(rows: Iterable[dict[str, Any]], schema: Any, place: str) -> Iterator[DataRow]:
     """Rows under an Arrow schema, whose 32-bit 0.1 reaches Python as 0.10000000149011612."""
     from numpy import float32
 
@@ -260,4 +262,4 @@ def _table_rows(rows: Iterable[dict[str, Any]], schema: Any, place: str) -> Iter
         for name in narrow:
             if isinstance(fields.get(name), float):
                 fields[name] = float(str(float32(fields[name])))
-        yield Row(fields, f"{place}:{number}", padded=padded)
+        yield DataRow(fields, f"{place}:{number}", padded=padded)

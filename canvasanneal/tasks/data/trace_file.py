@@ -7,7 +7,7 @@ from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.storage import decode, read_bytes
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks.data.rows import DataRow
 
 VERSION = 1
 _RECORD_START = b'{"version"'
@@ -19,7 +19,7 @@ def encode_record(task: str, key: str, trace: str, **details: Any) -> bytes:
     )
 
 
-def read_records(path: str | Path, task: str) -> tuple[list[Row], int]:
+def read_records(path: str | Path, task: str) -> tuple[list[DataRow], int]:
     """The records, and the number of bytes before the half-written line that a killed job can leave."""
     lines = _whole_lines(path)
     return list(_records(lines, path, task)), sum(map(len, lines))
@@ -35,7 +35,7 @@ def _whole_lines(path: str | Path) -> list[bytes]:
     return lines[:-1] if lines and _is_torn(lines[-1]) else lines
 
 
-def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[Row]:
+def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[DataRow]:
     for number, line in enumerate(lines, 1):
         try:
             if not (text := decode(line).strip()):
@@ -43,12 +43,12 @@ def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[Row]:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{number}: not a trace record in UTF-8 JSON ({error})") from None
-        record = Row(fields, f"{path}:{number}")
+        record = DataRow(fields, f"{path}:{number}")
         _check(record, task)
         yield record
 
 
-def _check(record: Row, task: str) -> None:
+def _check(record: DataRow, task: str) -> None:
     require(
         record.has("version"), f"{record.source}: no field 'version'; expected a file from the traces command"
     )

@@ -12,7 +12,7 @@ Trials = dict[str, dict[float, float]]
 
 
 @dataclass(frozen=True)
-class Curve:
+class LearningCurve:
     """One seed's held-out accuracy from a blank canvas, and what each point had cost since the warm-up."""
 
     accuracy: list[float]
@@ -27,18 +27,18 @@ class Findings:
 
     trials: Trials
     rates: dict[str, float]
-    curves: dict[str, list[Curve]]
+    curves: dict[str, list[LearningCurve]]
     prefix: dict[str, list[dict[str, float]]]
     """Each seed's measurements, before and after the rival's training."""
 
 
-def read_curve(design: Design, task: str, name: str, seed: int) -> Curve:
+def read_curve(design: Design, task: str, name: str, seed: int) -> LearningCurve:
     run, after = Run.read(design.run_folder(task, name, seed)), design.methods[name].after
-    earlier = Curve([], [0], [0.0], 0) if after == WARM_UP else read_curve(design, task, after, seed)
+    earlier = LearningCurve([], [0], [0.0], 0) if after == WARM_UP else read_curve(design, task, after, seed)
     before, accuracy = run.summary["eval_before"], run.metrics.column("eval_accuracy")
     evaluated = np.isfinite(accuracy)
     rollouts = np.nan_to_num(run.metrics.column("rollouts")).astype(int)  # SFT logs none
-    return Curve(
+    return LearningCurve(
         [before["accuracy"], *accuracy[evaluated].tolist()],
         (earlier.rollouts[-1] + np.r_[0, rollouts[evaluated]]).tolist(),
         (earlier.seconds[-1] + np.r_[0, run.seconds().values[evaluated]]).tolist(),

@@ -22,7 +22,7 @@ Progress = tuple[int, list[int]]
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     """One request's rows. `updates` gets an item whenever one of them finishes a block."""
 
     updates: asyncio.Queue[Progress | ApiError] = field(default_factory=asyncio.Queue)
@@ -34,13 +34,13 @@ class Job:
             self.loop.call_soon_threadsafe(self.updates.put_nowait, update)
 
 
-class Engine:
+class SamplerThread:
     """Only its thread touches the batcher. Others send commands, which run between steps."""
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._owners: dict[Row, tuple[Job, int]] = {}
+        self._owners: dict[Row, tuple[Submission, int]] = {}
         self._sent: dict[Row, int] = {}
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
         self._thread.start()
@@ -50,18 +50,20 @@ class Engine:
         self._thread.join()
 
     @contextmanager
-    def start(self, prompt: Tensor, **settings: Any) -> Iterator[Job]:
+    def start(self, prompt: Tensor, **settings: Any) -> Iterator[Submission]:
         """Rows with Batcher.add's settings. Whatever is left of them is dropped on exit."""
-        job = Job()
-        self._commands.put(partial(self._add, job, prompt, settings))
+        submission = Submission()
+        self._commands.put(partial(self._add, submission, prompt, settings))
         try:
-            yield job
+            yield submission
         finally:
-            self.drop(job)
+            self.drop(submission)
 
-    def drop(self, job: Job, index: int | None = None) -> None:
-        """Stop one of a job's rows, or all."""
-        self._commands.put(lambda: self._forget(job.rows if index is None else job.rows[index : index + 1]))
+    def drop(self, submission: Submission, index: int | None = None) -> None:
+        """Stop one of a submission's rows, or all."""
+        self._commands.put(
+            lambda: self._forget(submission.rows if index is None else submission.rows[index : index + 1])
+        )
 
     def _run(self) -> None:
         while True:
@@ -73,27 +75,27 @@ class Engine:
                 self._batcher.step()
                 self._publish()
             except Exception:  # out of memory, say: these requests are lost, but later ones may fit
-                self._fail({job for job, _ in self._owners.values()})
+                self._fail({submission for submission, _ in self._owners.values()})
 
-    def _add(self, job: Job, prompt: Tensor, settings: dict[str, Any]) -> None:
+    def _add(self, submission: Submission, prompt: Tensor, settings: dict[str, Any]) -> None:
         try:
-            job.rows = self._batcher.add(prompt, **settings)
+            submission.rows = self._batcher.add(prompt, **settings)
         except Exception:
-            self._fail({job})
-        for index, row in enumerate(job.rows):
-            self._owners[row], self._sent[row] = (job, index), 0
+            self._fail({submission})
+        for index, row in enumerate(submission.rows):
+            self._owners[row], self._sent[row] = (submission, index), 0
 
     def _publish(self) -> None:
-        for row, (job, index) in self._owners.items():
+        for row, (submission, index) in self._owners.items():
             if (finished := self._batcher.finished_length(row)) > self._sent[row]:
                 self._sent[row], tokens = finished, self._batcher.read(row)[:finished].tolist()
-                job.send(ApiError(500, row.error) if row.error else (index, tokens))
+                submission.send(ApiError(500, row.error) if row.error else (index, tokens))
 
-    def _fail(self, jobs: set[Job]) -> None:
+    def _fail(self, submissions: set[Submission]) -> None:
         logger.exception("The sampler failed")
-        for job in jobs:
-            self._forget(job.rows)
-            job.send(ApiError(500, "the sampler failed; the server's log says why"))
+        for submission in submissions:
+            self._forget(submission.rows)
+            submission.send(ApiError(500, "the sampler failed; the server's log says why"))
 
     def _forget(self, rows: list[Row]) -> None:
         for row in rows:
