@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, one_line, require
 
 
 class Given(str):
@@ -62,7 +62,7 @@ def describe(error: BaseException) -> str:
     places = [
         f" ({frame.filename}:{frame.lineno})" for frame in frames if not frame.filename.startswith(ours)
     ]
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300] + "".join(places[-1:])
+    return f"{type(error).__name__}: {one_line(error)}".strip()[:300] + "".join(places[-1:])
 
 
 def _import_file(file: Path) -> str:

@@ -12,8 +12,8 @@ from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import PromptConfig, encode_problems
-from canvasanneal.tasks.data.rows import Row
-from canvasanneal.training import preflight
+from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.training.preflight import checks as preflight
 from examples import own_task
 
 REWARDS = """
@@ -122,7 +122,7 @@ def test_mask_and_end_tokens_typed_in_data_stay_text():
     tokenizer, special = policy.tokenizer, torch.tensor([policy.mask_id, *policy.stop_ids])
     assert set(tokenizer.spell(special)) <= {f"<|{name}|>" for name in ("mask", "role_end", "endoftext")}
     chat = [{"role": "system", "content": typed}, {"role": "user", "content": typed}]
-    example = task.parse(Row({"prompt": chat, "answer": typed, "trace": typed}, "here"))
+    example = task.parse(DataRow({"prompt": chat, "answer": typed, "trace": typed}, "here"))
     (problem,) = encode_problems([example], task, policy, 16, PromptConfig())
     assert problem.prompt[torch.isin(problem.prompt, special)].tolist() == [policy.end_of_turn_id] * 2
     reply = tokenizer.encode(task.solution(example))

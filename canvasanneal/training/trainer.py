@@ -107,7 +107,7 @@ class Trainer:
         if done == 0:
             self.history.eval_before = self._evaluate(f"before {stage.label}")
         built_in = built_in_callbacks(self.config, self.folder.path, self.history.run_id, done)
-        with built_in if self.leading else nullcontext([]) as callbacks:
+        with built_in if self.leading else nullcontext(list[Callback]()) as callbacks:
             self._run(stage, "step", done, [*self.setup.callbacks, *callbacks])
         summary = {
             "version": self.config.version,

@@ -6,7 +6,7 @@ import yaml
 from canvasanneal import cli, recipes, study
 from canvasanneal.errors import InputError
 from canvasanneal.experiments.study.design import SHIPPED, StudyConfig, read_design
-from canvasanneal.experiments.study.results import Curve, Findings
+from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
 
 
@@ -65,7 +65,7 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
     design = read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink)), cli.resolve)
     finals = {"canvasanneal": (0.5, 0.6), "diffu-grpo": (0.3, 0.4), "sft": (0.1, 0.5), "sft-grpo": (0.8, 0.9)}
     curves = {
-        name: [Curve([0.0, end / 2, end], [0, 100, 200], [0.0, 1.0, 2.0], 10_000) for end in ends]
+        name: [LearningCurve([0.0, end / 2, end], [0, 100, 200], [0.0, 1.0, 2.0], 10_000) for end in ends]
         for name, ends in finals.items()
     }
     text = write_summary(design, {"sorting": Findings({}, dict.fromkeys(finals, 0.1), curves, {})})
@@ -73,7 +73,7 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
     assert [row[4:6] for row in cells] == [
         ["", "200"],
         ["-20.0 ± 0.0, loss", "200"],
-        ["-25.0 ± 190.6, tie", "never"],
+        ["-25.0 ± 190.6, no clear difference", "never"],
         ["+30.0 ± 0.0, win", "100"],
     ]
 

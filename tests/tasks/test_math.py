@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from canvasanneal.errors import InputError
-from canvasanneal.tasks import Example, get_task, math_equality
-from canvasanneal.tasks.data.rows import Row
+from canvasanneal.tasks import Example, get_task
+from canvasanneal.tasks.answers import math_equality
+from canvasanneal.tasks.data.rows import DataRow
 
 TASK = get_task("math")
 
@@ -77,13 +78,13 @@ def test_the_time_limit_holds_off_the_main_thread(monkeypatch):
 
 def test_answer_and_trace_come_from_the_solution():
     solution = r"Let $x = 2.5.$ Halve it. That is $\frac{5}{4}.$  So we get $\boxed{\frac{5}{4}}$. Done."
-    example = TASK.parse(Row({"problem": "?", "solution": solution}, "here"))
+    example = TASK.parse(DataRow({"problem": "?", "solution": solution}, "here"))
     assert example.answer == r"\frac{5}{4}"
     assert example.trace == "<reasoning>\nLet $x = 2.5.$ Halve it.\n</reasoning>"
     assert TASK.leaks(solution, example) and not TASK.leaks(example.trace, example)
     assert sum(TASK.reward(TASK.solution(example), example).values()) == 2.5
     with pytest.raises(InputError, match="here: field 'solution'"):
-        TASK.parse(Row({"problem": "?", "solution": "No box."}, "here"))
+        TASK.parse(DataRow({"problem": "?", "solution": "No box."}, "here"))
 
 
 def test_a_solution_with_an_empty_box_is_left_out_with_a_warning(tmp_path, caplog):
@@ -100,5 +101,5 @@ def test_an_answer_that_a_spreadsheet_rounded_is_refused(tmp_path):
 
 @pytest.mark.parametrize("answer", [0.000025, "2.5e-05"])
 def test_an_exponent_as_python_writes_it_is_not_latex(answer):
-    example = TASK.parse(Row({"problem": "?", "answer": answer}, "here"))
+    example = TASK.parse(DataRow({"problem": "?", "answer": answer}, "here"))
     assert TASK.is_correct(r"\boxed{0.000025}", example)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.storage import decode
 from canvasanneal.training.config import EngineConfig
 
 # The run decides these. In a user's file they would contradict config.yaml, or be ignored.
@@ -60,7 +61,7 @@ def _check_zero(zero: dict[str, Any], where: str) -> None:
 
 def _read(path: Path, dtype: torch.dtype) -> dict[str, Any]:
     try:
-        settings = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_without_auto)
+        settings = json.loads(decode(path.read_bytes()), object_hook=_without_auto)
     except (OSError, ValueError) as error:
         raise InputError(f"engine.deepspeed_config {path} cannot be read as JSON: {error}") from error
     require(isinstance(settings, dict), f"{path} must hold a JSON object")

@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem
 from canvasanneal.rl.canvas import make_canvas
@@ -16,8 +17,6 @@ from canvasanneal.training.preflight.memory import Workload, plan_memory
 _GRADED = 32
 _MASK_RATIO = 0.5
 _SHOWN_CHARS = 4000
-# A file's control characters must not drive the terminal.
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def rehearse(setup: Setup[RunConfig], grader: Grader, work: Workload) -> dict[str, Any]:
@@ -45,7 +44,7 @@ def _show(heading: str, text: str) -> None:
     if len(text) > _SHOWN_CHARS:
         half = _SHOWN_CHARS // 2
         text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
-    say(f"{heading}\n{textwrap.indent(text.translate(_ESCAPES), '  ')}\n")
+    say(f"{heading}\n{textwrap.indent(escape_controls(text), '  ')}\n")
 
 
 def _counts(setup: Setup[RunConfig]) -> str:
