@@ -59,7 +59,9 @@ class OurLearner:
 @pytest.mark.parametrize("experts", BASELINES.values())
 def test_baseline_makes_the_same_update(experts):
     objective = ObjectiveConfig(kl_weight=0.5, prompt_mask_rate=0)
-    config = TrainConfig(updates_per_round=1, lora=LoraConfig(rank=4, alpha=8), objective=objective)
+    config = TrainConfig(
+        batch_size=2, updates_per_round=1, lora=LoraConfig(rank=4, alpha=8), objective=objective
+    )
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
     theirs, rollouts = BaselineLearner(policy, experts, config), random_rollouts(policy, 2, 8, 16)
     add_lora(policy, config.lora, seed=0)
@@ -83,7 +85,9 @@ def test_update(device, effort, race, peak_bytes, report):
     sizes = (8, 32) if effort == "smoke" else (200, 256)
     rollouts = random_rollouts(policy, 2 if device.type == "cuda" else 1, *sizes)
     config = TrainConfig(lora=LoraConfig(rank=128 // divisor, alpha=64 / divisor))
-    config = replace(config, sampling=replace(config.sampling, length=sizes[1]))
+    config = replace(
+        config, batch_size=len(rollouts.starts), sampling=replace(config.sampling, length=sizes[1])
+    )
     runs, peaks = {}, {}
 
     def enter(name, start):

@@ -105,7 +105,7 @@ def test_head_draw_and_commit(race, report, normal, vocab, device, effort):
     k = torch.full((rows,), 2, device=device)
 
     def whole():
-        drawn, confidence = head_draw(hidden, weight, keys, mask_id=MASK_ID, temperature=0.9)
+        drawn, confidence, _ = head_draw(hidden, weight, keys, mask_id=MASK_ID, temperature=0.9)
         return commit(tokens, drawn.view_as(tokens), confidence.view_as(tokens), k, mask_id=MASK_ID)
 
     assert (whole() != MASK_ID).sum() == 2 * rows

@@ -19,6 +19,7 @@ _HOMES = {
     "one_step_logprobs": "rl.likelihood",
     "run": "api",
     "sample": "sampling.sampler",
+    "trajectory_logprobs": "rl.trajectory",
 }
 __all__ = list(_HOMES)
 

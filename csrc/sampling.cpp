@@ -1,4 +1,5 @@
 // Twins of ops/reference/sampling.py.
+#include <numeric>
 #include <vector>
 
 #include "logits.h"
@@ -23,9 +24,13 @@ int64_t pick(const float* weights, int64_t count, uint64_t bits) {
   return 0;  // the weights hold NaN
 }
 
+struct Draw {
+  int64_t token;
+  float log_confidence, logprob;
+};
+
 template <class T>
-std::pair<int64_t, float> draw_row(const Logits& logits, const T* row, uint64_t key, float temperature,
-                                   int64_t mask_id) {
+Draw draw_row(const Logits& logits, const T* row, uint64_t key, float temperature, int64_t mask_id) {
   const bool greedy = !(temperature > 0);
   const float scale = std::min(kLog2E / temperature, FLT_MAX);
   const int64_t spans = ceil_div(logits.size, kSpan);
@@ -42,9 +47,10 @@ std::pair<int64_t, float> draw_row(const Logits& logits, const T* row, uint64_t 
   }
   const float best = normaliser.peak;
   const bool drawable = normaliser.mass > 0;  // false for NaN too
+  float mask_logit = -INFINITY;
   if (mask_id >= 0 && mask_id < logits.size) {
-    const float z = to_float(row[mask_id * logits.stride]);
-    normaliser.add(z, z == INFINITY ? NAN : 1);
+    mask_logit = to_float(row[mask_id * logits.stride]);
+    normaliser.add(mask_logit, mask_logit == INFINITY ? NAN : 1);
   }
 
   int64_t token = mask_id == 0;
@@ -60,20 +66,26 @@ std::pair<int64_t, float> draw_row(const Logits& logits, const T* row, uint64_t 
     for (int64_t i = 0; i < span.size; i += kLanes) store(span.values + i, span.weights(i, scale));
     token = start + pick(span.values, span.size, bits);
   }
-  return {token, (to_float(row[token * logits.stride]) - normaliser.peak) - std::log(float(normaliser.mass))};
+  const float gap = to_float(row[token * logits.stride]) - normaliser.peak;
+  const float log_confidence = gap - std::log(float(normaliser.mass));
+  if (greedy || std::isnan(log_confidence)) return {token, log_confidence, log_confidence};
+  const double mass = std::accumulate(masses.begin(), masses.end(), 0.0) * std::exp2((best - normaliser.peak) * scale) +
+                      std::exp2((mask_logit - normaliser.peak) * scale);
+  return {token, log_confidence, gap / temperature - std::log(float(mass))};
 }
 
 }  // namespace
 
 KERNEL(draw)(const Logits& logits, const int64_t* keys_R, const float* temperature_R, const bool* active_R,
-             int64_t mask_id, int64_t* tokens_R, float* log_confidence_R) {
+             int64_t mask_id, int64_t* tokens_R, float* log_confidence_R, float* logprob_R) {
   with_dtype(logits.dtype, [&](auto zero) {
     parallel_for(logits.count, grain_for(logits.size), [&](int64_t r) {
-      const auto [token, log_confidence] =
+      const auto [token, log_confidence, logprob] =
           active_R[r] ? draw_row(logits, logits.row<decltype(zero)>(r), keys_R[r], temperature_R[r], mask_id)
-                      : std::pair{mask_id, -INFINITY};
+                      : Draw{mask_id, -INFINITY, -INFINITY};
       tokens_R[r] = token;
       log_confidence_R[r] = log_confidence;
+      logprob_R[r] = logprob;
     });
   });
 }

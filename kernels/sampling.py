@@ -74,7 +74,7 @@ def _weigh_spans_kernel(
 @triton.jit(do_not_specialize=["inner", "mask_id"])
 def _draw_kernel(
     logits_ptr, inner, outer_stride, inner_stride, stride, size, temperature_ptr, active_ptr, mask_id,
-    peaks_ptr, masses_ptr, tempered_ptr, keys_ptr, tokens_ptr, log_confidence_ptr,
+    peaks_ptr, masses_ptr, tempered_ptr, keys_ptr, tokens_ptr, log_confidence_ptr, logprob_ptr,
     SPAN: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -87,7 +87,8 @@ def _draw_kernel(
         temperature = tl.load(temperature_ptr + row)
         for_span, for_token = _uniforms(tl.load(keys_ptr + row))
         noisy = (temperature > 0).to(tl.float32)  # a uniform of 0 picks the first of the best
-        span = _pick(tempered * _temper(peaks - best, temperature), for_span * noisy, BLOCK_N)
+        tempered *= _temper(peaks - best, temperature)
+        span = _pick(tempered, for_span * noisy, BLOCK_N)
         row_ptr = row_start(logits_ptr, row, inner, outer_stride, inner_stride)
         z = _load_allowed(row_ptr, span * SPAN + tl.arange(0, SPAN), stride, size, mask_id)
         token = span * SPAN + _pick(_temper(z - best, temperature), for_token * noisy, SPAN)
@@ -97,12 +98,19 @@ def _draw_kernel(
         peak = tl.maximum(best, mask_logit)
         mass = mass * tl.exp(best - peak) + tl.exp(mask_logit - peak)
         tl.store(tokens_ptr + row, token)
-        tl.store(
-            log_confidence_ptr + row, load_logits(row_ptr, token, stride, token < size) - peak - tl.log(mass)
+        gap = load_logits(row_ptr, token, stride, token < size) - peak
+        log_confidence = gap - tl.log(mass)
+        tl.store(log_confidence_ptr + row, log_confidence)
+        mass = tl.sum(tempered, 0) * _temper(best - peak, temperature) + _temper(
+            mask_logit - peak, temperature
         )
+        logprob = gap / tl.maximum(temperature, 1e-37) - tl.log(mass)
+        is_tempered = (temperature > 0) & (log_confidence == log_confidence)
+        tl.store(logprob_ptr + row, tl.where(is_tempered, logprob, log_confidence))
     else:
         tl.store(tokens_ptr + row, mask_id)
         tl.store(log_confidence_ptr + row, float("-inf"))
+        tl.store(logprob_ptr + row, float("-inf"))
 
 
 @triton.jit
@@ -143,23 +151,17 @@ def _commit_kernel(
 
 def draw(
     logits_ABV: Tensor, keys_R: Tensor, temperature_R: Tensor, active_R: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     rows, (spans, span) = len(keys_R), span_tile(logits_ABV.shape[2])
-    tokens_R, log_confidence_R = torch.empty_like(keys_R), torch.empty_like(temperature_R)
+    results = torch.empty_like(keys_R), torch.empty_like(temperature_R), torch.empty_like(temperature_R)
     peaks_RN, masses_RN, tempered_RN = (temperature_R.new_empty(rows, spans) for _ in range(3))
     both = logits_ABV, *layout(logits_ABV), temperature_R, active_R, mask_id, peaks_RN, masses_RN, tempered_RN
     with on_device(logits_ABV):
         _weigh_spans_kernel[(rows * spans,)](*both, SPAN=span)
         _draw_kernel[(rows,)](
-            *both,
-            keys_R,
-            tokens_R,
-            log_confidence_R,
-            SPAN=span,
-            BLOCK_N=triton.next_power_of_2(spans),
-            num_warps=8,
+            *both, keys_R, *results, SPAN=span, BLOCK_N=triton.next_power_of_2(spans), num_warps=8
         )
-    return tokens_R, log_confidence_R
+    return results
 
 
 def commit(

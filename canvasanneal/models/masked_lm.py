@@ -19,7 +19,7 @@ from canvasanneal.errors import InputError, first_line, require
 from canvasanneal.models.files import Settings
 from canvasanneal.models.layers import Linear
 from canvasanneal.models.packing import Batch, Packed
-from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.policy import Origin, Policy, tempered
 from canvasanneal.ops.sampling import draw
 
 _BIAS_COLUMNS = 16  # one would do, but matrix products want aligned rows
@@ -81,9 +81,9 @@ class MaskedLM(Policy):
                     )
             return self.model(input_ids=ids_BL, attention_mask=real_BL.long(), return_dict=True).logits[0]
 
-    def score(self, batch: Batch, targets: Tensor) -> Tensor:
+    def score(self, batch: Batch, targets: Tensor, temperature_R: Tensor | None) -> Tensor:
         if not self.fused_head:
-            logits_RV = self.predict(batch)
+            logits_RV = tempered(self.predict(batch), temperature_R)
             if targets.ndim == 1:
                 return ops.token_logprobs(logits_RV, targets)
             return torch.stack([ops.token_logprobs(logits_RV, column) for column in targets.unbind(1)], 1)
@@ -96,14 +96,14 @@ class MaskedLM(Policy):
                 weight_VD = torch.cat(
                     [weight_VD, nn.functional.pad(head.bias[:, None], (0, _BIAS_COLUMNS - 1))], 1
                 )
-            return ops.linear_logprobs(hidden_RD, weight_VD, targets)[None]
+            return ops.linear_logprobs(tempered(hidden_RD, temperature_R), weight_VD, targets)[None]
 
         with _running(head, logprobs):
             return self.predict(batch)
 
     def draw(
         self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         return draw(self.predict(batch)[pick_N], keys_N, mask_id=self.mask_id, temperature=temperature_N)
 
     def published_name(self, name: str) -> str:

@@ -71,13 +71,15 @@ class Policy(nn.Module, ABC):
         positions: Sequence[Tensor],
         targets: Tensor,
         clean: Sequence[Tensor] | None = None,
+        temperature_R: Tensor | None = None,
     ) -> Tensor:
         """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
 
         A block model reads a position's own block from the sequence, and the blocks before it from `clean`,
         the finished sequences, if those are given.
         """
-        return self.score(self.pack(sequences, positions, clean), targets.to(self.device, torch.int64))
+        batch, targets = self.pack(sequences, positions, clean), targets.to(self.device, torch.int64)
+        return self.score(batch, targets, None if temperature_R is None else temperature_R.to(self.device))
 
     def logits(self, ids: Tensor) -> Tensor:
         """[L] -> [L, V]; row i predicts position i."""
@@ -125,14 +127,14 @@ class Policy(nn.Module, ABC):
         """[R, V] logits."""
 
     @abstractmethod
-    def score(self, batch: Batch, targets: Tensor) -> Tensor:
+    def score(self, batch: Batch, targets: Tensor, temperature_R: Tensor | None) -> Tensor:
         """Log-probabilities of `targets`, shaped like them."""
 
     @abstractmethod
     def draw(
         self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """A token and its log-confidence for each of N draws; draw n is from read row `pick_N[n]`."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What `ops.sampling.draw` gives for each of N draws; draw n is from read row `pick_N[n]`."""
 
     @abstractmethod
     def published_name(self, name: str) -> str:
@@ -150,3 +152,8 @@ class Policy(nn.Module, ABC):
     def static(self) -> bool:
         """Whether a pass makes no host sync, so that it can be captured in a CUDA graph."""
         return False
+
+
+def tempered(x_RX: Tensor, temperature_R: Tensor | None) -> Tensor:
+    """Logits at a temperature, or the inputs from which a linear head gives those."""
+    return x_RX if temperature_R is None else (x_RX / temperature_R[:, None]).to(x_RX.dtype)

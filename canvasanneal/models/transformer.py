@@ -14,7 +14,7 @@ from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Family
 from canvasanneal.models.layers import DenseMlp, Experts, Linear, SparseMlp, Weight, parameter
 from canvasanneal.models.packing import Batch
-from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.policy import Origin, Policy, tempered
 from canvasanneal.models.rotary import Rope
 from canvasanneal.ops.sampling import head_draw
 
@@ -130,12 +130,14 @@ class Transformer(Policy):
     def predict(self, batch: Batch) -> Tensor:
         return self.lm_head(ops.linear, self.hidden(batch))
 
-    def score(self, batch: Batch, targets: Tensor) -> Tensor:
-        return self.lm_head(ops.linear_logprobs, self.hidden(batch), after=(targets,))
+    def score(self, batch: Batch, targets: Tensor, temperature_R: Tensor | None) -> Tensor:
+        return self.lm_head(
+            ops.linear_logprobs, tempered(self.hidden(batch), temperature_R), after=(targets,)
+        )
 
     def draw(
         self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N)
         return self.lm_head(op, self.hidden(batch).index_select(0, pick_N), after=(keys_N,))
 

@@ -49,12 +49,12 @@ def draw(
     mask_id: int,
     temperature: float | Tensor,
     active_R: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """A token for each row, never `mask_id`, and the fp32 log of its untempered probability.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A token for each row, never `mask_id`, and its fp32 log-probability, untempered and tempered.
 
     A draw depends only on its row's logits, int64 key and temperature (a number, or [R]; 0 takes the first
-    best token). An inactive row is not read, and gives `mask_id` and -inf. A row with no softmax (it holds
-    NaN or +inf, or only -inf) gives a token in range and NaN.
+    best token, and is untempered). An inactive row is not read, and gives `mask_id` and -inf. A row with no
+    softmax (it holds NaN or +inf, or only -inf) gives a token in range and NaN.
     """
     check_shapes("draw", logits_RV=logits_RV)
     check_floats("draw", logits_RV)
@@ -70,7 +70,7 @@ def head_draw(
     temperature: float | Tensor,
     active_R: Tensor | None = None,
     chunk_bytes: int | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """`draw` from `hidden @ weight.T`, holding `chunk_bytes` of logits at a time."""
     check_shapes("head_draw", hidden_RD=hidden_RD, weight_VD=weight_VD)
     check_floats("head_draw", hidden_RD, weight_VD)
@@ -115,14 +115,15 @@ def _per_row(
     return keys_R.long(), temperature_R.float(), active_R.bool()
 
 
-def _empty_draws(keys_R: Tensor) -> tuple[Tensor, Tensor]:
-    return keys_R.new_empty(keys_R.shape), keys_R.new_empty(keys_R.shape, dtype=torch.float32)
+def _empty_draws(keys_R: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    log_confidence_R = keys_R.new_empty(keys_R.shape, dtype=torch.float32)
+    return keys_R.new_empty(keys_R.shape), log_confidence_R, torch.empty_like(log_confidence_R)
 
 
 @operator(lambda logits, keys, *_: _empty_draws(keys))
 def _draw(
     logits_ABV: Tensor, keys_R: Tensor, temperature_R: Tensor, active_R: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     if logits_ABV.shape[-1] <= (mask_id == 0):
         raise InputError("the vocabulary must hold a token other than the mask")
     per_row = (tensor.contiguous() for tensor in (keys_R, temperature_R, active_R))
@@ -138,22 +139,23 @@ def _head_draw(
     active_R: Tensor,
     mask_id: int,
     chunk_rows: int,
-) -> tuple[Tensor, Tensor]:
-    tokens_R, log_confidence_R = _empty_draws(keys_R)
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens_R, log_confidence_R, logprob_R = _empty_draws(keys_R)
     chunks: list[slice] | tuple[Tensor, ...]
     if hidden_RD.is_cpu and not active_R.all():  # only here is it free to learn which rows need the product
         chunks = active_R.nonzero()[:, 0].split(chunk_rows)
         tokens_R.fill_(mask_id)
         log_confidence_R.fill_(-math.inf)
+        logprob_R.fill_(-math.inf)
     else:
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(keys_R), chunk_rows)]
     with products(hidden_RD.device) as product:
         for rows in chunks:
             per_row = keys_R[rows], temperature_R[rows], active_R[rows]
-            tokens_R[rows], log_confidence_R[rows] = _draw(
+            tokens_R[rows], log_confidence_R[rows], logprob_R[rows] = _draw(
                 product.linear(hidden_RD[rows], weight_VD, None)[None], *per_row, mask_id
             )
-    return tokens_R, log_confidence_R
+    return tokens_R, log_confidence_R, logprob_R
 
 
 @operator(lambda tokens, *_: tokens.new_empty(tokens.shape))
@@ -180,7 +182,7 @@ def _unmask_topk(
     keys_R = torch.arange(first_key, first_key + tokens_BL.numel(), device=tokens_BL.device)
     active_R = ((tokens_BL == mask_id) & (k_B[:, None] > 0)).flatten()
     per_row = _per_row(keys_R[:, None], keys_R, temperature, active_R)
-    drawn_R, log_confidence_R = _draw(logits_BLV, *per_row, mask_id)
+    drawn_R, log_confidence_R, _ = _draw(logits_BLV, *per_row, mask_id)
     check_values(~log_confidence_R.isnan(), "the logits of a masked position hold NaN or +inf, or only -inf")
     return _commit(
         tokens_BL, drawn_R.view_as(tokens_BL), log_confidence_R.view_as(tokens_BL), k_B, mask_id, None

@@ -25,9 +25,16 @@ class ObjectiveConfig:
     """What an update descends. The defaults are Eq. 6 and 9; each other objective's recipe has its own."""
 
     name: str = "diffu-grpo"
-    """diffu-grpo, wd1, coupled-grpo, espo or spg; or your own Objective, as file.py:NAME."""
+    """diffu-grpo, trajectory, wd1, coupled-grpo, espo or spg; or your own Objective, as file.py:NAME."""
     clip: float = 0.2
     """ε: a probability ratio is clipped to 1 ± this. wd1 and spg have no ratio."""
+    clip_high: float | None = None
+    """A separate ε for the upper clip, as in DAPO. By default `clip`."""
+    scale_advantages: bool = False
+    """Divide each advantage by the standard deviation of its group's rewards. Eq. 4 does not."""
+    average: Literal["completions", "tokens"] | None = None
+    """Give each completion the same weight, or each token. By default as the objective was published: tokens
+    for coupled-grpo and spg, else completions. wd1 sums instead."""
     kl_weight: float = 0.04
     """β: the weight of the KL penalty toward the policy as RL began. 0 skips the reference pass."""
     prompt_mask_rate: float = 0.15
@@ -36,6 +43,13 @@ class ObjectiveConfig:
     """Score the teacher's tokens as if generated (Eq. 9), or show them and score only the rest."""
     distillation: float = 0.0
     """The weight of a denoising loss on the teacher's tokens, whatever the rewards."""
+    states: int | None = 8
+    """trajectory: the most states scored for a completion, or for a block of a block model. null is all."""
+    thinning: Literal["sample", "merge"] = "sample"
+    """trajectory: where there are more steps than `states`, score a sample of them, or merge neighbours."""
+    correction: float | None = 2.0
+    """trajectory: a token is weighed by the learner's probability over the sampler's, up to this. The two
+    differ under an approximate cache. null weighs all alike."""
     draws: int = 2
     """Random maskings that espo and spg average for each completion."""
     bound_power: float = 1.5
@@ -45,9 +59,9 @@ class ObjectiveConfig:
 
     def __post_init__(self) -> None:
         _check_choice("objective.name", self.name, OBJECTIVES)
-        for name in ("clip", "bound_power", "draws"):
+        for name in ("clip", "clip_high", "states", "correction", "bound_power", "draws"):
             value = getattr(self, name)
-            require(value > 0, f"objective.{name} must be positive, not {value}")
+            require(value is None or value > 0, f"objective.{name} must be positive, not {value}")
         for name in ("kl_weight", "distillation"):
             value = getattr(self, name)
             require(0 <= value < math.inf, f"objective.{name} must be 0 or more, not {value}")

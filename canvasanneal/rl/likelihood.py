@@ -1,11 +1,13 @@
 """Log-probabilities of completions under a masking, of which the one-step likelihood is the simplest.
 
-Shapes: G completions a group, N canvas positions, P prompt tokens, D distinct inputs, W views.
+Shapes: G completions a group, N canvas positions, P prompt tokens, S states, W views, E scored tokens,
+R positions that the head reads.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,14 @@ from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 
 IGNORED = -100
+
+
+class States(NamedTuple):
+    """The canvases in which a view scores something."""
+
+    row_S: np.ndarray
+    canvas_SN: np.ndarray
+    scored_SN: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -30,29 +40,51 @@ class View:
     """The finished completions, of which a block model sees the blocks before the one that it predicts."""
     rate: float = 1.0
     """The chance with which positions were masked, for objectives that weigh by it."""
+    order_GN: np.ndarray | None = None
+    """If given, a token is scored with the tokens of lower order filled in."""
+    temperature: float = 1.0
+    replayed_GN: np.ndarray | None = None
+    """Where the state is the sampler's own, so that the two log-probabilities should agree."""
 
     @cached_property
     def scored_GN(self) -> np.ndarray:
         return self.targets_GN != IGNORED
 
     def only(self, rows_G: np.ndarray) -> "View":
-        return replace(self, targets_GN=np.where(rows_G[:, None], self.targets_GN, IGNORED))
+        return (
+            self
+            if rows_G.all()
+            else replace(self, targets_GN=np.where(rows_G[:, None], self.targets_GN, IGNORED))
+        )
+
+    @cached_property
+    def states(self) -> States:
+        if self.order_GN is None:
+            row_S = np.flatnonzero(self.scored_GN.any(axis=1))
+            return States(row_S, self.canvas_GN[row_S], self.scored_GN[row_S])
+        orders = self.order_GN.max(initial=0) + 1
+        keys_E = self.scored_GN.nonzero()[0] * orders + self.order_GN[self.scored_GN]
+        row_S, order_S = np.divmod(np.unique(keys_E), orders)
+        later_SN = self.order_GN[row_S] - order_S[:, None]
+        canvas_SN = np.where(later_SN < 0, self.clean_GN[row_S], self.canvas_GN[row_S])
+        return States(row_S, canvas_SN, self.scored_GN[row_S] & (later_SN == 0))
 
     @cached_property
     def inputs(self) -> list[list[int]]:
-        """The scored rows that share each distinct canvas, and so one forward."""
-        rows: dict[bytes, list[int]] = {}
-        for row in np.flatnonzero(self.scored_GN.any(axis=1)).tolist():
-            rows.setdefault(self.canvas_GN[row].tobytes(), []).append(row)
-        return list(rows.values())
+        """The states that share each distinct canvas, and so one forward."""
+        states: dict[bytes, list[int]] = {}
+        for state, canvas_N in enumerate(self.states.canvas_SN):
+            states.setdefault(canvas_N.tobytes(), []).append(state)
+        return list(states.values())
 
     def tokens(self, block_size: int | None) -> int:
         """What scoring this view costs a model with that block size, at most."""
         prompt, length = len(self.prompt_P), self.canvas_GN.shape[1]
         if not block_size:
             return len(self.inputs) * (prompt + length)
-        reach_G = (self.scored_GN * np.arange(1 + block_size, length + 1 + block_size)).max(axis=1)
-        return prompt + 2 * int(reach_G.sum())
+        state_E, position_E = self.states.scored_SN.nonzero()
+        blocks = len(np.unique(state_E * (prompt + length) + (prompt + position_E) // block_size))
+        return prompt + int((self.scored_GN * np.arange(length)).max(axis=1).sum()) + blocks * block_size
 
 
 def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Tensor:
@@ -61,12 +93,16 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
     The caller has already masked the prompt. Every completion sees the same input, so one forward serves.
     A block model scores each block fully masked, given the clean blocks before it, also in one forward.
     """
+    return view_logprobs(model, [blank_view(*as_arrays(model, prompt, completions), model.mask_id)])[0]
+
+
+def as_arrays(model: Policy, prompt: Tensor, completions: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """A caller's prompt and completions, checked."""
     require(prompt.ndim == 1, f"prompt must have shape [P], not {list(prompt.shape)}")
     require(completions.ndim == 2, f"completions must have shape [G, N], not {list(completions.shape)}")
     model.check_ids([prompt], "prompt")
     model.check_ids([completions[completions != IGNORED]], "completion")
-    prompt_P, targets_GN = (ids.to("cpu", torch.int64).numpy() for ids in (prompt, completions))
-    return view_logprobs(model, [blank_view(prompt_P, targets_GN, model.mask_id)])[0]
+    return prompt.to("cpu", torch.int64).numpy(), completions.to("cpu", torch.int64).numpy()
 
 
 def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int) -> View:
@@ -76,61 +112,59 @@ def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int) -> Vi
 
 def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     """[W, G, N] from one packed forward. IGNORED targets score 0."""
-    return (_by_blocks if model.block_size else _by_canvases)(model, views)
+    targets_WGN, (size, length) = np.stack([view.targets_GN for view in views]), views[0].targets_GN.shape
+    inputs: list[tuple[View, int]] = []  # a sequence each: a state of a view
+    entries = []
+    for place, view in enumerate(views):
+        input_S = np.empty_like(view.states.row_S)
+        # A block model finds what is shared by itself, block by block.
+        for states in np.arange(len(input_S))[:, None] if model.block_size else view.inputs:
+            input_S[states] = len(inputs)
+            inputs.append((view, states[0]))
+        state_E, position_E = view.states.scored_SN.nonzero()
+        entries.append(
+            (np.full_like(state_E, place), view.states.row_S[state_E], position_E, input_S[state_E])
+        )
+    if not inputs:  # the kernels, and ZeRO-3's collectives, still get a row
+        nothing = model([torch.tensor([model.mask_id])], [torch.tensor([0])], torch.tensor([IGNORED]))
+        return nothing.expand(targets_WGN.shape)
 
-
-def _by_blocks(model: Policy, views: Sequence[View]) -> Tensor:
-    rows = [(view, row) for view in views for row in range(len(view.targets_GN))]
-    targets_WGN = np.stack([view.targets_GN for view in views])
-    read_WGN = targets_WGN != IGNORED
-    read_WGN[0, 0, 0] |= not read_WGN.any()  # with nothing to score, the kernels still get a row
-    logprobs = model(
-        [as_sampled(model, view.prompt_P, view.canvas_GN[row]) for view, row in rows],
-        [
-            torch.from_numpy(len(view.prompt_P) + np.flatnonzero(read_N))
-            for (view, _), read_N in zip(rows, read_WGN.reshape(len(rows), -1), strict=True)
-        ],
-        torch.from_numpy(targets_WGN[read_WGN]),
-        [as_sampled(model, view.prompt_P, view.clean_GN[row]) for view, row in rows],
+    view_E, row_E, position_E, input_E = map(np.concatenate, zip(*entries, strict=True))
+    reads_R, read_E = np.unique(input_E * length + position_E, return_inverse=True)
+    input_R, position_R = np.divmod(reads_R, length)
+    column_E = np.zeros_like(row_E) if model.block_size else row_E
+    targets_RG = np.full((len(reads_R), 1 if model.block_size else size), IGNORED)
+    targets_RG[read_E, column_E] = targets_WGN[view_E, row_E, position_E]
+    position_R += np.array([len(view.prompt_P) for view, _ in inputs])[input_R]
+    temperature_R = np.array([view.temperature for view, _ in inputs], np.float32)[input_R]
+    texts = ((view.prompt_P, view.clean_GN[view.states.row_S[state]]) for view, state in inputs)
+    logprobs_RG = model(
+        [as_sampled(model, view.prompt_P, view.states.canvas_SN[state]) for view, state in inputs],
+        torch.from_numpy(position_R).split(np.bincount(input_R).tolist()),
+        torch.from_numpy(targets_RG),
+        [as_sampled(model, *text) for text in texts] if model.block_size else None,
+        None if (temperature_R == 1).all() else torch.from_numpy(temperature_R),
     )
-    slots = torch.from_numpy(np.flatnonzero(read_WGN)).to(logprobs.device)
-    return logprobs.new_zeros(read_WGN.size).index_copy(0, slots, logprobs).view(read_WGN.shape)
+    source_E, place_E = (
+        torch.from_numpy(np.ravel_multi_index(*where)).to(logprobs_RG.device)
+        for where in (
+            ((read_E, column_E), targets_RG.shape),
+            ((view_E, row_E, position_E), targets_WGN.shape),
+        )
+    )
+    spread = logprobs_RG.new_zeros(targets_WGN.size)
+    return spread.index_copy(0, place_E, logprobs_RG.flatten().index_select(0, source_E)).view(
+        targets_WGN.shape
+    )
 
 
 def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_N: np.ndarray) -> Tensor:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
     length = len(prompt_P) + len(canvas_N)
-    rest = np.full(whole_blocks(length, model.block_size) - length, model.mask_id)
-    return torch.from_numpy(np.concatenate([prompt_P, canvas_N, rest]))
-
-
-def _by_canvases(model: Policy, views: Sequence[View]) -> Tensor:
-    size, length = views[0].targets_GN.shape
-    inputs = [(place, view, rows) for place, view in enumerate(views) for rows in view.inputs]
-    inputs = inputs or [(0, views[0], [0])]
-    targets_DGN = np.full((len(inputs), size, length), IGNORED)
-    input_WG = np.zeros((len(views), size), dtype=np.int64)
-    for index, (place, view, rows) in enumerate(inputs):
-        targets_DGN[index, rows] = view.targets_GN[rows]
-        input_WG[place, rows] = index
-    read_DN = (targets_DGN != IGNORED).any(axis=1)
-    read_DN[0, 0] |= not read_DN.any()  # with nothing to score, the kernels still get a row
-
-    logprobs = model(
-        [as_sampled(model, view.prompt_P, view.canvas_GN[rows[0]]) for _, view, rows in inputs],
-        [
-            torch.from_numpy(len(view.prompt_P) + np.flatnonzero(read_N))
-            for (_, view, _), read_N in zip(inputs, read_DN, strict=True)
-        ],
-        torch.from_numpy(targets_DGN.transpose(0, 2, 1)[read_DN]),
+    rest = (
+        [np.full(whole_blocks(length, model.block_size) - length, model.mask_id)] if model.block_size else []
     )
-
-    device = logprobs.device
-    slots = torch.from_numpy(np.flatnonzero(read_DN)).to(device)
-    spread_DNG = logprobs.new_zeros(read_DN.size, size).index_copy(0, slots, logprobs).view(-1, length, size)
-    scored_WGN = torch.from_numpy(np.stack([view.scored_GN for view in views])).to(device)
-    rows = torch.from_numpy(input_WG).to(device), torch.arange(size, device=device)
-    return spread_DNG.transpose(1, 2)[rows].where(scored_WGN, 0)
+    return torch.from_numpy(np.concatenate([prompt_P, canvas_N, *rest]))
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

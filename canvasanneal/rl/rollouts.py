@@ -50,6 +50,8 @@ class Rollouts:
     tokens_BGN: Tensor
     commit_step_BGN: Tensor
     """The denoising step that filled each position; -1 where the teacher wrote."""
+    logprobs_BGN: Tensor
+    """The sampler's own."""
     live_BGN: Tensor
     """Up to and including the first end token."""
     counted_BGN: Tensor

@@ -12,6 +12,7 @@ from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.rl.objectives.parts import Maskable, Objective
 from canvasanneal.rl.rollouts import Rollouts
+from canvasanneal.rl.trajectory import in_own_state, number_steps
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Viewer:
     block_length: int
     block_size: int | None
     """Of a block model."""
+    temperature: float
+    """Of the sampler."""
 
     def covered(self, rollouts: Rollouts) -> Tensor:
         """[B, G, N]: the live tokens that the objective covers."""
@@ -31,7 +34,7 @@ class Viewer:
 
     @property
     def _shows_teacher(self) -> bool:
-        return self.config.prefix == "visible"
+        return self.config.prefix == "visible" or self.objective.replays
 
     def views(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> list[View]:
         """The objective's views of one group, each under its own perturbed prompt q′."""
@@ -40,19 +43,30 @@ class Viewer:
         counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
         size = self.block_size
         block_N = (len(prompt_P) + position_N) // size if size else position_N // self.block_length
-        unwritten_GN = ~live_GN & bool(size)  # a block model writes nothing after an end token
-        step_GN = rollouts.commit_step_BGN[group].numpy()
-        open_GN = ~((step_GN < 0) & self._shows_teacher) & ~unwritten_GN
-        maskable = Maskable(open_GN, open_GN & live_GN, block_N, step_GN)
+        replays = self.objective.replays
+        # What a block model has after an end token is mostly filler, and would give the end away.
+        hidden_GN = ~live_GN & bool(size) & (not replays)
+        step_GN = number_steps(rollouts.commit_step_BGN[group].numpy(), len(prompt_P), size)
+        open_GN = ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
+        # The sampler also fills what a block model's last block has beyond the canvas, and that is not kept.
+        known_N = position_N < len(position_N) - (len(prompt_P) + len(position_N)) % (size or 1)
+        prompt_mask_rate = 0.0 if replays else self.config.prompt_mask_rate
         return [
             View(
-                np.where(rng.random(len(prompt_P)) < self.config.prompt_mask_rate, self.mask_id, prompt_P),
-                np.where(masking.masked_GN | unwritten_GN, self.mask_id, tokens_GN),
+                np.where(rng.random(len(prompt_P)) < prompt_mask_rate, self.mask_id, prompt_P),
+                np.where(masking.masked_GN | hidden_GN, self.mask_id, tokens_GN),
                 np.where(masking.scored() & counted_GN, tokens_GN, IGNORED),
                 tokens_GN,
                 masking.rate,
+                masking.order_GN,
+                self.temperature if replays else 1.0,
+                known_N & in_own_state(step_GN, masking.order_GN)
+                if replays and masking.order_GN is not None
+                else None,
             )
-            for masking in self.objective.draw(maskable, self.config, rng)
+            for masking in self.objective.draw(
+                Maskable(open_GN, open_GN & live_GN, block_N, step_GN), self.config, rng
+            )
         ]
 
     def lesson(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> View:

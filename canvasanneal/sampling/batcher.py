@@ -35,13 +35,14 @@ class _Group:
 
 @dataclass(eq=False)
 class Row:
-    """One completion. `tokens` and `commit_step` are set, on the CPU, when it is done."""
+    """One completion. `tokens`, `commit_step` and `logprobs` are set, on the CPU, when it is done."""
 
     _group: _Group = field(repr=False)
     _member: int
     _slot: int | None = None
     tokens: Tensor | None = None
     commit_step: Tensor | None = None
+    logprobs: Tensor | None = None
     error: str | None = None
     """Why the row ended without a usable result."""
 
@@ -211,6 +212,7 @@ class Batcher:
         state.tokens_SW.index_copy_(0, slots_B, upload(tokens_BW, device))
         state.temperature_S.index_copy_(0, slots_B, upload(temperature_B, device))
         state.commit_step_SW.index_fill_(0, slots_B, -1)
+        state.logprobs_SW.index_fill_(0, slots_B, 0)
         state.failed_at_S.index_fill_(0, slots_B, -1)
         full = slots[schedule.left_S[slots] == 0]
         return self._retire(full, schedule.step_S) if len(full) else []
@@ -238,23 +240,20 @@ class Batcher:
     def _retire(self, slots: Ints, step_S: Ints) -> list[Row]:
         state = self._state
         slots_B = upload(slots, state.tokens_SW.device)
-        tokens_BW, commit_step_BW, failed_at_B = (
+        tokens_BW, commit_step_BW, logprobs_BW, failed_at_B = (
             tensor.index_select(0, slots_B).cpu().numpy()
-            for tensor in (state.tokens_SW, state.commit_step_SW, state.failed_at_S)
+            for tensor in (state.tokens_SW, state.commit_step_SW, state.logprobs_SW, state.failed_at_S)
         )
         unfilled_BW = tokens_BW == self.model.mask_id  # left by an early stop
         tokens_BW = np.where(unfilled_BW, self.model.eos_id, tokens_BW)
         commit_step_BW = np.where(unfilled_BW, step_S[slots, None], commit_step_BW)
         rows = self._vacate(slots)
-        for row, tokens_W, commit_step_W, failed_at in zip(
-            rows, tokens_BW, commit_step_BW, failed_at_B, strict=True
-        ):
-            canvas = row._group.canvas
-            row.tokens, row.commit_step = (
-                torch.from_numpy(tokens_W[canvas]),
-                torch.from_numpy(commit_step_W[canvas]),
+        for index, row in enumerate(rows):
+            row.tokens, row.commit_step, row.logprobs = (
+                torch.from_numpy(x_BW[index, row._group.canvas])
+                for x_BW in (tokens_BW, commit_step_BW, logprobs_BW)
             )
-            row.error = _failure(failed_at)
+            row.error = _failure(failed_at_B[index])
         return rows
 
     def _vacate(self, slots: Ints) -> list[Row]:

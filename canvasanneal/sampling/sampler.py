@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 import torch
@@ -22,6 +22,9 @@ class Samples:
     commit_step: Tensor
     """block * steps per block + step, whether or not idle steps ran; -1 where the canvas was prefilled.
     For a block model, the number of the row's pass, from 0."""
+    logprobs: Tensor
+    """Each token's, in the pass that committed it, at the sampling temperature (untempered at 0). It is 0
+    where nothing was drawn: in a prefilled position, or after an early stop."""
 
 
 def sample(
@@ -66,7 +69,7 @@ def sample(
         if values is not None:
             require(len(values) == len(prompts), f"there are {len(values)} {name} for {len(prompts)} prompts")
     if len(prompts) == 0:
-        return Samples(*torch.empty(2, 0, length, dtype=torch.int64))
+        return Samples(*torch.empty(2, 0, length, dtype=torch.int64), torch.empty(0, length))
     model.check_ids(prompts, "prompt")
     keys = _default_keys(prompts) if keys is None else keys
     width = min(max(map(len, prompts)) + length, model.max_length)
@@ -79,10 +82,7 @@ def sample(
             for row in batcher.step():
                 if row.error:
                     raise RunError(f"{row.error}, for prompt {rows.index(row) // group_size}")
-    return Samples(
-        torch.stack([row.tokens for row in rows if row.tokens is not None]),
-        torch.stack([row.commit_step for row in rows if row.commit_step is not None]),
-    )
+    return Samples(*(torch.stack([getattr(row, field.name) for row in rows]) for field in fields(Samples)))
 
 
 def _default_keys(prompts: Sequence[Tensor]) -> list[int]:

@@ -61,6 +61,7 @@ class State:
     threshold: float | None
     tokens_SW: Tensor
     commit_step_SW: Tensor
+    logprobs_SW: Tensor
     temperature_S: Tensor
     failed_at_S: Tensor
     """The first step at which a row's logits were not finite, or -1."""
@@ -77,6 +78,7 @@ class State:
             threshold,
             tokens_SW=torch.full(shape, model.eos_id, device=device),
             commit_step_SW=torch.full(shape, -1, device=device),
+            logprobs_SW=torch.zeros(shape, device=device, dtype=torch.float32),
             temperature_S=torch.zeros(slots + 1, device=device, dtype=torch.float32),
             failed_at_S=torch.full((slots + 1,), -1, device=device),
             cache=None if cache_shape is None else torch.empty(cache_shape, dtype=model.dtype, device=device),
@@ -91,7 +93,7 @@ def denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -
 
 
 def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -> None:
-    tokens, commit_step = state.tokens_SW.view(-1), state.commit_step_SW.view(-1)
+    tokens = state.tokens_SW.view(-1)
     cells_SL = plan.block_S[:, None] + torch.arange(state.block_length, device=tokens.device)
     before_SL = tokens.take(cells_SL)
     masks_first_SL = (before_SL != model.mask_id).to(torch.uint8).argsort(dim=1, stable=True)
@@ -100,19 +102,23 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     batch = _batch(model, state, plan, longest, tokens.index_select(0, plan.cells_T), read_R)
     column_N = column_R.index_select(0, plan.pick_N)
     temperature_N = state.temperature_S.index_select(0, plan.slot_N)
-    drawn_N, confidence_N = model.draw(batch, plan.pick_N, plan.key_N + column_N, temperature_N)
+    drawn_N, confidence_N, logprob_N = model.draw(batch, plan.pick_N, plan.key_N + column_N, temperature_N)
 
     place_N = plan.slot_N * state.block_length + column_N
     drawn_SL = before_SL.flatten().index_copy(0, place_N, drawn_N).view_as(before_SL)
-    confidence_SL = (
-        confidence_N.new_zeros(before_SL.numel()).index_copy_(0, place_N, confidence_N).view_as(before_SL)
+    confidence_SL, logprob_SL = (
+        x_N.new_zeros(before_SL.numel()).index_copy_(0, place_N, x_N).view_as(before_SL)
+        for x_N in (confidence_N, logprob_N)
     )
     after_SL = commit(
         before_SL, drawn_SL, confidence_SL, plan.k_S, mask_id=model.mask_id, threshold=state.threshold
     )
-    step_SL = torch.where(after_SL != before_SL, plan.step_S[:, None], commit_step.take(cells_SL))
-    tokens.index_copy_(0, cells_SL.flatten(), after_SL.flatten())
-    commit_step.index_copy_(0, cells_SL.flatten(), step_SL.flatten())
+    committed_SL, cells = after_SL != before_SL, cells_SL.flatten()
+    tokens.index_copy_(0, cells, after_SL.flatten())
+    for record_SW, new_SL in (state.commit_step_SW, plan.step_S[:, None]), (state.logprobs_SW, logprob_SL):
+        record_SW.view(-1).index_copy_(
+            0, cells, new_SL.where(committed_SL, record_SW.take(cells_SL)).flatten()
+        )
     failing_S = confidence_SL.isnan().any(1) & (state.failed_at_S < 0)
     state.failed_at_S.copy_(torch.where(failing_S, plan.step_S, state.failed_at_S))
 

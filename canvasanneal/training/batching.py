@@ -29,8 +29,18 @@ def my_micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:
-    """Each view's scores [G, N], on the CPU, in as few forwards as the budget allows."""
-    batches = split_by_tokens((view.tokens(policy.block_size) for view in views), budget)
-    return [
-        row for batch in batches for row in view_logprobs(policy, [views[index] for index in batch]).cpu()
+    """Each view's scores [G, N], on the CPU, in as few forwards as the budget allows. Twins run once."""
+    keys = [
+        b"".join(
+            x.tobytes()
+            for x in (view.prompt_P, view.canvas_GN, view.targets_GN, view.clean_GN, view.order_GN)
+            if x is not None
+        )
+        for view in views
     ]
+    distinct = list(dict(zip(keys, views, strict=True)).items())
+    scores: dict[bytes, Tensor] = {}
+    for batch in split_by_tokens((view.tokens(policy.block_size) for _, view in distinct), budget):
+        names, chosen = zip(*(distinct[index] for index in batch), strict=True)
+        scores.update(zip(names, view_logprobs(policy, chosen).cpu(), strict=True))
+    return [scores[key] for key in keys]

@@ -180,6 +180,8 @@ class TrainConfig(RunConfig):
     """G: completions for each prompt."""
     updates_per_round: int = 12
     """μ: updates made from one round of rollouts."""
+    minibatches: int = 1
+    """Each update learns from one of this many parts of its round, in turn. 1 is the whole round."""
     curriculum: Curriculum = field(default_factory=Curriculum)
     guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
@@ -187,8 +189,17 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least(1, "", self, "steps", "batch_size", "updates_per_round")
+        _at_least(1, "", self, "steps", "batch_size", "updates_per_round", "minibatches")
         _at_least(2, "", self, "group_size")
+        require(
+            self.updates_per_round % self.minibatches == 0,
+            f"updates_per_round {self.updates_per_round} must be a multiple of minibatches "
+            f"{self.minibatches}, so that every completion is learned from equally often",
+        )
+        require(
+            self.minibatches <= self.batch_size * self.group_size,
+            f"minibatches {self.minibatches} exceeds a round's completions, batch_size × group_size",
+        )
         require(
             self.curriculum.reserve < self.sampling.length,
             f"curriculum.reserve {self.curriculum.reserve} must be below sampling.length "

@@ -10,6 +10,7 @@ from canvasanneal.errors import RunError
 _SKIPS_BEFORE_ABORT = 3
 _SILENT_ROUNDS_BEFORE_WARNING = 3
 _RUNAWAY_KL = 1.0  # nats a token
+_WIDE_GAP, _GAP_GROWTH = 0.1, 3.0  # nats a token, and the multiple of the narrowest gap so far
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ class Health:
     silent_rounds: int = 0
     last_round: int = 0
     kl_is_high: bool = False
+    warned_gap: float = 0.0
+    narrowest_gap: float | None = None
     warnings: list[str] = field(default_factory=list)
 
     def observe(self, step: int, metrics: dict[str, Any], is_last: bool) -> None:
@@ -30,6 +33,8 @@ class Health:
         if "round" in metrics:
             self._watch_signal(step, metrics, is_last)
             self._watch_kl(step, metrics["kl"] or 0.0)
+        if metrics.get("sampler_gap") is not None:
+            self._watch_gap(step, metrics["sampler_gap"])
 
     def _watch_gradient(self, step: int, norm: float) -> None:
         if math.isfinite(norm):
@@ -64,6 +69,16 @@ class Health:
             )
         # It must fall well back before it can warn again.
         self.kl_is_high = kl > (_RUNAWAY_KL / 10 if self.kl_is_high else _RUNAWAY_KL)
+
+    def _watch_gap(self, step: int, gap: float) -> None:
+        """It warns once the gap is wide and has grown, and again only when it has grown as much again."""
+        self.narrowest_gap = gap if self.narrowest_gap is None else min(gap, self.narrowest_gap)
+        if gap > max(_WIDE_GAP, _GAP_GROWTH * max(self.narrowest_gap, self.warned_gap)):
+            self.warned_gap = gap
+            self._warn(
+                f"step {step}: the gap between sampler and learner has grown from {self.narrowest_gap:.2g} "
+                f"to {gap:.2g} nats a token. Try a shorter sampling.block_length, or no sampling.cache"
+            )
 
     def _warn(self, message: str) -> None:
         self.warnings.append(message)

@@ -20,7 +20,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
     """An optional warm-up, then CanvasAnneal. Returns the summary."""
     setup = prepare(config)
     skeleton, length = setup.skeleton, config.sampling.length
-    longest = max(len(problem.prompt) for problem in setup.training)
+    longest = max((problem.prompt for problem in setup.training), key=len)
     warmup, tokens = None, 0
     if config.warmup.steps:
         data = demonstrations(setup.training, setup.task, skeleton, length)
@@ -31,7 +31,10 @@ def train(config: TrainConfig) -> dict[str, Any]:
         tokens = _sft_tokens(warmup)
     with Grader(setup.task) as grader:
         stage = Reinforcement(config, setup.training, skeleton, grader)
-        tokens = max(tokens, _peak_tokens(*stage.learner.most_tokens(longest), config.batch_size, config))
+        row, group = stage.learner.most_tokens(replace(stage.actor.starts(0)[0], prompt=longest))
+        tokens = max(
+            tokens, _peak_tokens(row, group, math.ceil(config.batch_size / config.minibatches), config)
+        )
         return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 
 

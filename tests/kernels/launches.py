@@ -96,7 +96,7 @@ def draw_and_commit():
     keys, temperature, active = (
         meta(12 * 32, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.bool)
     )
-    tokens, confidence = (
+    tokens, confidence, _ = (
         x.view(12, 32) for x in sampling.draw(meta(1, 12 * 32, V), keys, temperature, active, V - 1)
     )
     for threshold in None, -0.1:

@@ -100,7 +100,7 @@ def test_draws_follow_the_tempered_softmax(device, temperature=0.5):
 
 def test_a_long_tail_gets_its_share():
     logits, draws = normal(157184, scale=2).bfloat16(), 10000
-    tokens, _ = draw(logits.expand(draws, -1), torch.arange(draws), mask_id=-1, temperature=0.9)
+    tokens, *_ = draw(logits.expand(draws, -1), torch.arange(draws), mask_id=-1, temperature=0.9)
     probabilities, order = (logits.double() / 0.9).softmax(0).sort()
     bins = torch.empty_like(order).scatter_(0, order, (probabilities.cumsum(0) * 20).long().clamp_max(19))
     expected = bins[order].bincount(probabilities)
@@ -122,7 +122,7 @@ def test_seeds_rows_and_positions_are_independent():
 def test_a_draw_depends_only_on_its_key_logits_and_temperature(device):
     logits, keys = normal(12, 9000), integers(2**63 - 1, 12) * torch.tensor([1, -1]).repeat(6)
     temperature = torch.tensor([0, 1e-42, 0.3, 0.9, 1, 2.5]).repeat(2)
-    tokens, log_confidence = draw(
+    tokens, log_confidence, logprob = draw(
         logits.to(device), keys.to(device), mask_id=MASK, temperature=temperature.to(device)
     )
     with use_backend("reference"):
@@ -132,6 +132,9 @@ def test_a_draw_depends_only_on_its_key_logits_and_temperature(device):
     assert torch.equal(tokens.cpu(), torch.cat(alone))
     untempered = logits.double().log_softmax(1)[range(12), tokens.cpu()]
     torch.testing.assert_close(log_confidence.cpu(), untempered.float(), rtol=2e-6, atol=2e-6)
+    scaled = logits.double() / temperature.double().where(temperature > 0, 1)[:, None]
+    tempered = scaled.log_softmax(1)[range(12), tokens.cpu()]
+    torch.testing.assert_close(logprob.cpu(), tempered.float(), rtol=2e-6, atol=4e-6)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
@@ -143,13 +146,14 @@ def test_rows_without_a_softmax(device, temperature, mask_id):
     logits[6, mask_id] = 1e4  # every other token underflows beside it, and yet one is drawn
     logits[7], logits = math.nan, logits.to(device)
     active = keys_for(logits) < 7
-    tokens, confidence = draw(
+    tokens, confidence, logprob = draw(
         logits, keys_for(logits), mask_id=mask_id, temperature=temperature, active_R=active
     )
     assert ((tokens >= 0) & (tokens < 5000) & (tokens != mask_id))[:7].all()
-    assert confidence[:6].isnan().all()
+    assert confidence[:6].isnan().all() and logprob[:6].isnan().all()
+    assert logprob[6].item() == pytest.approx(confidence[6].item() / (temperature or 1))
     assert confidence[6].item() == pytest.approx(logits[6, tokens[6]].item() - 1e4)
-    assert (tokens[7], confidence[7]) == (mask_id, -math.inf)
+    assert (tokens[7], confidence[7], logprob[7]) == (mask_id, -math.inf, -math.inf)
 
 
 def test_unmask_refuses_nan_only_where_it_would_draw():
@@ -185,7 +189,7 @@ def test_head_draw_is_a_draw_from_the_product(device, chunk_bytes):
 def test_empty_input(device, shape):
     logits, tokens = torch.zeros(*shape, 9, device=device), torch.full(shape, MASK, device=device)
     assert ops.unmask_topk(logits, tokens, 2, mask_id=MASK, temperature=1).shape == shape
-    drawn, _ = head_draw(
+    drawn, *_ = head_draw(
         logits.flatten(0, 1), torch.eye(9, device=device), tokens.flatten(), mask_id=0, temperature=1
     )
     assert drawn.shape == (0,)

@@ -21,7 +21,12 @@ def rollouts_of(prompts, tokens_BGN, **fields):
         "rng": np.random.default_rng(0),
     }
     starts = [Start(prompt=prompt, slot=slot, key=slot, **blank) for slot, prompt in enumerate(prompts)]
-    usual = {"live_BGN": every, "counted_BGN": every, "commit_step_BGN": every.cumsum(2) - 1}
+    usual = {
+        "logprobs_BGN": 0.0 * every,
+        "live_BGN": every,
+        "counted_BGN": every,
+        "commit_step_BGN": every.cumsum(2) - 1,
+    }
     return Rollouts(starts=starts, tokens_BGN=tokens_BGN, **usual | fields)
 
 
@@ -36,4 +41,4 @@ def group_of(live=(12, 5, 1, 9), teacher=0):
 
 
 def viewer(config, block_size=None):
-    return Viewer(get_objective(config.name), config, MASK, 4, block_size)
+    return Viewer(get_objective(config.name), config, MASK, 4, block_size, 1.0)

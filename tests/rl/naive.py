@@ -14,3 +14,14 @@ def block_by_block(logits_of, view, size, mask_id):
             for position in set(wanted) & set(range(first, first + size)):
                 scores[row, position - len(prompt)] = table[position, targets[position - len(prompt)]]
     return scores
+
+
+def replay(logits_of, model, prompt, tokens, order, temperature=1.0):
+    """One row's scores [N], from a forward for each distinct order. A block model's later blocks stay masked."""
+    scores, size = torch.zeros(len(tokens)), model.block_size or 1
+    rest = torch.full((-(len(prompt) + len(tokens)) % size,), model.mask_id)
+    for step in set(order.tolist()) - {-1}:
+        state = torch.cat([prompt, tokens.where(order < step, model.mask_id), rest])
+        table = (logits_of(state)[len(prompt) :] / temperature).log_softmax(-1)
+        scores = torch.where(order == step, table[range(len(tokens)), tokens], scores)
+    return scores

@@ -16,3 +16,11 @@ def test_tied_rewards_give_exactly_no_advantage():
 def test_a_missing_reward_leaves_its_group_as_if_it_were_absent():
     assert group_advantages(torch.tensor([1.0, math.nan, 3.0])).tolist() == [-1, 0, 1]
     assert group_advantages(torch.full((2,), math.nan)).tolist() == [0, 0]
+
+
+def test_scaled_advantages_are_divided_by_each_groups_own_deviation():
+    rewards = torch.tensor(
+        [[1.0, 3.0, 5.0, math.nan], [0.0, 0.0, 0.0, 0.4], [2.0] * 4, [1.0, *[math.nan] * 3]]
+    )
+    expected = torch.tensor([[-1.0, 0, 1, 0], [-0.5, -0.5, -0.5, 1.5], [0] * 4, [0] * 4])
+    torch.testing.assert_close(group_advantages(rewards, scaled=True), expected, atol=0, rtol=6e-4)

@@ -80,7 +80,7 @@ def test_a_prompt_and_a_shared_prefix_run_once(checkpoint):
     assert ran == [(40 + 8 + 6 * 4) + (3 * 4 + 6 * 4)]  # clean, then masked
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"trajectory"}))  # which shows what was shown
 def test_what_follows_an_end_token_is_neither_shown_nor_scored(name):
     """The sampler never wrote it, and it would give the end away."""
     group = group_of(live=(1, 5, 8, 12))

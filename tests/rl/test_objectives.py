@@ -23,7 +23,8 @@ def draw(name, seed, group=None, **settings):
     )
 
 
-def scores_of(*values):
+def scores_of(now, old, reference, *rest):
+    values = now, old, reference, torch.ones_like(now), *rest
     return Scores(**{field.name: value for field, value in zip(fields(Scores), values, strict=True)})
 
 
@@ -61,7 +62,7 @@ def test_wild_scores_and_empty_rows_keep_the_loss_finite_and_the_penalty_restori
 @pytest.mark.parametrize("prefix", ["hidden", "visible"])
 def test_a_scored_token_is_never_shown_and_a_visible_prefix_never_masked(name, prefix):
     group = group_of(live=(12, 5, 4, 9), teacher=3)
-    for view in (view for seed in range(20) for view in draw(name, seed, group, prefix=prefix)):
+    for view in (view for seed in range(20) for view in draw(name, seed, group, prefix=prefix, states=None)):
         masked, scored = view.canvas_GN == MASK, view.targets_GN != IGNORED
         assert (scored == masked & (group.live_BGN[0].numpy() | (name == "espo"))).all()
         assert (np.where(scored, view.targets_GN, view.canvas_GN) == group.tokens_BGN[0].numpy())[
@@ -116,7 +117,7 @@ def test_distillation_asks_for_some_of_the_teachers_tokens_and_shows_only_the_ot
 
 
 def test_an_unknown_objective_is_refused_with_the_choices():
-    with pytest.raises(InputError, match="coupled-grpo, diffu-grpo, espo, spg, wd1"):
+    with pytest.raises(InputError, match="coupled-grpo, diffu-grpo, espo, spg, trajectory, wd1"):
         ObjectiveConfig(name="ppo")
 
 
@@ -138,3 +139,25 @@ def test_a_completion_without_a_reward_leaves_its_group_as_if_it_were_absent(nam
     assert gradient([3.0, 0.0, 0.5]).any()
     torch.testing.assert_close(gradient([3.0, 0.0, 0.5, math.nan]), gradient([3.0, 0.0, 0.5]))
     assert not gradient([1.0, *[math.nan] * 3]).any() and not gradient([math.nan] * 4).any()
+
+
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"wd1"}))
+def test_averaging_over_tokens_weighs_each_completion_by_its_length(name):
+    views, group = draw(name, 0), group_of()
+    scored = torch.tensor(np.stack([view.scored_GN for view in views]))[None]
+    rates, raw = (
+        torch.tensor([[view.rate for view in views]]),
+        torch.full(scored.shape, -1.0, requires_grad=True),
+    )
+
+    def gradient(average):
+        now, ones = raw * scored, torch.ones(1, 4)
+        scores = scores_of(now, now.detach(), None, scored, rates, group.live_BGN, ones, ones > 0, 4, 27)
+        return torch.autograd.grad(
+            get_objective(name).terms(scores, ObjectiveConfig(average=average)).loss, raw
+        )[0]
+
+    by_rows, by_tokens = gradient("completions"), gradient("tokens")
+    assert by_rows.any()
+    torch.testing.assert_close(by_tokens, by_rows * torch.tensor([12, 5, 1, 9])[:, None] * 4 / 27)
+    assert torch.equal(gradient(None), by_tokens if name in ("coupled-grpo", "spg") else by_rows)

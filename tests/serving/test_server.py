@@ -207,7 +207,7 @@ def test_the_server_outlives_a_failed_step(client, monkeypatch, streamed):
 def test_logits_that_are_not_finite_give_an_error_and_no_text(model, client, monkeypatch):
     script(monkeypatch, model, "Ok")
     draw = model.draw
-    monkeypatch.setattr(model, "draw", lambda *args: (lambda t, c: (t, c * torch.nan))(*draw(*args)))
+    monkeypatch.setattr(model, "draw", lambda *args: (lambda t, c, p: (t, c * torch.nan, p))(*draw(*args)))
     with pytest.raises(openai.InternalServerError, match="not finite"):
         ask(client)
 

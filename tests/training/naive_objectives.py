@@ -10,7 +10,9 @@ import torch
 
 
 def clipped(ratio, advantage, config):
-    return min(ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage)
+    return min(
+        ratio * advantage, ratio.clamp(1 - config.clip, 1 + (config.clip_high or config.clip)) * advantage
+    )
 
 
 def k3(gap):

@@ -38,6 +38,13 @@ GUIDED = {
     }
     for guidance, objective in (("adaptive", "espo"), ("igpo", "spg"))
 }
+GUIDED["trajectory"] = {
+    "objective": {"name": "trajectory", "states": 2},
+    "sampling": {"cache": "dual"},
+    "minibatches": 2,
+    "engine": {"micro_batch_tokens": 100},
+    "evaluate": False,
+}
 GUIDED["own"] = {
     "guidance": {"name": f"{ROOT}/examples/own_guidance.py:GUIDANCE"},
     "objective": {"name": f"{ROOT}/examples/own_objective.py:OBJECTIVE"},
@@ -118,8 +125,8 @@ def lopsided(model, folder):
         return route(logits + 50 * (torch.arange(4) // 2 == rank), top_k)
 
     def end_at_once(policy, *arguments):
-        tokens, confidence = draw(policy, *arguments)
-        return tokens.fill_(policy.eos_id) if rank else tokens, confidence
+        tokens, *logs = draw(policy, *arguments)
+        return tokens.fill_(policy.eos_id) if rank else tokens, *logs
 
     early = {"sampling": {"stop_early": True}, "curriculum": {"p_pure": 1}, "objective": {"kl_weight": 0}}
     for zero_stage, patched in [

@@ -74,7 +74,7 @@ def naive_distillation(stage, step, model):
     return naive_objectives.mean(losses)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"trajectory"}))  # which has a file of its own
 @pytest.mark.parametrize(
     ("guidance", "prefix", "distillation", "tokens"),
     [("canvasanneal", "hidden", 0.0, 8192), ("adaptive", "visible", 0.7, 1), ("igpo", "hidden", 0.7, 200)],
@@ -119,7 +119,7 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert (found - expected).norm() < 1e-4 * expected.norm()
     for views in views_at(stage, 2):
-        most = stage.learner.most_tokens(len(views[0].prompt_P))[1]
+        most = stage.learner.most_tokens(stage.rollouts.starts[0])[1]
         assert sum(view.tokens(None) for view in views) <= most
 
 

@@ -106,7 +106,7 @@ def test_a_masking_may_score_less_than_it_masks(warm, tmp_path):
 
     objective = {"name": ca.Objective(loss, draw), "prompt_mask_rate": 0}
     from_python(warm, tmp_path, objective=objective, steps=1)
-    with learner(settings(warm, tmp_path / "other")) as (stage, _):
+    with learner(settings(warm, tmp_path / "other", steps=1)) as (stage, _):
         stage.step()
     whole = [
         ca.one_step_logprobs(ca.load_model(warm), start.prompt, tokens_GN)

@@ -9,10 +9,10 @@ from canvasanneal.ops.native.logits import Logits
 
 def draw(
     logits_ABV: Tensor, keys_R: Tensor, temperature_R: Tensor, active_R: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor]:
-    tokens_R, log_confidence_R = torch.empty_like(keys_R), torch.empty_like(temperature_R)
-    call("draw", Logits(logits_ABV), keys_R, temperature_R, active_R, mask_id, tokens_R, log_confidence_R)
-    return tokens_R, log_confidence_R
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = torch.empty_like(keys_R), torch.empty_like(temperature_R), torch.empty_like(temperature_R)
+    call("draw", Logits(logits_ABV), keys_R, temperature_R, active_R, mask_id, *results)
+    return results
 
 
 def commit(

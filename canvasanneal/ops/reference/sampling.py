@@ -15,7 +15,7 @@ from canvasanneal.kernels.constants import SPAN
 
 def draw(
     logits_ABV: Tensor, keys_R: Tensor, temperature_R: Tensor, active_R: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     logits_RV = logits_ABV.flatten(0, 1).float()
     rows, vocab = logits_RV.shape
     allowed_RV = logits_RV.masked_fill(torch.arange(vocab, device=keys_R.device) == mask_id, -math.inf)
@@ -31,8 +31,12 @@ def draw(
     )
 
     tokens_R = sampled_R.where(temperature_R > 0, greedy_R).where(best_R.isfinite(), int(mask_id == 0))
-    log_confidence_R = logits_RV.log_softmax(1).gather(1, tokens_R[:, None])[:, 0]
-    return tokens_R.where(active_R, mask_id), log_confidence_R.where(active_R, -math.inf)
+    gaps_RV = logits_RV - logits_RV.amax(1, keepdim=True)
+    log_confidence_R, logprob_R = (
+        x_RV.log_softmax(1).gather(1, tokens_R[:, None])[:, 0].where(active_R, -math.inf)
+        for x_RV in (logits_RV, gaps_RV / temperature_R.where(temperature_R > 0, 1)[:, None])
+    )
+    return tokens_R.where(active_R, mask_id), log_confidence_R, logprob_R
 
 
 def commit(

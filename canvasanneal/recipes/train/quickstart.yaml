@@ -4,4 +4,4 @@ steps: 300
 batch_size: 32
 updates_per_round: 1
 optimizer: {learning_rate: 1.0e-3, schedule: linear, ramp: 0.02}
-objective: {prompt_mask_rate: 0.0}  # with one digit hidden, the problem has no answer
+objective: {name: trajectory}

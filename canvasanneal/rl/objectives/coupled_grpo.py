@@ -11,8 +11,10 @@ from canvasanneal.rl.objectives.parts import (
     Scores,
     Terms,
     clipped_terms,
+    even_weights,
     k3,
     leave_one_out,
+    row_weights,
 )
 
 _RATES = (0.2, 0.8)
@@ -37,7 +39,7 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
         now_BGN - coupled(scores.old_BVGN),
         leave_one_out(scores)[..., None],
         None if reference is None else k3(coupled(reference) - now_BGN),
-        scores.live_BGN / scores.total_tokens,
+        even_weights(scores.live_BGN) * row_weights(scores, config, "tokens")[..., None],
         config,
     )
 

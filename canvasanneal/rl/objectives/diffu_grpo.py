@@ -8,6 +8,7 @@ from canvasanneal.rl.objectives.parts import (
     clipped_terms,
     even_weights,
     k3,
+    row_weights,
 )
 
 
@@ -15,9 +16,9 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     now, reference = scores.now_BVGN, scores.reference_BVGN
     return clipped_terms(
         now - scores.old_BVGN,
-        scores.advantages_BG[:, None, :, None],
+        scores.advantages_BG[:, None, :, None] * scores.correction_BVGN,
         None if reference is None else k3(reference - now),
-        even_weights(scores.scored_BVGN) / scores.total_rows,
+        even_weights(scores.scored_BVGN) * row_weights(scores, config, "completions")[:, None, :, None],
         config,
     )
 

@@ -14,6 +14,7 @@ from canvasanneal.rl.objectives.parts import (
     clipped_terms,
     even_weights,
     leave_one_out,
+    row_weights,
 )
 
 
@@ -39,7 +40,7 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
         (now_BG - bound(scores.old_BVGN)) / length_BG,
         leave_one_out(scores),
         None if reference is None else (now_BG - bound(reference)).square() / (2 * length_BG),
-        scores.scored_BVGN.any(dim=3).any(dim=1) / scores.total_rows,
+        scores.scored_BVGN.any(dim=3).any(dim=1) * row_weights(scores, config, "completions"),
         config,
     )
 

@@ -26,7 +26,7 @@ class Maskable(NamedTuple):
     block_N: np.ndarray
     """The number of the sampler's block that each position lies in."""
     commit_step_GN: np.ndarray
-    """The denoising step that filled each position; -1 where the teacher wrote."""
+    """Each position's denoising step, as `rl.trajectory.number_steps` counts them; -1 for the teacher's."""
 
 
 class Masking(NamedTuple):
@@ -37,6 +37,8 @@ class Masking(NamedTuple):
     """Which of the masked positions are scored. By default all are."""
     rate: float = 1.0
     """The chance with which positions were masked, for objectives that weigh by it."""
+    order_GN: np.ndarray | None = None
+    """Integers. If given, a token is scored with the masked tokens of lower order filled in."""
 
     def scored(self) -> np.ndarray:
         return self.masked_GN if self.scored_GN is None else self.masked_GN & self.scored_GN
@@ -52,6 +54,8 @@ class Scores:
     now_BVGN: Tensor
     old_BVGN: Tensor
     reference_BVGN: Tensor | None
+    correction_BVGN: Tensor
+    """The truncated ratio of the old policy to the sampler, where a view replays its state; elsewhere 1."""
     scored_BVGN: Tensor
     rate_BV: Tensor
     live_BGN: Tensor
@@ -85,6 +89,8 @@ class Objective:
     has_ratio: bool = True
     """Whether `loss` reads the old policy's scores."""
     scores_past_end: bool = False
+    replays: bool = False
+    """Whether it scores as the sampler ran: at its temperature, showing the prompt and teacher's tokens."""
 
     def terms(self, scores: Scores, config: ObjectiveConfig) -> Terms:
         if isinstance(loss := self.loss(scores, config), Terms):
@@ -108,7 +114,10 @@ def clipped_terms(
 ) -> Terms:
     """Weighted sums of β·penalty − min(ρA, clip(ρ)A)."""
     ratio = _bounded_exp(log_ratio)
-    free, clipped = ratio * advantages, ratio.clamp(1 - config.clip, 1 + config.clip) * advantages
+    free, clipped = (
+        ratio * advantages,
+        ratio.clamp(1 - config.clip, 1 + (config.clip_high or config.clip)) * advantages,
+    )
     surrogate = (torch.minimum(free, clipped) * weights).sum()
     kl = torch.zeros_like(surrogate) if penalty is None else (penalty * weights).sum()
     return Terms(config.kl_weight * kl - surrogate, kl.detach(), ((clipped < free) * weights).sum())
@@ -122,6 +131,13 @@ def k3(gap: Tensor) -> Tensor:
 def even_weights(marked: Tensor) -> Tensor:
     """Weights that average over the marked positions of the last dimension; all 0 where there are none."""
     return marked / marked.sum(dim=-1, keepdim=True).clamp(min=1)
+
+
+def row_weights(scores: Scores, config: ObjectiveConfig, published: str) -> Tensor:
+    """[B, G]: each completion's share of the batch's mean, which is over "completions" or "tokens"."""
+    if (config.average or published) == "tokens":
+        return scores.live_BGN.sum(dim=2) / scores.total_tokens
+    return torch.full_like(scores.advantages_BG, 1 / scores.total_rows)
 
 
 def leave_one_out(scores: Scores) -> Tensor:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives.parts import Maskable, Masking, Objective, Scores, choose, even_weights
+from canvasanneal.rl.objectives.parts import (
+    Maskable,
+    Masking,
+    Objective,
+    Scores,
+    choose,
+    even_weights,
+    row_weights,
+)
 
 
 def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> list[Masking]:
@@ -39,7 +47,7 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     upper_BG = (pooled_BGN * even_weights(seen_B1GN[:, 0])).sum(dim=2) / power
 
     score_BG = torch.where(scores.advantages_BG > 0, lower_BG, lower_BG.lerp(upper_BG, config.bound_share))
-    return -(count_BG * scores.advantages_BG * score_BG).sum() / scores.total_tokens
+    return -(row_weights(scores, config, "tokens") * scores.advantages_BG * score_BG).sum()
 
 
 OBJECTIVE = Objective(loss, draw, has_ratio=False)

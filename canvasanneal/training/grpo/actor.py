@@ -89,6 +89,7 @@ class Actor:
             starts=list(starts),
             tokens_BGN=tokens_BGN,
             commit_step_BGN=samples.commit_step.view_as(tokens_BGN),
+            logprobs_BGN=samples.logprobs.view_as(tokens_BGN),
             live_BGN=live_positions(tokens_BGN, policy.stop_ids),
             counted_BGN=torch.ones_like(tokens_BGN, dtype=torch.bool),
             grading=grading,

@@ -16,8 +16,8 @@ from canvasanneal import distributed
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import View, view_logprobs
 from canvasanneal.rl.objectives import get_objective
-from canvasanneal.rl.objectives.parts import Maskable, Scores, even_weights
-from canvasanneal.rl.rollouts import Rollouts
+from canvasanneal.rl.objectives.parts import Scores, even_weights
+from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.rl.views import Viewer
 from canvasanneal.training.batching import frozen_logprobs, my_micro_batches
 from canvasanneal.training.config import TrainConfig
@@ -41,15 +41,27 @@ class Learner:
     def __init__(self, config: TrainConfig, skeleton: Policy) -> None:
         self.config, self.block_size = config, skeleton.block_size
         self.objective = get_objective(config.objective.name)
+        self.sampling = sampling = config.sampling.fitted(self.block_size)
         self.viewer = Viewer(
-            self.objective, config.objective, skeleton.mask_id, config.sampling.block_length, self.block_size
+            self.objective,
+            config.objective,
+            skeleton.mask_id,
+            sampling.block_length,
+            self.block_size,
+            sampling.temperature,
         )
+
+    def minibatch(self, step: int) -> np.ndarray:
+        """[B, G]: the completions of the whole round that an update learns from."""
+        config, rows = self.config, self.config.batch_size * self.config.group_size
+        part_BG = np.arange(rows).reshape(config.batch_size, -1) * config.minibatches // rows
+        return part_BG == (step - 1) % config.minibatches
 
     def views(self, rollouts: Rollouts, group: int, step: int) -> list[View]:
         """How one group is scored at one update: the same for the current, old and reference policies."""
-        return self.viewer.views(
-            rollouts, group, Stream.VIEWS.rng(self.config.seed, step, rollouts.starts[group].slot)
-        )
+        slot = rollouts.starts[group].slot
+        views = self.viewer.views(rollouts, group, Stream.VIEWS.rng(self.config.seed, step, slot))
+        return [view.only(self.minibatch(step)[slot]) for view in views]
 
     def with_frozen_scores(self, policy: Policy, rollouts: Rollouts) -> Rollouts:
         """The old and reference scores, for all of the round's updates at once."""
@@ -68,7 +80,7 @@ class Learner:
         return replace(rollouts, old_BUVGN=old, reference_BUVGN=under(self.reference, steps))
 
     def update(self, engine: Engine, step: int, rollouts: Rollouts) -> dict[str, Any]:
-        config, pieces, sums = self.config, list(self._pieces(rollouts, step)), [torch.zeros(4)]
+        config, pieces, sums = self.config, list(self._pieces(rollouts, step)), [torch.zeros(6)]
 
         def loss(chosen: list[int], policy: Policy) -> Tensor:
             terms = self._terms(policy, step, rollouts, [pieces[index] for index in chosen])
@@ -81,12 +93,15 @@ class Learner:
         norm = engine.update([partial(loss, chosen) for chosen in micro_batches], rate)
 
         mine = torch.stack([each.cpu() for each in sums]).sum(dim=0)
-        value, kl, clipped, distillation = torch.stack(distributed.gather(mine)).sum(dim=0).tolist()
+        value, kl, clipped, distillation, gaps, replayed = (
+            torch.stack(distributed.gather(mine)).sum(dim=0).tolist()
+        )
         return {
             "loss": value,
             "kl": kl if self.reference else None,
             "clip_fraction": clipped,
             **({"distillation_loss": distillation} if config.objective.distillation else {}),
+            **({"sampler_gap": gaps / replayed if replayed else None} if self.objective.replays else {}),
             "grad_norm": norm,
             "learning_rate": rate,
         }
@@ -95,26 +110,30 @@ class Learner:
         # A group with tied rewards teaches nothing, unless the KL penalty or the teacher's tokens pull on it.
         pulled_B = rollouts.advantages_BG.any(dim=1) | (self.reference is not None)
         taught_B = rollouts.teacher_BGN.flatten(1).any(dim=1) & (self.config.objective.distillation > 0)
-        for group, (pulled, taught) in enumerate(zip(pulled_B.tolist(), taught_B.tolist(), strict=True)):
-            if pulled:
-                yield from self._cut(group, self.views(rollouts, group, step), is_lesson=False)
-            if taught:
-                rng = Stream.DISTILLATION.rng(self.config.seed, step, group)
-                yield from self._cut(group, [self.viewer.lesson(rollouts, group, rng)], is_lesson=True)
+        for group, rows_G in enumerate(self.minibatch(step)):
+            if rows_G.any() and pulled_B[group]:
+                yield from self._cut(
+                    _Piece(group, rows_G, self.views(rollouts, group, step), is_lesson=False)
+                )
+            if rows_G.any() and taught_B[group]:
+                lesson = self.viewer.lesson(
+                    rollouts, group, Stream.DISTILLATION.rng(self.config.seed, step, group)
+                )
+                yield from self._cut(_Piece(group, rows_G, [lesson.only(rows_G)], is_lesson=True))
 
-    def _cut(self, group: int, views: list[View], is_lesson: bool) -> Iterator[_Piece]:
+    def _cut(self, whole: _Piece) -> Iterator[_Piece]:
         """The whole group if it fits a micro-batch. Rows that share their forwards always stay together."""
         row_G, budget = np.arange(self.config.group_size), self.config.engine.micro_batch_tokens
-        if self._cost(views) <= budget:
-            yield _Piece(group, row_G >= 0, views, is_lesson)
+        if self._cost(whole.views) <= budget:
+            yield whole
             return
 
         def piece(first: int, end: int) -> _Piece:
-            rows_G = (row_G >= first) & (row_G < end)
-            return _Piece(group, rows_G, [view.only(rows_G) for view in views], is_lesson)
+            rows_G = (row_G >= first) & (row_G < end) & whole.rows_G
+            return whole._replace(rows_G=rows_G, views=[view.only(rows_G) for view in whole.views])
 
-        first = 0
-        for end in row_G[1:].tolist():
+        first, *others = row_G[whole.rows_G].tolist()
+        for end in others:
             if self._cost(piece(first, end + 1).views) > max(budget, self._cost(piece(first, end).views)):
                 yield piece(first, end)
                 first = end
@@ -124,8 +143,9 @@ class Learner:
         return sum(view.tokens(self.block_size) for view in views)
 
     def _terms(self, policy: Policy, step: int, rollouts: Rollouts, pieces: list[_Piece]) -> Tensor:
-        """A micro-batch's loss, KL, clip fraction and distillation loss, from one forward."""
-        config, rows = self.config.objective, rollouts.advantages_BG.numel()
+        """A micro-batch's loss, KL, clip fraction, distillation loss, and sum and count of sampler gaps."""
+        config, minibatch_BG = self.config.objective, self.minibatch(step)
+        rows = int(minibatch_BG.sum())
         lessons = [piece.views[0] for piece in pieces if piece.is_lesson]
         pieces = [piece for piece in pieces if not piece.is_lesson]
         views = [view for piece in pieces for view in piece.views]
@@ -134,7 +154,7 @@ class Learner:
         scored = torch.from_numpy(np.stack([view.scored_GN for view in views + lessons])).to(device)
         distillation = -(logprobs[len(views) :] * even_weights(scored[len(views) :])).sum() / rows
 
-        loss = kl = clipped = logprobs.new_zeros(())
+        loss = kl = clipped = gaps = replayed = logprobs.new_zeros(())
         if pieces:
             groups, covered_BGN = [piece.group for piece in pieces], self.viewer.covered(rollouts)
             rows_BG1 = torch.from_numpy(np.stack([piece.rows_G for piece in pieces]))[..., None]
@@ -145,9 +165,18 @@ class Learner:
                 return scores_BUVGN[groups, place].to(device).where(scored_BVGN, 0)
 
             has_moved = place > 0 and self.objective.has_ratio
+            old_BVGN = frozen(rollouts.old_BUVGN, place - 1) if has_moved else now_BVGN.detach()
+            own = np.stack(
+                [view.scored_GN & (False if view.replayed_GN is None else view.replayed_GN) for view in views]
+            )
+            replayed_BVGN = torch.from_numpy(own).to(device).view_as(now_BVGN)
+            gap_BVGN = (old_BVGN - rollouts.logprobs_BGN[groups, None].to(device)).where(replayed_BVGN, 0)
+            gaps, replayed = gap_BVGN.abs().sum(), replayed_BVGN.sum()
+            cap = config.correction
             scores = Scores(
                 now_BVGN=now_BVGN,
-                old_BVGN=frozen(rollouts.old_BUVGN, place - 1) if has_moved else now_BVGN.detach(),
+                old_BVGN=old_BVGN,
+                correction_BVGN=gap_BVGN.exp().clamp(max=cap) if cap else torch.ones_like(gap_BVGN),
                 reference_BVGN=frozen(rollouts.reference_BUVGN, place) if self.reference else None,
                 scored_BVGN=scored_BVGN,
                 rate_BV=torch.tensor([view.rate for view in views], device=device).view(len(pieces), -1),
@@ -155,23 +184,39 @@ class Learner:
                 advantages_BG=rollouts.advantages_BG[groups].to(device),
                 graded_BG=rollouts.rewards_BG[groups].isfinite().to(device),
                 total_rows=rows,
-                total_tokens=max(1, int(covered_BGN.sum())),
+                total_tokens=max(1, int(covered_BGN[minibatch_BG].sum())),
             )
             loss, kl, clipped = self.objective.terms(scores, config)
-        return torch.stack([loss + config.distillation * distillation, kl, clipped, distillation])
-
-    def most_tokens(self, prompt: int) -> tuple[int, int]:
-        """The most that scoring can take for one row, which no micro-batch splits, and for its group."""
-        config, size, length = self.config, self.config.group_size, self.config.sampling.length
-        every_GN, step_GN = np.ones((size, length), dtype=bool), np.tile(np.arange(length), (size, 1))
-        group = Maskable(every_GN, every_GN, np.arange(length) // config.sampling.block_length, step_GN)
-        maskings = self.objective.draw(group, config.objective, np.random.default_rng(0))
-        blank = [masking.masked_GN.all() for masking in maskings] + [True] * (
-            config.objective.distillation > 0
+        return torch.stack(
+            [loss + config.distillation * distillation, kl, clipped, distillation, gaps, replayed]
         )
-        if self.block_size:
-            row = 2 * (length + self.block_size)
-            return len(blank) * (prompt + row), len(blank) * (prompt + size * row)
-        alike = config.guidance.name in ("canvasanneal", "adaptive")  # in what the teacher wrote on each row
-        sequences = sum(1 if alike and is_blank else size for is_blank in blank)
-        return len(blank) * (prompt + length), sequences * (prompt + length)
+
+    def most_tokens(self, start: Start) -> tuple[int, int]:
+        """The most that scoring can take for one row, which no micro-batch splits, and for its group."""
+        size, sampling = self.config.group_size, self.sampling
+        tokens_1GN, each = torch.arange(size * sampling.length).view(1, size, -1), sampling.steps_per_block
+        step_1GN = torch.arange(sampling.length).repeat(1, size, 1) * each // sampling.block_length
+        if self.config.guidance.name not in (
+            "canvasanneal",
+            "adaptive",
+        ):  # the teacher may write each row otherwise
+            step_1GN[0].fill_diagonal_(-1)
+        every = torch.ones_like(tokens_1GN, dtype=torch.bool)
+        worst = Rollouts(
+            starts=[start],
+            tokens_BGN=tokens_1GN,
+            commit_step_BGN=step_1GN,
+            logprobs_BGN=every,
+            live_BGN=every,
+            counted_BGN=every,
+        )
+        views = self.viewer.views(worst, 0, np.random.default_rng(0))
+        rows = [
+            max(view.only(row_G).tokens(self.block_size) for row_G in np.eye(size, dtype=bool))
+            for view in views
+        ]
+        shared = [len(view.inputs) == 1 and not self.block_size for view in views]
+        lesson = (len(start.prompt) + 2 * sampling.length) * (self.config.objective.distillation > 0)
+        return sum(rows), lesson + sum(
+            row if one else size * row for row, one in zip(rows, shared, strict=True)
+        )

@@ -16,6 +16,7 @@ def anneal(
     engine: Engine, guidance: Guidance, actor: Actor, learner: Learner, rounds: range
 ) -> Iterator[tuple[Rollouts, dict[str, Any]]]:
     """Yields after each update, with the round that it learned from."""
+    config = learner.config
     for number in rounds:
         with engine.whole_policy() as policy:
             starts = actor.starts(number)
@@ -25,7 +26,8 @@ def anneal(
             rollouts = guidance.revise(policy, actor, rollouts)
             rollouts = learner.with_frozen_scores(policy, rollouts)  # under the old and reference policies
         rollouts = actor.gather(rollouts.graded())
-        rollouts = replace(rollouts, advantages_BG=group_advantages(rollouts.rewards_BG))  # Eq. 4
+        advantages_BG = group_advantages(rollouts.rewards_BG, config.objective.scale_advantages)  # Eq. 4
+        rollouts = replace(rollouts, advantages_BG=advantages_BG)
         guidance.observe(rollouts)
-        for step in learner.config.steps_of(number):  # μ updates
+        for step in config.steps_of(number):  # μ updates
             yield rollouts, learner.update(engine, step, rollouts)  # Eq. 6

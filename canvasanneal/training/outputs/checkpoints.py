@@ -25,6 +25,7 @@ _INDEX = "checkpoint.json"
 # Version 1 kept only who wrote each token and which rewards failed, which is all that its objectives read.
 _FROM_VERSION_1: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
     "round/commit_step_BGN": lambda stored: -stored("round/teacher_BGN").long(),
+    "round/logprobs_BGN": lambda stored: torch.zeros(stored("round/teacher_BGN").shape),
     "round/rewards_BG": lambda stored: torch.where(stored("round/graded_BG"), 0, torch.nan).double(),
 }
 

@@ -52,7 +52,13 @@ def _unread(config: RunConfig, task: Task, block_size: int | None) -> Iterator[t
     if is_own(name):
         return
     if not get_objective(name).has_ratio:
-        yield f"objective.name {name}", ["objective.clip"]
+        yield f"objective.name {name}", ["objective.clip", "objective.clip_high"]
+    if name == "wd1":
+        yield "objective.name wd1", ["objective.average"]
+    if name != "trajectory":
+        yield f"objective.name {name}", ["objective.states", "objective.thinning", "objective.correction"]
+    elif config.objective.prompt_mask_rate:
+        yield "objective.name trajectory, which shows the whole prompt", ["objective.prompt_mask_rate"]
     if name not in ("espo", "spg"):
         yield f"objective.name {name}", ["objective.draws"]
     if name != "spg":

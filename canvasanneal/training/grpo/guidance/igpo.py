@@ -30,7 +30,7 @@ class Inpainting(Guidance):
             for row, retry in enumerate(won):
                 rollouts.dropped[b].append((False, grades[b][row]))
                 grades[b][row] = tried[retry]
-                for name in ("tokens_BGN", "commit_step_BGN", "live_BGN"):
+                for name in ("tokens_BGN", "commit_step_BGN", "logprobs_BGN", "live_BGN"):
                     getattr(rollouts, name)[b, row] = getattr(retries, name)[retry, 0]
                 entropy_N = _entropy(policy, hinted[retry].prompt, retries.tokens_BGN[retry, 0])
                 rollouts.counted_BGN[b, row] = inpainting.counted_tokens(

@@ -1,0 +1,87 @@
+"""The likelihood of what the sampler did: each token in the state that committed it.
+
+It leaves out the chance that a step's other draws were less confident, as the published objectives do.
+Shapes: G completions a group, N canvas positions, P prompt tokens, S steps.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canvasanneal.errors import require
+from canvasanneal.models.policy import Policy
+from canvasanneal.rl.likelihood import IGNORED, View, as_arrays, view_logprobs
+
+
+def trajectory_logprobs(
+    model: Policy,
+    prompt: Tensor,
+    tokens: Tensor,
+    commit_step: Tensor,
+    segments: int | None = None,
+    temperature: float = 1.0,
+) -> Tensor:
+    """Differentiable log-probabilities [G, N] of the `tokens` and `commit_step` that `sample` gave.
+
+    Prefilled tokens are visible and score 0. `segments` merges neighbouring steps into that many states of a
+    row, or of each block of a block model; from a blank canvas, 1 is Eq. 3. Temperature 0 is untempered.
+    """
+    prompt_P, tokens_GN = as_arrays(model, prompt, tokens)
+    require(
+        commit_step.shape == tokens.shape and not commit_step.is_floating_point(),
+        f"commit_step must hold integers in the shape of tokens, {list(tokens.shape)}",
+    )
+    require(segments is None or segments >= 1, f"segments is {segments}: use a positive integer, or None")
+    require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
+    step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), len(prompt_P), model.block_size)
+    drawn_GN = step_GN >= 0
+    view = View(
+        prompt_P,
+        np.where(drawn_GN, model.mask_id, tokens_GN),
+        np.where(drawn_GN, tokens_GN, IGNORED),
+        np.where(tokens_GN == IGNORED, model.mask_id, tokens_GN),
+        order_GN=merge_steps(step_GN, drawn_GN, segments) if segments else step_GN,
+        temperature=temperature or 1.0,
+    )
+    return view_logprobs(model, [view])[0]
+
+
+def number_steps(commit_step_GN: np.ndarray, prompt: int, block_size: int | None) -> np.ndarray:
+    """Each row's steps, numbered from 0 without gaps; -1 where prefilled.
+
+    A block model's start again in each block: no block's state affects another's, so they can share a pass.
+    """
+    length = commit_step_GN.shape[1]
+    block_N = (prompt + np.arange(length)) // block_size if block_size else np.zeros(length, np.int64)
+    order_GN = np.lexsort((commit_step_GN, np.broadcast_to(block_N, commit_step_GN.shape)))
+    sorted_GN, first_N = np.take_along_axis(commit_step_GN, order_GN, 1), np.searchsorted(block_N, block_N)
+    is_new_GN = ((np.diff(sorted_GN, prepend=-1) != 0) | (first_N == np.arange(length))) & (sorted_GN >= 0)
+    count_GN, step_GN = is_new_GN.cumsum(axis=1), np.empty_like(commit_step_GN)
+    np.put_along_axis(step_GN, order_GN, count_GN - (count_GN - is_new_GN)[:, first_N] - 1, 1)
+    return step_GN
+
+
+def steps_of(step_GN: np.ndarray, marked_GN: np.ndarray) -> np.ndarray:
+    """[G, S]: which steps commit a marked token."""
+    found_GS = np.zeros((len(step_GN), step_GN.max(initial=0) + 1), dtype=bool)
+    found_GS[marked_GN.nonzero()[0], step_GN[marked_GN]] = True
+    return found_GS
+
+
+def merge_steps(step_GN: np.ndarray, scored_GN: np.ndarray, segments: int) -> np.ndarray:
+    """Each position's segment. The steps that commit a scored token are shared out evenly, in order."""
+    scored_GS = steps_of(step_GN, scored_GN)
+    count_G1 = scored_GS.sum(axis=1, keepdims=True)
+    segment_GS = (scored_GS.cumsum(axis=1) - scored_GS) * segments // count_G1.clip(min=1)
+    merged_GN = np.take_along_axis(segment_GS, step_GN.clip(min=0), 1)
+    return np.where((count_G1 > segments) & (step_GN >= 0), merged_GN, step_GN)
+
+
+def in_own_state(step_GN: np.ndarray, order_GN: np.ndarray) -> np.ndarray:
+    """Where a token is scored in the very state that committed it: no earlier step is merged with its own."""
+    rows_G1, drawn_GN = np.arange(len(step_GN))[:, None], step_GN >= 0
+    first_GS = np.full((len(step_GN), order_GN.max(initial=0) + 1), step_GN.shape[1])
+    np.minimum.at(first_GS, (drawn_GN.nonzero()[0], order_GN[drawn_GN]), step_GN[drawn_GN])
+    return drawn_GN & (step_GN == first_GS[rows_G1, order_GN])
