@@ -267,10 +267,12 @@ class Batcher:
 
 def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
     """The settings as this model runs them, or a refusal. A skeleton will do."""
-    require(
-        config.cache is None or model.cache_shape(1) is not None,
-        f"cache={config.cache!r} cannot be used with a masked LM, which keeps no keys and values",
-    )
+    if model.cache_shape(1) is None:
+        require(
+            config.cache in (None, "auto"),
+            f"cache={config.cache!r} cannot be used with a masked LM, which keeps no keys and values",
+        )
+        config = replace(config, cache=None)
     return config.fitted(model.block_size)
 
 

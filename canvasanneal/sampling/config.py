@@ -20,8 +20,9 @@ class SamplingConfig:
     """Tokens in a block; blocks are filled from left to right. A block model has its own."""
     temperature: float = 0.0
     """0 takes the most likely token."""
-    cache: Literal["prefix", "dual"] | None = None
-    """Approximate: within a block, reuse the keys and values before it (prefix) or all around it (dual)."""
+    cache: Literal["prefix", "dual", "auto"] | None = None
+    """Approximate: within a block, reuse the keys and values before it (prefix) or all around it (dual).
+    auto is dual for a model that can use it."""
     threshold: float | None = None
     """Approximate: commit the best position and all at least this confident, in place of `steps`."""
     stop_early: bool = False
@@ -47,7 +48,8 @@ class SamplingConfig:
         require(
             0 <= self.temperature < math.inf, f"temperature is {self.temperature}: use a finite number from 0"
         )
-        require(self.cache in (None, "prefix", "dual"), f"cache is {self.cache!r}: use prefix, dual or none")
+        caches = (None, "prefix", "dual", "auto")
+        require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or none")
         require(
             self.threshold is None or 0 <= self.threshold < math.inf,
             f"threshold is {self.threshold}: use a probability, such as 0.9",
@@ -61,19 +63,19 @@ class SamplingConfig:
         """These settings as a model with that block size runs them. Those that it cannot run are refused."""
         if block_size:
             require(
-                self.cache is None,
+                self.cache in (None, "auto"),
                 f"cache={self.cache!r} is an approximation for bidirectional models; "
                 "a block model's cache is exact and always on, so leave sampling.cache unset",
             )
             each = self.tokens_per_step or math.ceil(self.length / self.steps)
-            return replace(self, block_length=block_size, tokens_per_step=each)
+            return replace(self, block_length=block_size, tokens_per_step=each, cache=None)
         blocks, rest = divmod(self.length, self.block_length)
         require(not rest, f"length {self.length} must be a multiple of block_length {self.block_length}")
         require(
             self.threshold is not None or self.tokens_per_step or self.steps % blocks == 0,
             f"steps {self.steps} must be a multiple of the {blocks} blocks (length / block_length)",
         )
-        return self
+        return replace(self, cache="dual") if self.cache == "auto" else self
 
     @property
     def steps_per_block(self) -> int:

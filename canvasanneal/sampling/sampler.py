@@ -37,7 +37,7 @@ def sample(
     canvases: Sequence[Tensor] | None = None,
     group_size: int = 1,
     seed: int = 0,
-    cache: Literal["prefix", "dual"] | None = None,
+    cache: Literal["prefix", "dual", "auto"] | None = None,
     threshold: float | None = None,
     *,
     stop_early: bool = False,

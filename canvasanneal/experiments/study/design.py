@@ -1,7 +1,7 @@
 """What a study compares, and the settings of each of its runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from canvasanneal import recipes
@@ -30,7 +30,7 @@ class StudyConfig:
 @dataclass(frozen=True)
 class StudyMethod:
     label: str
-    learning_rates: list[float]
+    learning_rates: list[float] = field(default_factory=list)
     """The candidates. Validation accuracy on a seed of its own picks one for each task."""
     command: str = "train"
     recipe: str | None = None
@@ -38,6 +38,8 @@ class StudyMethod:
     after: str = WARM_UP
     """The method whose result this one starts from."""
     plotted: bool = True
+    variant_of: str | None = None
+    """An ablation takes that method's settings, under its own, and its learning rate, and is compared with it."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Design:
     def run(self, task: str, name: str, seed: int, rates: dict[str, float]) -> RunConfig:
         """A method's run at `rates[name]`. A trial never sees the held-out examples."""
         method, is_trial = self.methods[name], seed == self.tuning_seed
+        lineage = [self.methods[method.variant_of], method] if method.variant_of else [method]
         start = self.run_folder(task, method.after, seed, rates.get(method.after))
         own = {
             "output": str(self.run_folder(task, name, seed, rates[name])),
@@ -80,8 +83,15 @@ class Design:
             "evaluate": not is_trial,
             "evaluate_every": 0 if is_trial else self.evaluate_every,
         }
-        recipe = recipes.load(method.recipe, method.command) if method.recipe else []
-        return self._resolve(method.command, task, [*recipe, method.settings or {}, own])
+        layers = [
+            layer
+            for each in lineage
+            for layer in (
+                *(recipes.load(each.recipe, each.command) if each.recipe else []),
+                each.settings or {},
+            )
+        ]
+        return self._resolve(method.command, task, [*layers, own])
 
     def _resolve(self, command: str, task: str, layers: Sequence[Layer]) -> RunConfig:
         beneath = [self.shared["all"], self.shared[command], self.tasks[task]["all"]]
@@ -111,14 +121,19 @@ def _check(design: Design) -> None:
         require(
             methods[role].command == "train", f"the baseline and the rival must be RL methods, unlike {role}"
         )
-    counts = {len(set(method.learning_rates)) for method in methods.values()}
+    counts = {len(set(method.learning_rates)) for method in methods.values() if not method.variant_of}
     require(len(counts) == 1 and 0 not in counts, "every method needs the same number of learning_rates")
     for name, method in methods.items():
         require(
             method.after == WARM_UP or methods[method.after].after == WARM_UP,
             f"{name} must start from the warm-up, or from a method that does",
         )
+        tuned = methods[method.variant_of or name]
+        require(
+            not (method.variant_of and (method.learning_rates or tuned.variant_of)),
+            f"{name} is a variant: give it no learning_rates, and a method that is no variant itself",
+        )
         for task in design.tasks:
-            design.run(task, name, 0, {name: method.learning_rates[0]})
+            design.run(task, name, 0, {name: tuned.learning_rates[0]})
     for task in design.tasks:
         require(design.warm_up(task, 0).validation.every, "tuning needs validation.every above 0")

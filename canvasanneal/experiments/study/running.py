@@ -48,6 +48,7 @@ def _tune(design: Design, task: str, pool: Executor) -> Trials:
 
 def _repeat(design: Design, task: str, trials: Trials, pool: Executor) -> Findings:
     seeds, rates = range(design.seeds), _best(trials)
+    rates = {name: rates[method.variant_of or name] for name, method in design.methods.items()}
     for names in _waves(design):
         runs = [design.run(task, name, seed, rates) for seed, name in product(seeds, names)]
         _each(pool, f"{task}: seeds", _run, runs)

@@ -32,8 +32,7 @@ def write_summary(design: Design, found: Mapping[str, Findings]) -> str:
 
 
 def _accuracy_table(design: Design, findings: Findings) -> str:
-    baseline, rival = findings.curves[design.baseline], findings.curves[design.rival]
-    baseline_band = _band(baseline)
+    baseline_band = _band(findings.curves[design.baseline])
     goal, start = baseline_band[0][-1], [values[0] for values in baseline_band]
     to_reach = f"to reach {goal:.1%}"
     rows = [
@@ -41,15 +40,18 @@ def _accuracy_table(design: Design, findings: Findings) -> str:
             "Method",
             "Rate",
             "Accuracy",
-            f"Less {design.methods[design.rival].label}",
+            "Difference",
+            "From",
             f"Rollouts {to_reach}",
             f"Seconds {to_reach}",
             "Seconds in all",
         ],
-        ["Warmed up", "", _estimate(*start), "", "", "", ""],
+        ["Warmed up", "", _estimate(*start), "", "", "", "", ""],
     ]
     for name, curves in findings.curves.items():
         band, rollouts, seconds = _band(curves), _mean(curves, "rollouts"), _mean(curves, "seconds")
+        other = design.methods[name].variant_of or design.rival
+        rival = findings.curves[other]
         gaps = [mine.accuracy[-1] - theirs.accuracy[-1] for mine, theirs in zip(curves, rival, strict=True)]
         first = next(iter(np.flatnonzero(band[0] >= goal)), None)
         rows.append(
@@ -57,7 +59,7 @@ def _accuracy_table(design: Design, findings: Findings) -> str:
                 design.methods[name].label,
                 f"{findings.rates[name]:g}",
                 _estimate(*(values[-1] for values in band)),
-                "" if name == design.rival else _difference(gaps),
+                *(("", "") if name == other else (_difference(gaps), design.methods[other].label)),
                 "never" if first is None else f"{rollouts[first]:,.0f}",
                 "never" if first is None else f"{seconds[first]:.1f}",
                 f"{seconds[-1]:.1f}",

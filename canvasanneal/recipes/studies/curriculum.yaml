@@ -1,6 +1,6 @@
-# Every method starts from the same short warm-up, and makes the same number of updates of 32 examples.
+# Every method starts from the same short warm-up, and makes the same number of updates of 16 examples.
 seeds: 5
-evaluate_every: 25
+evaluate_every: 20
 baseline: diffu-grpo
 rival: canvasanneal
 
@@ -9,7 +9,7 @@ shared:
     model: {dtype: float32, device: cpu}
     small_model: {experts: 1, top_k: 1, expert_width: 128}
     finetune: full
-    batch_size: 32
+    batch_size: 16
     optimizer: {schedule: linear, ramp: 0.02}
     validation: {every: 1000000, size: 200}  # once, at the end
     checkpoint_every: 400
@@ -24,45 +24,43 @@ tasks:
   countdown:
     all:
       task: {name: digit_countdown}
-      sampling: {length: 8, steps: 2, block_length: 4}
-      steps: 800
-    warm-up: {steps: 70, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
+      sampling: {length: 8, steps: 4, block_length: 4}
+      steps: 400
+    warm-up: {steps: 200, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
   sorting:
     all:
-      task: {name: sorting, eval_limit: 500}
-      sampling: {length: 12, steps: 4, block_length: 6}
-      steps: 400
-    warm-up: {steps: 70, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
+      task: {name: sorting, train_limit: 4000, eval_limit: 300}
+      sampling: {length: 12, steps: 6, block_length: 6}
+      steps: 200
+    warm-up: {steps: 70, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
 
 methods:
-  diffu-grpo:
-    label: diffu-GRPO
-    recipe: diffu-grpo
-    learning_rates: &rates [3.0e-4, 1.0e-3, 2.0e-3]
+  diffu-grpo: {label: diffu-GRPO, recipe: diffu-grpo, learning_rates: &rates [3.0e-4, 1.0e-3, 2.0e-3]}
   canvasanneal: {label: CanvasAnneal, recipe: canvasanneal, learning_rates: *rates}
-  adaptive: {label: Adaptive, recipe: adaptive, learning_rates: *rates}
-  random: {label: Random masking, recipe: random, learning_rates: *rates}
+  trajectory:
+    label: Trajectory
+    recipe: diffu-grpo
+    settings: {objective: {name: trajectory}}
+    learning_rates: *rates
+  annealed:
+    label: Trajectory, curriculum
+    settings: {objective: {name: trajectory}}
+    learning_rates: *rates
+  cached: {label: With the dual cache, variant_of: annealed, settings: {sampling: {cache: dual}}, plotted: false}
+  uncorrected:
+    label: With the dual cache, uncorrected
+    variant_of: annealed
+    settings: {sampling: {cache: dual}, objective: {correction: null}}
+    plotted: false
+  sampled:
+    label: With 2 sampled states
+    variant_of: annealed
+    settings: {objective: {states: 2, thinning: sample}}
+    plotted: false
+  merged:
+    label: With 2 merged states
+    variant_of: annealed
+    settings: {objective: {states: 2, thinning: merge}}
+    plotted: false
+  fast: {label: Fast, recipe: fast, settings: {updates_per_round: 2, minibatches: 1}, learning_rates: *rates}
   sft: {label: SFT, command: sft, learning_rates: [1.0e-3, 3.0e-3, 8.0e-3]}
-  sft-grpo: {label: "SFT, then diffu-GRPO", recipe: diffu-grpo, after: sft, learning_rates: [1.0e-4, 3.0e-4, 1.0e-3]}
-  visible:
-    label: CanvasAnneal, prefix visible
-    settings: {objective: {prefix: visible}}
-    learning_rates: *rates
-    plotted: false
-  undistilled:
-    label: Adaptive, no distillation
-    recipe: adaptive
-    settings: {objective: {distillation: 0.0}}
-    learning_rates: *rates
-    plotted: false
-  scheduled:
-    label: Adaptive, on the Beta schedule
-    recipe: adaptive
-    settings: {guidance: {name: canvasanneal}}
-    learning_rates: *rates
-    plotted: false
-  igpo:
-    label: IGPO's inpainting
-    settings: {guidance: {name: igpo, hint_length: [1, 2]}}
-    learning_rates: *rates
-    plotted: false

@@ -1,0 +1,3 @@
+include: adaptive
+objective: {name: trajectory}
+sampling: {cache: auto}
