@@ -50,7 +50,7 @@ class Row:
 class Batcher:
     """Denoises up to `rows` rows of up to `width` tokens, prompt included; further rows wait their turn.
 
-    Block length, cache, threshold and early stopping are the same for all rows. Use it from one thread.
+    Settings that `add` does not take are the same for all rows. Use it from one thread.
     """
 
     def __init__(self, model: Policy, config: SamplingConfig, rows: int, width: int) -> None:
@@ -95,9 +95,11 @@ class Batcher:
         length: int | None = None,
         steps: int | None = None,
         temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
     ) -> list[Row]:
         """Queue a group of rows. `seed`, `key` and a row's place in the group fix its noise."""
-        given = {"length": length, "steps": steps, "temperature": temperature}
+        given = {"length": length, "steps": steps, "temperature": temperature, "top_p": top_p, "top_k": top_k}
         own: dict = {name: value for name, value in given.items() if value is not None}
         config = replace(self.config, **own).fitted(self.model.block_size) if own else self.config
         require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")

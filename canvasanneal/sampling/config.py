@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from canvasanneal.errors import require
+
+Remasking = Literal["low_confidence", "entropy", "margin", "random"]
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
-    """Low-confidence remasking by blocks. The defaults are exact."""
+    """Remasking by blocks. The defaults are exact."""
 
     length: int = 256
     """Tokens in a completion."""
@@ -33,20 +35,32 @@ class SamplingConfig:
     """On a GPU, replay each step as a CUDA graph."""
     tokens_per_step: int | None = None
     """Commit this many tokens in each step, or all that the block has left, in place of `steps`."""
+    top_p: float = 1.0
+    """Draw from the fewest best tokens that hold this much probability, after temperature and top_k."""
+    top_k: int | None = None
+    """Draw from this many best tokens."""
+    remasking: Remasking = "low_confidence"
+    """Which draws of a step are committed: the most probable (low_confidence), those at the positions of
+    least entropy, those with the widest margin between the two best tokens, or random ones."""
 
     def __post_init__(self) -> None:
-        for name in (
-            "length",
-            "steps",
-            "block_length",
-            *["tokens_per_step"] * (self.tokens_per_step is not None),
-        ):
+        given = [name for name in ("tokens_per_step", "top_k") if getattr(self, name) is not None]
+        for name in ("length", "steps", "block_length", *given):
             value = getattr(self, name)
             require(
                 hasattr(value, "__index__") and value >= 1, f"{name} is {value!r}: use a positive integer"
             )
         require(
             0 <= self.temperature < math.inf, f"temperature is {self.temperature}: use a finite number from 0"
+        )
+        require(0 < self.top_p <= 1, f"top_p is {self.top_p}: use a number above 0 and at most 1")
+        require(
+            self.remasking in get_args(Remasking),
+            f"remasking is {self.remasking!r}: choose from {', '.join(get_args(Remasking))}",
+        )
+        require(
+            self.threshold is None or self.remasking == "low_confidence",
+            f"threshold commits by confidence, so it cannot be used with remasking={self.remasking!r}",
         )
         caches = (None, "prefix", "dual", "auto")
         require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or none")

@@ -1,4 +1,4 @@
-"""Completions for a list of prompts, by low-confidence remasking."""
+"""Completions for a list of prompts."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from canvasanneal.errors import RunError, require
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.batcher import Batcher, digest
-from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.sampling.config import Remasking, SamplingConfig
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ def sample(
     cuda_graphs: bool = True,
     keys: Sequence[int] | None = None,
     tokens_per_step: int | None = None,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    remasking: Remasking = "low_confidence",
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
 
@@ -63,6 +66,9 @@ def sample(
         max_batch_tokens,
         cuda_graphs,
         tokens_per_step,
+        top_p,
+        top_k,
+        remasking,
     )
     require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
     for name, values in (("canvases", canvases), ("keys", keys)):
