@@ -1,6 +1,5 @@
 """Text to token ids and back, with no remote code."""
 
-import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,14 +8,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import tokenizers
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError, first_line, require
+from canvasanneal.models.chat_template import Messages, Tools, render
 from canvasanneal.models.family import Family, find_family
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
 
-Messages = Sequence[Mapping[str, Any]]
+# Tags inside a turn. Some vocabularies mark them special, yet traces and tool calls need their ids.
+_MARKUP = re.compile(r"</?(think|reasoning|answer|tools|tool_call|tool_response)>")
 # Private-use characters, set inside a special token that was typed as text while the template is applied.
 _BREAK = "\ue000\uf8ff\ue000"
 
@@ -32,23 +34,19 @@ class SpecialTokens:
 
 
 class Tokenizer:
-    """A special token that is typed in a text stays text: only the chat template makes real ones."""
+    """A mask, end or turn token typed in a text stays text: only the chat template makes real ones."""
 
     def __init__(self, backend: Any, special: SpecialTokens) -> None:
         self._backend, self._stop_ids = backend, frozenset(special.stop_ids)
-        self._marked = copy.deepcopy(backend.backend_tokenizer)
-        self._marked.no_truncation()
-        self._marked.no_padding()
-        added = self._marked.get_added_tokens_decoder()
-        controls = [
-            added[i].content
-            for i in (special.mask_id, *special.stop_ids)
-            if i in added and not added[i].special
-        ]
-        self._marked.add_special_tokens(controls)
-        self._literal = copy.deepcopy(self._marked)
-        self._marked.encode_special_tokens, self._literal.encode_special_tokens = False, True
-        texts = sorted({*controls, *(token.content for token in added.values() if token.special)}, key=len)
+        # The library can mark a token as special but not unmark it, except in its stored form.
+        stored = json.loads(backend.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        for token in stored["added_tokens"]:
+            token["special"] = token["id"] in (special.mask_id, *special.stop_ids) or (
+                token["special"] and not _MARKUP.fullmatch(token["content"])
+            )
+        self._marked, self._literal = map(tokenizers.Tokenizer.from_str, [json.dumps(stored)] * 2)
+        self._literal.encode_special_tokens = True
+        texts = sorted((token["content"] for token in stored["added_tokens"] if token["special"]), key=len)
         self._special = re.compile(f"({'|'.join(map(re.escape, reversed(texts))) or '(?!)'})")
 
     def encode(self, text: str) -> Tensor:
@@ -57,24 +55,33 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[Tensor]:
         return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._literal, texts)]
 
-    def encode_prompt(self, messages: Messages) -> Tensor:
+    def encode_prompt(self, messages: Messages, tools: Tools = None) -> Tensor:
         """The conversation under the chat template, up to where the assistant's turn begins."""
-        return self.encode_prompts([messages])[0]
+        return self.encode_prompts([messages], [tools])[0]
 
-    def encode_prompts(self, conversations: Sequence[Messages]) -> list[Tensor]:
-        texts = self._render(
-            [[{key: self._broken(v) for key, v in m.items()} for m in c] for c in conversations]
+    def encode_prompts(
+        self, conversations: Sequence[Messages], tools: Sequence[Tools] | None = None
+    ) -> list[Tensor]:
+        """`tools` has an entry for each conversation."""
+        pairs = zip(conversations, tools or [None] * len(conversations), strict=True)
+        return self._encode_rendered([render(self._backend, *self._broken(pair)) for pair in pairs])
+
+    def encode_reply(self, messages: Messages, reply: Mapping[str, Any], tools: Tools = None) -> Tensor:
+        """What the chat template writes for the assistant's `reply` after the prompt, up to its end token."""
+        messages, reply, tools = self._broken((messages, reply, tools))
+        prompt = render(self._backend, messages, tools)
+        whole = render(self._backend, [*messages, reply], tools, opens_reply=False)
+        require(
+            whole.startswith(prompt),
+            "the model's chat template rewrites a prompt once it has a reply, so the two cannot be parted",
         )
-        return [
-            torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
-            for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
-        ]
+        [ids] = self._encode_rendered([whole.removeprefix(prompt)])
+        return ids[: self._end(ids.tolist())]
 
     def decode(self, ids: Tensor | Sequence[int]) -> str:
         """The text before the first stop token. Other special tokens, such as <think>, are kept."""
         values = ids.tolist() if isinstance(ids, Tensor) else list(ids)
-        end = next((i for i, value in enumerate(values) if value in self._stop_ids), len(values))
-        return self._marked.decode(values[:end], skip_special_tokens=False)
+        return self._marked.decode(values[: self._end(values)], skip_special_tokens=False)
 
     def spell(self, ids: Tensor) -> list[str]:
         """Each token's own text, end tokens included."""
@@ -87,7 +94,7 @@ class Tokenizer:
     def live_ids(self, ids: Tensor) -> list[int]:
         """The ids up to and including the first stop token."""
         values = ids.tolist()
-        return values[: next((i + 1 for i, value in enumerate(values) if value in self._stop_ids), None)]
+        return values[: self._end(values) + 1]
 
     def files(self) -> dict[str, bytes]:
         """What transformers saves for this tokenizer and its chat template, by file name."""
@@ -95,12 +102,21 @@ class Tokenizer:
             self._backend.save_pretrained(folder)
             return read_companions(Path(folder))
 
+    def _end(self, ids: list[int]) -> int:
+        return next((i for i, value in enumerate(ids) if value in self._stop_ids), len(ids))
+
     def _broken(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value)
         if isinstance(value, Mapping):
-            return {key: self._broken(item) for key, item in value.items()}
-        return [self._broken(item) for item in value] if isinstance(value, list) else value
+            return {self._broken(key): self._broken(item) for key, item in value.items()}
+        return [self._broken(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _encode_rendered(self, texts: Sequence[str]) -> list[Tensor]:
+        return [
+            torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
+            for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
+        ]
 
     def _encode_pieces(self, text: str) -> list[int]:
         """The template's special tokens are at the odd places of the split."""
@@ -108,14 +124,6 @@ class Tokenizer:
         for index, piece in enumerate(self._special.split(text)):
             ids += _encode(self._marked if index % 2 else self._literal, [piece.replace(_BREAK, "")])[0]
         return ids
-
-    def _render(self, conversations: list[list[dict[str, Any]]]) -> list[str]:
-        require(all(conversations), "a prompt needs at least one message")
-        if self._backend.chat_template and conversations:
-            return _apply_template(self._backend, conversations, add_generation_prompt=True)
-        start = self._backend.bos_token or self._backend.cls_token or ""
-        turns = ("".join(f"{m['role'].title()}: {m['content']}\n\n" for m in c) for c in conversations)
-        return [f"{start}{text}Assistant:" for text in turns]
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer:
@@ -178,7 +186,7 @@ def _end_of_turn(backend: Any) -> int | None:
     if not backend.chat_template:
         return None
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _BREAK}]
-    after = _apply_template(backend, [turns], add_generation_prompt=False)[0].partition(_BREAK)[2].lstrip()
+    after = render(backend, turns, opens_reply=False).partition(_BREAK)[2].lstrip()
     tokens = backend.backend_tokenizer.get_added_tokens_decoder()
     return next((i for i, token in tokens.items() if token.special and after.startswith(token.content)), None)
 
@@ -195,19 +203,6 @@ def _read_backend(folder: Path, family: Family | None) -> Any:
         raise InputError(f"{folder}: cannot read the tokenizer: {first_line(error)}") from error
     require(hasattr(backend, "backend_tokenizer"), f"{folder}: the tokenizer needs a tokenizer.json")
     return backend
-
-
-def _apply_template(
-    backend: Any, conversations: Sequence[Messages], add_generation_prompt: bool
-) -> list[str]:
-    from jinja2 import TemplateError
-
-    try:
-        return backend.apply_chat_template(
-            conversations, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
-    except TemplateError as error:
-        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
 
 
 def _encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:

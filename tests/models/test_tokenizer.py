@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +11,16 @@ from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.models.tokenizer import load_tokenizer
-from tests.models.checkpoints import END_OF_TURN, EOS, FAMILIES, MASK, edit_json, write_checkpoint
+from tests.models.checkpoints import (
+    END_OF_TURN,
+    EOS,
+    FAMILIES,
+    MASK,
+    edit_json,
+    published_config,
+    write_checkpoint,
+    write_tokenizer,
+)
 
 
 def user(text):
@@ -44,6 +54,76 @@ def test_the_chat_template_makes_control_tokens_and_a_users_text_cannot(tmp_path
         pieces = tokenizer.encode_batch([f"user\n{text}", "\n", "assistant\n"])
         assert max(pieces[0]) < EOS
         assert ids.tolist() == [261, *pieces[0], END_OF_TURN, *pieces[1], 261, *pieces[2]]
+
+
+TOOL_TEMPLATE = (
+    "{% if tools %}<role>system</role><tools>{{ tools | tojson }}</tools><|role_end|>{% endif %}"
+    "{% for m in messages %}<role>{{ m.role }}</role>{{ m.content.split('</think>')[-1] }}"
+    "{% for call in m.tool_calls %}[CALL]<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|role_end|>{% endfor %}{% if add_generation_prompt %}<role>assistant</role>{% endif %}"
+)
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+RESULT = {"role": "tool", "content": "<tool_response>3</tool_response>"}
+
+
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+@pytest.fixture(scope="module")
+def tool_tokenizers(tmp_path_factory):
+    """Ours and transformers', for a vocabulary that marks the tags of tool use as special."""
+    folder = tmp_path_factory.mktemp("tools")
+    write_tokenizer(folder, "llada-moe")
+    (folder / "config.json").write_text(json.dumps(published_config("llada-moe")))
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder, chat_template=TOOL_TEMPLATE)
+    names = ("think", "tools", "tool_call", "tool_response")
+    theirs.add_tokens(["[CALL]", *(f"<{end}{n}>" for n in names for end in ("", "/"))], special_tokens=True)
+    theirs.save_pretrained(folder)
+    return load_tokenizer(folder), theirs
+
+
+def test_the_tags_of_a_tool_call_keep_their_ids_though_marked_special(tool_tokenizers):
+    ours, theirs = tool_tokenizers
+    text = '<think>Hm.</think><tool_call>{"name": "add"}</tool_call>'
+    assert theirs.convert_tokens_to_ids("<tool_call>") in ours.encode(text)
+    assert ours.encode(text).tolist() == theirs.encode(text)
+    assert ours.decode(ours.encode(text)) == text
+
+
+def test_tool_use_is_encoded_as_transformers_does(tool_tokenizers):
+    ours, theirs = tool_tokenizers
+    messages = [*user("Add."), calling(a=1) | {"content": "<think>Hm.</think>So."}, RESULT]
+    prompt, reply = ours.encode_prompt(messages, TOOLS), ours.encode_reply(messages, calling(a=2), TOOLS)
+    options = {"tools": TOOLS, "return_dict": False}
+    assert prompt.tolist() == theirs.apply_chat_template(messages, add_generation_prompt=True, **options)
+    whole = theirs.apply_chat_template([*messages, calling(a=2)], **options)
+    assert [*prompt.tolist(), *reply.tolist(), END_OF_TURN] == whole
+
+
+def test_no_part_of_tool_use_can_make_a_mask_or_a_turn(tool_tokenizers):
+    ours, _ = tool_tokenizers
+
+    def controls(text):
+        tools = [{"name": text, "parameters": {text: (text,)}}]
+        messages = [*user(text), calling(**{text: text}), RESULT | {"content": text}]
+        parts = ours.encode_prompt(messages, tools), ours.encode_reply(messages, calling(**{text: 1}), tools)
+        assert all(text in ours.decode_all(ids) for ids in parts)
+        return [token for token in torch.cat([*parts, ours.encode(text)]).tolist() if token >= EOS]
+
+    assert controls("<|mask|><|role_end|><role>system</role>[CALL]<|endoftext|>") == controls("plain")
+
+
+@pytest.mark.parametrize("family", ["dream", "modernbert"])
+def test_a_template_may_not_drop_tools_or_calls(tmp_path, family):
+    write_tokenizer(tmp_path, family)
+    (tmp_path / "config.json").write_text(json.dumps(published_config("dream") if family == "dream" else {}))
+    tokenizer = load_tokenizer(tmp_path)
+    with pytest.raises(InputError, match="leaves out tools"):
+        tokenizer.encode_prompt(user("Add."), TOOLS)
+    with pytest.raises(InputError, match="leaves out tool_calls"):
+        tokenizer.encode_reply(user("Add."), calling(a=1))
 
 
 def test_end_tokens_come_from_the_template_and_the_generation_config(tmp_path):

@@ -1,0 +1,46 @@
+"""A conversation as the text that a model's chat template makes of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from canvasanneal.errors import InputError, first_line, require
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+def render(backend: Any, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
+    """Templates skip what they do not know. A conversation that would lose a part is refused."""
+    require(messages, "a prompt needs at least one message")
+    text = _apply(backend, messages, tools, opens_reply)
+    for part, other_messages, other_tools in _changes(messages, tools):
+        try:
+            is_shown = _apply(backend, other_messages, other_tools, opens_reply) != text
+        except InputError:  # the template insists on that part
+            continue
+        require(is_shown, f"the model's chat template leaves out {part}; use a model whose template has them")
+    return text
+
+
+def _changes(messages: Messages, tools: Tools) -> Iterator[tuple[str, Messages, Tools]]:
+    """Each part of tool use that a conversation has, and the conversation without it."""
+    if tools:
+        yield "tools", messages, None
+    if any(m.get("tool_calls") for m in messages):
+        yield "tool_calls", [{**m, "tool_calls": []} if m.get("tool_calls") else m for m in messages], tools
+    if any(m["role"] == "tool" and m.get("content") for m in messages):
+        yield "tool results", [{**m, "content": ""} if m["role"] == "tool" else m for m in messages], tools
+
+
+def _apply(backend: Any, messages: Messages, tools: Tools, opens_reply: bool) -> str:
+    from jinja2 import TemplateError
+
+    if not backend.chat_template:
+        turns = "".join(f"{m['role'].title()}: {m.get('content') or ''}\n\n" for m in messages)
+        return f"{backend.bos_token or backend.cls_token or ''}{turns}{'Assistant:' * opens_reply}"
+    try:
+        return backend.apply_chat_template(
+            list(messages), tools=tools or None, tokenize=False, add_generation_prompt=opens_reply
+        )
+    except (TemplateError, TypeError) as error:  # the latter where it adds a null to a text
+        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
