@@ -1,6 +1,7 @@
 """What a run would work on, shown without loading weights or writing a file."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from canvasanneal.evaluation.display import escape_controls
@@ -13,13 +14,16 @@ from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.outputs.console import say
 from canvasanneal.training.preflight.checks import Setup, gold_reply
 from canvasanneal.training.preflight.memory import Workload, plan_memory
+from canvasanneal.training.stage import Stage
 
 _GRADED = 32
 _MASK_RATIO = 0.5
 _SHOWN_CHARS = 4000
 
 
-def rehearse(setup: Setup[RunConfig], grader: Grader, work: Workload) -> dict[str, Any]:
+def rehearse(
+    setup: Setup[RunConfig], grader: Grader, work: Workload, stages: Sequence[Stage] = ()
+) -> dict[str, Any]:
     """Print the findings, and return them by heading."""
     tokenizer = setup.skeleton.tokenizer
     assert tokenizer is not None

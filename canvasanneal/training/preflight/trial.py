@@ -1,0 +1,96 @@
+"""Trials on the run's own device, so that a fault shows before the long work begins."""
+
+import logging
+import math
+from dataclasses import replace
+
+import torch
+
+from canvasanneal import distributed
+from canvasanneal.ops.selfcheck import check_kernels
+from canvasanneal.rl.rollouts import Rollouts, Start
+from canvasanneal.training.engines.base import Engine
+from canvasanneal.training.grpo.learner import Learner
+from canvasanneal.training.grpo.stage import Reinforcement
+from canvasanneal.training.outputs.console import say
+from canvasanneal.training.preflight.checks import Setup
+from canvasanneal.training.sft import Supervised
+from canvasanneal.training.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+
+def try_kernels(setup: Setup) -> None:
+    """On a GPU, compare every kernel with its reference."""
+    if setup.device.type != "cuda":
+        return
+    # With partial sums in bf16, the router's choices would depend on the batch, and so would the ratio.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    say(
+        f"Checking the kernels on {torch.cuda.get_device_name(setup.device)}. A first run also compiles them."
+    )
+    check_kernels(setup.device, setup.skeleton.dtype)
+
+
+def try_update(engine: Engine, stage: Stage) -> None:
+    """Make one small update of a stage that has just begun, and leave no trace of it.
+
+    Its learning rate is 0, the moments are zero before and after it, and draws depend on no state. On a GPU
+    it fills a micro-batch, which costs little there and shows whether one fits.
+    """
+    assert engine.applied_updates == 0, "the trial would wipe the optimizer's state"
+    fill = next(iter(engine.trained.values())).is_cuda
+    if isinstance(stage, Supervised):
+        size = _members(max(row.tokens for row in stage.data), stage.run.engine.micro_batch_tokens * fill)
+        idle = replace(stage.optimizer, learning_rate=0.0)
+        metrics = replace(stage, optimizer=idle, batch_size=min(size, stage.batch_size)).update(engine, 1)
+    else:
+        assert isinstance(stage, Reinforcement)
+        metrics = _reinforce(engine, stage, fill)
+    engine.forget_moments()
+    if not math.isfinite(metrics["grad_norm"]):
+        logger.warning("the gradient of a trial update is not finite: check the model and the objective")
+
+
+def _members(tokens_each: int, budget: int) -> int:
+    """How many give each rank a micro-batch of that budget, or else one member."""
+    return distributed.size() * max(1, budget // tokens_each)
+
+
+def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, float]:
+    config, starts = stage.config, stage.actor.starts(0)
+    _, group_tokens = stage.learner.most_tokens(starts[0])
+    starts = starts[: _members(group_tokens, config.engine.micro_batch_tokens * fill)]
+    small = replace(
+        config,
+        batch_size=len(starts),
+        group_size=config.group_size if fill else 2,
+        updates_per_round=1,
+        minibatches=1,
+        optimizer=replace(config.optimizer, learning_rate=0.0),
+    )
+    learner = Learner(small, stage.actor.skeleton)
+    learner.reference = stage.learner.reference
+    with engine.whole_policy() as policy:
+        rollouts = learner.with_frozen_scores(policy, _made_up(starts, learner))
+    return learner.update(engine, 1, rollouts)
+
+
+def _made_up(starts: list[Start], learner: Learner) -> Rollouts:
+    """Rows that repeat their prompt, are committed from left to right, and differ in their rewards."""
+    size, sampling = learner.config.group_size, learner.sampling
+    place_GN = torch.arange(size)[:, None] + torch.arange(sampling.length)
+    tokens_BGN = torch.stack([start.prompt[place_GN % len(start.prompt)] for start in starts]).long()
+    step_N = torch.arange(sampling.length) * sampling.steps_per_block // sampling.block_length
+    every_BGN = torch.ones_like(tokens_BGN, dtype=torch.bool)
+    advantages_BG = torch.linspace(-1, 1, size).repeat(len(starts), 1)
+    return Rollouts(
+        starts=starts,
+        tokens_BGN=tokens_BGN,
+        commit_step_BGN=step_N.repeat(len(starts), size, 1),
+        logprobs_BGN=torch.zeros(tokens_BGN.shape),
+        live_BGN=every_BGN,
+        counted_BGN=every_BGN,
+        rewards_BG=advantages_BG.double(),
+        advantages_BG=advantages_BG,
+    )

@@ -1,0 +1,118 @@
+"""What a newcomer meets on a machine with a GPU."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from canvasanneal import cli, recipes
+from canvasanneal.errors import InputError
+from canvasanneal.models import cards
+from canvasanneal.models.loading import resolve_dtype
+from canvasanneal.training.config import SftConfig, TrainConfig
+from canvasanneal.training.preflight.checks import prepare
+from canvasanneal.training.preflight.trial import try_update
+from canvasanneal.training.sft import Supervised, demonstrations
+from tests.training.support import learner, settings
+
+AN_A100 = """case $1 in -L) echo 'GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-0)';; *) echo 535.104.05;; esac"""
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """machine(script) gives it that nvidia-smi, and a PyTorch for CUDA 13 that finds no device."""
+
+    def install(script):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(cards, "_FIRST_CARD", str(tmp_path / "nvidia0"))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    return install
+
+
+def test_a_card_that_pytorch_cannot_reach_is_an_error_unless_hidden(machine, monkeypatch):
+    machine(AN_A100)
+    with pytest.raises(InputError, match=r"A100-SXM4-80GB, with NVIDIA driver 535\.104\.05: .* 13\.0.* 580 "):
+        cards.has_gpu()
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(InputError, match=r"driver 535.* built without CUDA"):
+        cards.check_card(torch.device("cuda"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not cards.has_gpu()
+
+
+def test_a_driver_that_fails_is_an_error_only_beside_a_card(machine, tmp_path):
+    machine("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
+    assert not cards.has_gpu()
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(InputError, match="Driver/library version mismatch"):
+        cards.has_gpu()
+
+
+def test_an_old_card_is_refused_or_called_slow(machine, caplog):
+    def check(capability):
+        with patch.multiple(
+            torch.cuda,
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            get_device_name=lambda _: "A card",
+            get_device_capability=lambda _: capability,
+            get_arch_list=lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"],
+        ):
+            cards.check_card(torch.device("cuda:0"))
+
+    machine(AN_A100)
+    with pytest.raises(InputError, match=r"\(sm_70\), with NVIDIA driver 535.* from sm_75 on"):
+        check((7, 0))
+    check((8, 0))
+    assert not caplog.messages
+    check((7, 5))
+    assert "will be slow" in caplog.text
+
+
+@pytest.mark.parametrize(("command", "kind"), [("train", TrainConfig), ("sft", SftConfig)])
+def test_the_quick_start_is_bf16_on_a_gpu_and_fp32_on_a_cpu(command, kind):
+    model = cli.resolve(kind, recipes.load("quickstart", command)).model
+    dtypes = [resolve_dtype(model, torch.device(name)) for name in ("cuda", "cpu")]
+    assert dtypes == [torch.bfloat16, torch.float32]
+
+
+def assert_a_trial_leaves_no_trace(engine, stage):
+    def everything():
+        weights = {name: weight.detach().clone() for name, weight in engine.trained.items()}
+        return weights | {name: tensor.clone() for name, tensor in engine.state()}
+
+    before, norms, update = everything(), [], engine.update
+    with patch.object(engine, "update", lambda *given: norms.append(update(*given)) or norms[-1]):
+        try_update(engine, stage)
+    assert len(norms) == 1 and 0 < norms[0] < torch.inf
+    torch.testing.assert_close(everything(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"objective": {"name": "espo"}, "finetune": "lora", "model": {"dtype": "bfloat16"}},
+        {"objective": {"name": "trajectory", "prompt_mask_rate": 0}, "minibatches": 2},
+    ],
+)
+def test_a_trial_update_has_a_gradient_and_changes_nothing_that_follows(warm, tmp_path, changes):
+    config = settings(warm, tmp_path, changes)
+    with learner(config) as (stage, engine):
+        expected = stage.step().metrics["grad_norm"], dict(engine.state())
+    with learner(config) as (stage, engine):
+        assert_a_trial_leaves_no_trace(engine, stage)
+        found = stage.step().metrics["grad_norm"], dict(engine.state())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_supervised_trial_update_changes_nothing(warm, tmp_path):
+    config = settings(warm, tmp_path)
+    setup = prepare(config)
+    data = demonstrations(setup.training, setup.task, setup.skeleton, config.sampling.length)
+    stage = Supervised(data, setup.skeleton, config, config.optimizer, steps=3, batch_size=4)
+    assert_a_trial_leaves_no_trace(setup.engine.start(setup.load_policy()), stage)
