@@ -56,6 +56,8 @@ class Rollouts:
     """Up to and including the first end token."""
     counted_BGN: Tensor
     """False where the guidance keeps a token out of the objective."""
+    entropy_BGN: Tensor = _NOT_YET
+    """Of the prediction that each token was drawn from. Only for the logs, and so not checkpointed."""
     grading: Future[list[Grade]] | None = None
     """Rewards that are being worked out, beside the next forward passes."""
     grades: list[list[Grade]] = field(default_factory=list)
@@ -110,12 +112,13 @@ class Rollouts:
         return cls(**joined)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return ((f"round/{name}", getattr(self, name)) for name in _TENSORS)
+        return ((f"round/{name}", getattr(self, name)) for name in _STORED)
 
     @classmethod
     def restore(cls, starts: list[Start], stored: Callable[[str], Tensor]) -> Self:
-        tensors: dict[str, Any] = {name: stored(f"round/{name}") for name in _TENSORS}
+        tensors: dict[str, Any] = {name: stored(f"round/{name}") for name in _STORED}
         return cls(starts=starts, **tensors)
 
 
 _TENSORS = [each.name for each in fields(Rollouts) if each.type is Tensor]
+_STORED = [name for name in _TENSORS if name != "entropy_BGN"]
