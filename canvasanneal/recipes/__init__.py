@@ -24,6 +24,8 @@ _HARMLESS = {
     "output",
     "resume",
     "dry_run",
+    "card_gb",
+    "log_all_groups",
     "merge",
     "checkpoint_every",
     "keep_checkpoints",

@@ -124,6 +124,8 @@ class RunConfig:
     """Continue the run in --output, or start it if nothing was saved."""
     dry_run: bool = False
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
+    card_gb: float | None = None
+    """With dry_run: estimate memory and time for a GPU of this many GB, such as 24, 40 or 80, without one."""
     seed: int = 0
     """Fixes the data order, every draw, and the weights of a new adapter or small model."""
     finetune: Literal["lora", "full"] = "lora"
@@ -157,6 +159,9 @@ class RunConfig:
     def __post_init__(self) -> None:
         _at_least(1, "", self, "checkpoint_every", "keep_checkpoints")
         _at_least(0, "", self, "evaluate_every")
+        if self.card_gb is not None:
+            _at_least(1, "", self, "card_gb")
+            require(self.dry_run, "card_gb names the card of an estimate: add --dry_run")
         require(self.evaluate or not self.evaluate_every, "evaluate_every needs evaluate to be true")
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {self.seed}")
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
@@ -182,6 +187,8 @@ class TrainConfig(RunConfig):
     """μ: updates made from one round of rollouts."""
     minibatches: int = 1
     """Each update learns from one of this many parts of its round, in turn. 1 is the whole round."""
+    log_all_groups: bool = False
+    """Write every group of each round to samples.jsonl, and not only one pure and one guided group."""
     curriculum: Curriculum = field(default_factory=Curriculum)
     guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)

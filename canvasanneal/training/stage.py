@@ -15,6 +15,8 @@ class Logs(NamedTuple):
 
     metrics: dict[str, Any]
     samples: Sequence[dict[str, Any]] = ()
+    reward_error: str | None = None
+    """Why a completion has no reward, on the first update of a round that has such completions."""
 
 
 class Stage(ABC):

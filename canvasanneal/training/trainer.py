@@ -25,6 +25,7 @@ from canvasanneal.training.outputs.weights import describe_run, save_best, save_
 from canvasanneal.training.preflight.checks import Setup, try_rewards
 from canvasanneal.training.preflight.dry_run import rehearse
 from canvasanneal.training.preflight.memory import Workload, plan_memory
+from canvasanneal.training.preflight.trial import try_kernels, try_update
 from canvasanneal.training.stage import Stage
 
 
@@ -47,16 +48,13 @@ def run_stages(
     config, folder, leading = setup.config, setup.folder, distributed.rank() == 0
     try_rewards(setup, grader)
     if config.dry_run:
-        return rehearse(setup, grader, work)
+        return rehearse(setup, grader, work, [warmup, main] if warmup else [main])
     finished = distributed.from_leader(folder.summary())
     if finished and distributed.from_leader(not config.merge or (folder.path / "model").exists()):
         say(f"The run in {folder.path} is already complete.")
         return finished
     say(f"Memory: {plan_memory(setup.skeleton, config, setup.engine, work, setup.device)}")
-    if setup.device.type == "cuda":
-        from canvasanneal.ops.selfcheck import check_kernels
-
-        check_kernels(setup.device, setup.skeleton.dtype)
+    try_kernels(setup)
 
     with ExitStack() as stack:
         if leading:
@@ -105,6 +103,8 @@ class Trainer:
     def train(self, stage: Stage) -> dict[str, Any]:
         done = self._begin(stage, "step")
         if done == 0:
+            if self.setup.held_out:
+                try_update(self.engine, stage)  # a fault of the learner must not wait for the evaluation
             self.history.eval_before = self._evaluate(f"before {stage.label}")
         built_in = built_in_callbacks(self.config, self.folder.path, self.history.run_id, done)
         with built_in if self.leading else nullcontext(list[Callback]()) as callbacks:
