@@ -37,7 +37,7 @@ def encode_problems(
         (config.max_tokens, "prompts.max_tokens"),
         (room, f"the model's {policy.max_length} positions less a canvas of {length}"),
     )
-    prompts = policy.tokenizer.encode_prompts([task.messages(example) for example in examples])
+    prompts = policy.tokenizer.encode_prompts([task.conversation(example) for example in examples])
     problems = [Problem(*pair) for pair in zip(examples, prompts, strict=True)]
     fitting = [problem for problem in problems if len(problem.prompt) <= limit]
     if len(fitting) < len(problems):

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.tasks.answers.replies import before_end
+from canvasanneal.tasks.answers.replies import before_end, stated_answer
 from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.data.chats import with_instructions, with_system_prompt
 from canvasanneal.tasks.data.rows import DataRow, read_rows
 
 Split = Literal["train", "eval"]
@@ -29,6 +30,8 @@ class Example:
     """Whatever else the task needs, as JSON values."""
     columns: Mapping[str, Any] | None = None
     """The whole row, where reward functions will want it."""
+    subset: str = ""
+    """The label of its source or held-out set, in a run that has several."""
 
     @property
     def key(self) -> str:
@@ -97,6 +100,24 @@ class Task(ABC):
         """The part of a benchmark under which the example is also reported."""
         return None
 
+    def is_further(self, example: Example) -> bool:
+        """Whether it belongs to a further held-out set, which the overall accuracy leaves out."""
+        return False
+
+    def of(self, example: Example) -> "Task":
+        """The task that poses and grades the example, which differs from this one only in a mixture."""
+        return self
+
+    def gold(self, example: Example) -> str | None:
+        """The gold answer, for a reader of the logs."""
+        if example.answer is None or isinstance(example.answer, str):
+            return example.answer
+        return json.dumps(example.answer, ensure_ascii=False, default=str)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        """The answer on which the verdict rests, or None if the reply states none."""
+        return stated_answer(text)
+
     def export(self, folder: Path, examples: Sequence[Example], texts: Sequence[str]) -> None:
         """Write an evaluation's replies for the benchmark's own scorer, if it has one."""
         return None
@@ -108,6 +129,22 @@ class Task(ABC):
     def messages(self, example: Example) -> list[dict[str, Any]]:
         instructions = "" if self.is_brief else self.instructions
         return [{"role": "user", "content": f"{instructions}\n\n{example.prompt}".lstrip()}]
+
+    def conversation(self, example: Example) -> list[dict[str, Any]]:
+        """What the model reads: `messages`, with the system prompt and instructions of the settings."""
+        messages = self.messages(example)
+        asked, system = (self.settings.instructions or "").strip(), self.settings.system_prompt
+        if asked and not any(asked in message["content"] for message in messages):
+            messages = with_instructions(messages, asked)
+        return with_system_prompt(messages, system) if system else messages
+
+    def tools(self, example: Example) -> list[dict[str, Any]] | None:
+        """The tools that the chat template is to offer."""
+        return None
+
+    def reply(self, example: Example) -> dict[str, Any] | None:
+        """The assistant's message, where the data gives the SFT target whole."""
+        return None
 
     def teacher_prompt(self, example: Example) -> str:
         """The problem as a teacher model sees it."""

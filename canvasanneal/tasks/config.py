@@ -1,12 +1,44 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from canvasanneal.errors import require
+from canvasanneal.errors import InputError, require
 
 CUSTOM = "custom"
+CUSTOM_ONLY = ("prompt_column", "answer_column", "trace_column", "checker", "trace_tag", "answer_tag")
 _TAG = re.compile(r"[\w-]+")
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """One source of a mixture, or a further held-out set. What it leaves unset, it takes from `task`."""
+
+    name: str | None = None
+    """Its task. By default its label, if that is a built-in task's name."""
+    weight: float | None = None
+    """Its share of the training prompts, against the other sources' weights. By default 1."""
+    train_data: str | None = None
+    eval_data: str | None = None
+    traces: str | None = None
+    train_limit: int | None = None
+    eval_limit: int | None = None
+    brief: bool | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    trace_column: str | None = None
+    checker: Literal["exact", "number", "math", "json"] | None = None
+    instructions: str | None = None
+    system_prompt: str | None = None
+    trace_tag: str | None = None
+    answer_tag: str | None = ""  # since null is a choice
+    rewards: list[str] | str | None = None
+    reward_weights: list[float] | None = None
+    conversational: bool | None = None
+    pass_mark: float | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != getattr(SourceConfig, name)}
 
 
 @dataclass(frozen=True)
@@ -15,7 +47,8 @@ class TaskConfig:
 
     name: str = "gsm8k"
     """gsm8k, math, countdown, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom, for your
-    own data; or a subclass of Task, as file.py:Class or package.module:Class."""
+    own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks and labels
+    of task.sources joined by +."""
     train_data: str | None = None
     """A JSON Lines, JSON, CSV or Parquet file; a data set folder or hub id, as name[:config[:split]];
     or "generated". By default the task's own."""
@@ -35,14 +68,14 @@ class TaskConfig:
     prompt_column: str | None = None
     """custom: the column of text or chat messages. By default prompt, question, problem or messages."""
     answer_column: str | None = None
-    """custom: the column of gold answers. By default answer."""
+    """custom: the column of gold answers, or a path such as reward_model.ground_truth. By default answer."""
     trace_column: str | None = None
     """custom: the column of teacher reasoning. By default trace, if there is one."""
     checker: Literal["exact", "number", "math", "json"] | None = None
     """custom: how a reply's answer is compared with the gold one. By default exact, or none if there are
     reward functions."""
     instructions: str | None = None
-    """custom: text put before each problem. By default a checker asks for the tags; without one, nothing."""
+    """Text put before each problem, in place of the task's own request for the tags."""
     trace_tag: str = "reasoning"
     """custom: the name of the tag that encloses reasoning, such as think."""
     answer_tag: str | None = "answer"
@@ -58,7 +91,15 @@ class TaskConfig:
     conversational: bool = False
     """Give reward functions chat messages even where the data's prompts are plain text."""
     pass_mark: float = 1.0
-    """With no checker, a reply counts as right if the first reward function gives it at least this."""
+    """With no checker, a reply counts as right if it gets at least this from the first reward function that
+    does not return None."""
+
+    system_prompt: str | None = None
+    """A system message put before each prompt."""
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    """The own settings of a mixture's sources, by label, as in --task.sources.math.weight 3."""
+    held_out: dict[str, SourceConfig] = field(default_factory=dict)
+    """Further sets that are only scored, by label, as in --task.held_out.hard.eval_data hard.jsonl."""
 
     def __post_init__(self) -> None:
         for name in ("train_limit", "eval_limit"):
@@ -68,35 +109,68 @@ class TaskConfig:
             require(getattr(self, name) != "", f"task.{name} is empty; give a name, or null for the default")
         self._check_custom()
         self._check_rewards()
+        self._check_sets()
+
+    @property
+    def labels(self) -> list[str]:
+        """Of what is trained on. A task's class is known by its own name."""
+        return [self.name.rpartition(":")[2]] if ":" in self.name else self.name.split("+")
 
     @property
     def reward_paths(self) -> list[str]:
         return [self.rewards] if isinstance(self.rewards, str) else list(self.rewards)
 
     def _check_custom(self) -> None:
-        columns = ("prompt_column", "answer_column", "trace_column")
-        for name in (*columns, "checker", "instructions", "trace_tag", "answer_tag"):
+        for name in CUSTOM_ONLY:
             require(
-                self.name == CUSTOM or getattr(self, name) == getattr(TaskConfig, name),
+                self.name == CUSTOM
+                or len(self.labels) > 1
+                or getattr(self, name) == getattr(TaskConfig, name),
                 f"task.{name} does not apply to the {self.name} task; set task.name to custom",
             )
         for name, tag in (("trace_tag", self.trace_tag), ("answer_tag", self.answer_tag)):
             require(
                 tag is None or _TAG.fullmatch(tag), f"task.{name} is {tag!r}; give a bare name, such as think"
             )
+            require(tag != "None", f"task.{name} is 'None'; for no tag, write null")
         require(self.trace_tag != self.answer_tag, "task.trace_tag and task.answer_tag must differ")
 
     def _check_rewards(self) -> None:
         count, weights = len(self.reward_paths), self.reward_weights
         require(
-            weights is None or (len(weights) == count and all(map(math.isfinite, weights))),
-            f"task.reward_weights is {weights}; give one finite weight for each of the {count} task.rewards",
+            weights is None or (len(weights) == count and all(abs(weight) <= 1e6 for weight in weights)),
+            f"task.reward_weights is {weights}; give one within ±1e6 for each of the {count} task.rewards",
         )
         require(
             0 < self.reward_timeout <= 1e6,
             f"task.reward_timeout is {self.reward_timeout}; it must be above 0 and at most 1000000",
         )
         require(math.isfinite(self.pass_mark), f"task.pass_mark is {self.pass_mark}; it must be finite")
+
+    def _check_sets(self) -> None:
+        labels, is_mixed = [*self.labels, *self.held_out], len(self.labels) > 1
+        for label in labels if len(labels) > 1 else ():
+            require(_TAG.fullmatch(label), f"{label!r} cannot label a set: use letters, digits, _ and -")
+            require(labels.count(label) == 1, f"{label} labels two sets in task.name and task.held_out")
+        for name in ("train_data", "eval_data", "traces") if is_mixed else ():
+            require(
+                getattr(self, name) is None,
+                f"task.{name} does not say which source of {self.name} it is for; "
+                f"give it as task.sources.{labels[0]}.{name}",
+            )
+        for label, source in self.sources.items():
+            require(
+                is_mixed and label in self.labels,
+                f"task.sources.{label} is no part of a mixture; join the labels in task.name, as in a+b",
+            )
+            require(
+                source.weight is None or 0 < source.weight < math.inf,
+                f"task.sources.{label}.weight is {source.weight}; it must be above 0. "
+                "A set that is only scored belongs in task.held_out",
+            )
+        for label, source in self.held_out.items():
+            for name in {"weight", "train_data", "train_limit", "traces"} & set(source.given()):
+                raise InputError(f"task.held_out.{label}.{name} does not apply to a set that is only scored")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.builtin.custom import Custom
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.trace_file import read_traces
+from canvasanneal.tasks.mixture import Mixture
 
 GENERATED = "generated"
 _MOST_SET_ASIDE = 256
@@ -21,16 +22,22 @@ logger = logging.getLogger(__name__)
 
 def build_task(config: TaskConfig) -> Task:
     """The task that the settings describe. Every command gets its task here."""
+    if len(config.labels) > 1 or config.held_out:
+        return Mixture(config, build_task)
     if config.name == CUSTOM:
         return Custom(config)
     task = _imported(config.name) if ":" in config.name else get_task(config.name)
     task.settings = config
+    if config.instructions is not None:
+        task.instructions = config.instructions
     return task
 
 
 def load_examples(config: TaskConfig, split: Split) -> list[Example]:
     """A split's examples. Training examples carry a trace where there is one, and None otherwise."""
     task = build_task(config)
+    if isinstance(task, Mixture):
+        return task.examples(split, load_examples)
     if split == "eval":
         if _is_one_pool(config):
             return _divide(task, _load(task, config.train_data, "train"))[1][: config.eval_limit]
@@ -56,6 +63,11 @@ def load_examples(config: TaskConfig, split: Split) -> list[Example]:
 
 def training_problems(task: Task, config: TaskConfig) -> list[Example]:
     """The training examples as the data has them, before stored or solved traces are attached."""
+    require(
+        len(config.labels) == 1,
+        f"traces are written for one task at a time, not for {config.name}; "
+        "give each source its own file as task.sources.LABEL.traces",
+    )
     examples = _load(task, config.train_data, "train")
     if _is_one_pool(config):
         examples, held_out = _divide(task, examples)

@@ -25,6 +25,7 @@ from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
+from canvasanneal.training.order import Order
 from canvasanneal.training.stage import Logs, Stage
 
 _MIN_MASK_RATE = 0.001
@@ -38,6 +39,7 @@ class Demonstration:
     target: Tensor
     tokens: int
     """What it costs to score."""
+    subset: str = ""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ def demonstrations(
             f"{problem.example.source}: the prompt and solution have {end} "
             f"tokens, over the model's {policy.max_length}; shorten the trace or remove the example",
         )
-        result.append(Demonstration(problem.prompt, target, end + len(target) if size else end))
+        result.append(
+            Demonstration(problem.prompt, target, end + len(target) if size else end, problem.example.subset)
+        )
     return result
 
 
@@ -96,6 +100,9 @@ class Supervised(Stage):
     batch_size: int
     time_weighting: bool = False
     label: str = "SFT"
+
+    def __post_init__(self) -> None:
+        self._order = Order(Stream.SFT_ORDER, self.run.seed, (row.subset for row in self.data), self.run.task)
 
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
         return (Logs(self.update(engine, step)) for step in range(done + 1, self.steps + 1))
@@ -118,7 +125,7 @@ class Supervised(Stage):
         """Prompts are never masked."""
         rng = Stream.SFT_MASK.rng(self.run.seed, step)
         batch = []
-        for index in Stream.SFT_ORDER.batch(self.run.seed, step - 1, self.batch_size, len(self.data)):
+        for index in self._order.batch(step - 1, self.batch_size):
             row, size = self.data[index], self.skeleton.block_size
             length, clean = len(row.target), torch.cat([row.prompt, row.target])
             masked_N, rate_N = _mask_blocks(length, size, rng) if size else _mask_evenly(length, rng)

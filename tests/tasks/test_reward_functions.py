@@ -77,8 +77,8 @@ def test_weights_none_and_the_pass_mark():
     assert scores(first, second, reward_weights=[0.5, -1.0]) == [
         Grade({"first": 0.5, "second": -2.0}, True),
         Grade({"first": 0.25}, False),
-        Grade({"second": -1.0}, False),
-        Grade({}, False, "every reward function returned None"),
+        Grade({"second": -1.0}, True),
+        Grade({}, False, "every reward function returned None", judged=False),
     ]
     assert [score.correct for score in scores(first, pass_mark=0.5)] == [True, True, False, False]
 

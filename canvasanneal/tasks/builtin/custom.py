@@ -9,6 +9,8 @@ from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.checkers import CHECKERS
+from canvasanneal.tasks.answers.numerals import gold_number
+from canvasanneal.tasks.answers.replies import last_box
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, DataRow
@@ -83,6 +85,12 @@ class Custom(Task):
         if not self.checker or not (answer := self._answer_in(text)):
             return False
         return CHECKERS[self.checker].matches(example.answer, answer)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        answer = self._answer_in(text)
+        if self.checker in ("number", "math"):
+            answer = last_box(answer) or answer
+        return (self.checker == "number" and gold_number(answer)) or answer or None
 
     def leaks(self, trace: str, example: Example) -> bool:
         if example.answer is None:

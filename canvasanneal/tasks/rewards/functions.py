@@ -5,7 +5,7 @@ import inspect
 import math
 import reprlib
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from numbers import Real
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from canvasanneal.errors import InputError, require
 from canvasanneal.plugins import describe, import_object
 from canvasanneal.tasks.base import Example, Task
+
+MAX_REWARD = 1e15  # its square, in a group's variance, is still finite in fp32
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,10 @@ class RewardFunctions:
         for name in ("prompt", "completion", "completion_ids"):
             columns.pop(name, None)
         if self._task.settings.conversational or isinstance(examples[0].prompt, list):
-            columns["prompts"] = [self._task.messages(example) for example in examples]
+            columns["prompts"] = [self._task.conversation(example) for example in examples]
             columns["completions"] = [[{"role": "assistant", "content": text}] for text, _, _ in batch]
         else:
-            columns["prompts"] = [self._task.messages(example)[-1]["content"] for example in examples]
+            columns["prompts"] = [self._task.conversation(example)[-1]["content"] for example in examples]
             columns["completions"] = [completion.text for completion in batch]
         if batch[0].ids is not None:
             columns["completion_ids"] = [completion.ids for completion in batch]
@@ -151,12 +153,14 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _values(name: str, output: Any, count: int) -> list[float | None]:
     """NaN means the same as None, as in TRL."""
     try:
-        values = [math.nan if value is None else float(value) for value in output]
+        # These can be iterated too, but give keys, characters or no order.
+        listed = () if isinstance(output, Mapping | Set | str | bytes) else output
+        values = [math.nan if value is None else float(value) for value in listed]
     except (TypeError, ValueError, OverflowError):
         values = []
-    if len(values) != count or any(map(math.isinf, values)):
+    if len(values) != count or any(abs(value) > MAX_REWARD for value in values):
         raise InputError(
             f"reward function {name} returned {reprlib.repr(output)}; "
-            f"expected a list of {count}, each a finite number or None"
+            f"expected a list of {count}, each None or a finite number within ±{MAX_REWARD:g}"
         )
     return [None if math.isnan(value) else value for value in values]

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from statistics import fmean
@@ -13,10 +13,18 @@ from typing import Any, Self
 from canvasanneal.errors import InputError
 from canvasanneal.plugins import Given
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.rewards.functions import Completion, RewardFunctions, TrainerState, Verdict
+from canvasanneal.tasks.mixture import Mixture
+from canvasanneal.tasks.rewards.functions import (
+    MAX_REWARD,
+    Completion,
+    RewardFunctions,
+    TrainerState,
+    Verdict,
+)
 from canvasanneal.tasks.rewards.worker import Failure, Worker, attempt
 
 MAX_COMPLETION_CHARS = 1_000_000
+_HANGS_BEFORE_GIVING_UP = 3
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +37,10 @@ class Grade:
     """Why the completion has no reward. Its parts are then empty."""
     logged: dict[str, Any] = field(default_factory=dict)
     """What reward functions passed to `log_metric` and `log_extra`."""
+    extracted: str | None = field(default=None, compare=False)
+    """The answer that was found in the completion."""
+    judged: bool = True
+    """False where whatever gives the verdict has failed, so that `correct` means nothing."""
 
     @property
     def total(self) -> float:
@@ -52,11 +64,9 @@ class Grader:
     """
 
     def __init__(self, task: Task) -> None:
-        self._task, self._settings = task, task.settings
-        self._grader = Worker(partial(_grade, task), task.time_limit)
-        self._functions = RewardFunctions(task)
-        self._runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths)
-        self._caller = Worker(self._functions, self._settings.reward_timeout, self._functions.load)
+        self.task = task
+        tasks = task.tasks.values() if isinstance(task, Mixture) else [task]
+        self._scorers = {id(each): _Scorer(each) for each in tasks}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grader")
 
     def __enter__(self) -> Self:
@@ -65,8 +75,8 @@ class Grader:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if error_type is None:
             self._thread.shutdown()  # futures stay readable after the block
-        self._grader.close()
-        self._caller.close()
+        for scorer in self._scorers.values():
+            scorer.close()
         self._thread.shutdown(cancel_futures=True)
 
     def submit(
@@ -80,63 +90,101 @@ class Grader:
 
         `ids` and `state` are for reward functions. Returns at once, unless those run on this thread.
         """
-        pairs = list(zip(texts, examples, strict=True))
-        if not self._settings.rewards or not pairs:
-            return self._thread.submit(self._grade, pairs)
-        batch = [Completion(*pair, ids[row] if ids else None) for row, pair in enumerate(pairs)]
-        verdicts = self._judge(batch, state) if self._runs_here else None
-        return self._thread.submit(
-            lambda: list(map(self._combine, self._grade(pairs), verdicts or self._judge(batch, state)))
-        )
+        batches: dict[_Scorer, dict[int, Completion]] = {}
+        for row, (text, example) in enumerate(zip(texts, examples, strict=True)):
+            completion = Completion(text, example, ids[row] if ids else None)
+            batches.setdefault(self._scorer(example), {})[row] = completion
+        begun = [(rows, scorer.begin(list(rows.values()), state)) for scorer, rows in batches.items()]
+
+        def finish() -> list[Grade]:
+            grades = {row: grade for rows, rest in begun for row, grade in zip(rows, rest(), strict=True)}
+            return [grades[row] for row in range(len(grades))]
+
+        return self._thread.submit(finish)
 
     def try_out(self, group: list[Completion]) -> None:
         """Refuse, before any expensive work, reward functions that cannot be imported or called."""
-        if self._settings.rewards and isinstance(outcome := self._call(group, TrainerState()), Failure):
-            raise InputError(f"on a trial reply to {group[0].example.source}: {outcome.reason}")
+        example = group[0].example
+        if not self.task.of(example).settings.rewards:
+            return
+        if isinstance(outcome := self._scorer(example).call(group, TrainerState()), Failure):
+            raise InputError(f"on a trial reply to {example.source}: {outcome.reason}")
 
-    def _grade(self, pairs: list[tuple[str, Example]]) -> list[Grade]:
-        if not self._task.judges:
-            return [Grade({}, False) for _ in pairs]
-        return [
-            Grade({}, False, grade.reason) if isinstance(grade, Failure) else Grade(*grade)
-            for grade in self._grader.map(pairs)
-        ]
+    def _scorer(self, example: Example) -> "_Scorer":
+        return self._scorers[id(self.task.of(example))]
 
-    def _judge(self, batch: list[Completion], state: TrainerState) -> Sequence[Verdict | Failure]:
-        """A batch that fails is tried again a group at a time, so that a fault costs only its own group."""
-        groups, outcomes = [batch], [self._call(batch, state)]
-        if isinstance(outcomes[0], Failure):
-            groups = [list(group) for _, group in groupby(batch, lambda completion: id(completion.example))]
-            if len(groups) > 1:
-                logger.warning("%s; trying its %d prompts one by one", outcomes[0].reason, len(groups))
-                outcomes = [self._call(group, state) for group in groups]
-        return [
-            verdict
-            for group, outcome in zip(groups, outcomes, strict=True)
-            for verdict in ([outcome] * len(group) if isinstance(outcome, Failure) else outcome)
-        ]
 
-    def _call(self, batch: list[Completion], state: TrainerState) -> list[Verdict] | Failure:
+class _Scorer:
+    """One task's own reward and its reward functions."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._settings = task, task.settings
+        self._grader = Worker(partial(_grade, task), task.time_limit)
+        self._functions = RewardFunctions(task)
+        self._runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths)
+        self._caller = Worker(self._functions, self._settings.reward_timeout, self._functions.load)
+
+    def close(self) -> None:
+        self._grader.close()
+        self._caller.close()
+
+    def begin(self, batch: list[Completion], state: TrainerState) -> Callable[[], list[Grade]]:
+        """Does what has to be done on this thread, and returns the rest of the work."""
+        if not self._settings.rewards:
+            return partial(self._grade, batch)
+        verdicts = self._judge(batch, state) if self._runs_here else None
+        return lambda: list(map(self._combine, self._grade(batch), verdicts or self._judge(batch, state)))
+
+    def call(self, batch: list[Completion], state: TrainerState) -> list[Verdict] | Failure:
         if self._runs_here:
             return attempt(self._functions, batch, state)
         return self._caller.map([(batch, state)])[0]
 
+    def _grade(self, batch: list[Completion]) -> list[Grade]:
+        if not self._task.judges:
+            return [Grade({}, False, extracted=self._task.extract(*each[:2])) for each in batch]
+        return [
+            Grade({}, False, grade.reason, judged=False) if isinstance(grade, Failure) else grade
+            for grade in self._grader.map([each[:2] for each in batch])
+        ]
+
+    def _judge(self, batch: list[Completion], state: TrainerState) -> Sequence[Verdict | Failure]:
+        """A batch that fails is tried again a group at a time, so that a fault costs only its own group."""
+        if not isinstance(whole := self.call(batch, state), Failure):
+            return whole
+        groups = [list(group) for _, group in groupby(batch, lambda completion: id(completion.example))]
+        if len(groups) == 1:
+            return [whole] * len(batch)
+        logger.warning("%s; trying its %d prompts one by one", whole.reason, len(groups))
+        verdicts: list[Verdict | Failure] = []
+        for tried, group in enumerate(groups, 1):
+            outcome = self.call(group, state)
+            verdicts += [outcome] * len(group) if isinstance(outcome, Failure) else outcome
+            only_hangs = all(isinstance(verdict, Failure) and verdict.timed_out for verdict in verdicts)
+            if only_hangs and tried == _HANGS_BEFORE_GIVING_UP:  # each further one would take as long
+                return [verdicts[0]] * len(batch)
+        return verdicts
+
     def _combine(self, score: Grade, verdict: Verdict | Failure) -> Grade:
+        has_checker = self._task.judges
         if isinstance(verdict, Failure):
-            return Grade({}, score.correct, verdict.reason)
+            return replace(score, parts={}, error=verdict.reason, judged=has_checker and score.judged)
         if score.error:
             return score
         parts, weights = dict(score.parts), self._settings.reward_weights or [1.0] * len(verdict.values)
         for (name, value), weight in zip(verdict.values.items(), weights, strict=True):
             if value is not None:
                 parts[f"{name}_function" if name in score.parts else name] = weight * value
-        first = next(iter(verdict.values.values()))
-        passes = first is not None and first >= self._settings.pass_mark
-        error = None if parts else "every reward function returned None"
-        return Grade(parts, score.correct if self._task.judges else passes, error, verdict.logged)
+        first = next((value for value in verdict.values.values() if value is not None), None)
+        if has_checker:
+            return replace(score, parts=parts, logged=verdict.logged)
+        if first is None:
+            error = "every reward function returned None"
+            return replace(score, error=error, logged=verdict.logged, judged=False)
+        return replace(score, parts=parts, correct=first >= self._settings.pass_mark, logged=verdict.logged)
 
 
-def _grade(task: Task, text: str, example: Example) -> tuple[dict[str, float], bool]:
+def _grade(task: Task, text: str, example: Example) -> Grade:
     if len(text) > MAX_COMPLETION_CHARS:
         raise InputError(f"a completion may have {MAX_COMPLETION_CHARS:,} characters, not {len(text):,}")
     text = task.in_full(text)
@@ -145,6 +193,9 @@ def _grade(task: Task, text: str, example: Example) -> tuple[dict[str, float], b
         parts = {str(name): float(value) for name, value in reward.items()}
     except (AttributeError, TypeError, ValueError):
         parts = {}
-    if not parts or not all(map(math.isfinite, parts.values())):
-        raise InputError(f"the reward returned {reward!r}; expected a finite number for each named part")
-    return parts, bool(task.is_correct(text, example))
+    if not parts or not all(abs(value) <= MAX_REWARD for value in parts.values()):
+        raise InputError(
+            f"the reward returned {reward!r}; "
+            f"expected a finite number within ±{MAX_REWARD:g} for each named part"
+        )
+    return Grade(parts, bool(task.is_correct(text, example)), extracted=task.extract(text, example))

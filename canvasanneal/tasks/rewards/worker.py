@@ -36,6 +36,7 @@ _MAIN = (
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    timed_out: bool = False
 
 
 class Worker:
@@ -119,7 +120,7 @@ class _Child:
                 seen, ticks = self.position[0], ticks + 1 if self.position[0] == seen else 0
                 if ticks * _TICK > time_limit:
                     self.stop()
-                    return Failure(f"no result within {time_limit:g} s")
+                    return Failure(f"no result within {time_limit:g} s", timed_out=True)
             return self.connection.recv()
         except (EOFError, OSError):
             self.stop()

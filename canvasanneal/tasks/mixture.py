@@ -1,0 +1,127 @@
+"""Several tasks as one: the sources that a run trains on, and its further held-out sets."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from canvasanneal.errors import InputError, require
+from canvasanneal.tasks import task_names
+from canvasanneal.tasks.base import Example, Split, Task
+from canvasanneal.tasks.config import CUSTOM, CUSTOM_ONLY, SourceConfig, TaskConfig
+
+_NEVER_INHERITED = ("train_data", "eval_data", "traces")
+_OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights")
+
+
+class Mixture(Task):
+    """Hands each example to the task of its `subset`."""
+
+    def __init__(self, settings: TaskConfig, build: Callable[[TaskConfig], Task]) -> None:
+        self.settings = settings
+        self.tasks: dict[str, Task] = {}
+        for label in (*settings.labels, *settings.held_out):
+            with self._naming(label):
+                self.tasks[label] = build(self._settings_of(label))
+        self.name = "+".join(settings.labels)  # type: ignore[misc]
+        self.has_brief_form = any(task.has_brief_form for task in self.tasks.values())  # type: ignore[misc]
+        self.words = tuple(dict.fromkeys(word for task in self._trained() for word in task.words))
+        for name in CUSTOM_ONLY if all(task.name != CUSTOM for task in self.tasks.values()) else ():
+            require(
+                getattr(settings, name) == getattr(TaskConfig, name),
+                f"task.{name} applies only to a custom source, and {settings.name} has none",
+            )
+
+    def examples(self, split: Split, load: Callable[[TaskConfig, Split], list[Example]]) -> list[Example]:
+        """Those of each set in turn, under its label."""
+        examples: list[Example] = []
+        for label in self.tasks if split == "eval" else self.settings.labels:
+            with self._naming(label):
+                examples += [replace(each, subset=label) for each in load(self.tasks[label].settings, split)]
+        return examples
+
+    def of(self, example: Example) -> Task:
+        """A prompt that was typed belongs to the first source."""
+        return self.tasks[example.subset or self.settings.labels[0]]
+
+    def category(self, example: Example) -> str:
+        return example.subset
+
+    def is_further(self, example: Example) -> bool:
+        return example.subset in self.settings.held_out
+
+    def identity(self, example: Example) -> Hashable:
+        return self.of(example).name, self.of(example).identity(example)
+
+    def messages(self, example: Example) -> list[dict[str, Any]]:
+        return self.of(example).messages(example)
+
+    def conversation(self, example: Example) -> list[dict[str, Any]]:
+        return self.of(example).conversation(example)
+
+    def tools(self, example: Example) -> list[dict[str, Any]] | None:
+        return self.of(example).tools(example)
+
+    def reply(self, example: Example) -> dict[str, Any] | None:
+        return self.of(example).reply(example)
+
+    def solution(self, example: Example) -> str:
+        return self.of(example).solution(example)
+
+    def gold(self, example: Example) -> str | None:
+        return self.of(example).gold(example)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        return self.of(example).extract(self.of(example).in_full(text), example)
+
+    def reward(self, text: str, example: Example) -> dict[str, float]:
+        return self.of(example).reward(self.of(example).in_full(text), example)
+
+    def is_correct(self, text: str, example: Example) -> bool:
+        return self.of(example).is_correct(self.of(example).in_full(text), example)
+
+    def export(self, folder: Path, examples: Sequence[Example], texts: Sequence[str]) -> None:
+        for label, task in self.tasks.items():
+            if rows := [row for row, example in enumerate(examples) if example.subset == label]:
+                task.export(folder / label, [examples[row] for row in rows], [texts[row] for row in rows])
+
+    def _trained(self) -> list[Task]:
+        return [self.tasks[label] for label in self.settings.labels]
+
+    def _settings_of(self, label: str) -> TaskConfig:
+        settings, is_further = self.settings, label in self.settings.held_out
+        if settings.labels == [label]:
+            return replace(settings, held_out={})
+        own = (settings.sources | settings.held_out).get(label, SourceConfig()).given()
+        own.pop("weight", None)
+        name = own.pop("name", None) or self._task_of(label, bool(own))
+        dropped = [*_NEVER_INHERITED, *(CUSTOM_ONLY if name != CUSTOM else ())]
+        if is_further and all(task.settings.name != name for task in self._trained()):
+            dropped += _OF_THE_TRAINED_TASK
+        if "rewards" in own:
+            dropped.append("reward_weights")
+        require(name != CUSTOM or not is_further or "eval_data" in own, "give its file as eval_data")
+        blank = {setting: getattr(TaskConfig(), setting) for setting in dropped}
+        return replace(settings, name=name, sources={}, held_out={}, **blank | own)
+
+    def _task_of(self, label: str, has_settings: bool) -> str:
+        if label in task_names():
+            return label
+        require(has_settings, f"it has no settings, and is not one of {', '.join(task_names())}")
+        if label not in self.settings.held_out:
+            return CUSTOM
+        trained = {task.settings.name for task in self._trained()}
+        require(len(trained) == 1, "the run trains on several tasks; say which this is, as name")
+        return trained.pop()
+
+    @contextmanager
+    def _naming(self, label: str) -> Iterator[None]:
+        """An error names the section in which its setting belongs."""
+        try:
+            yield
+        except InputError as error:
+            if self.settings.labels == [label]:
+                raise
+            section = "held_out" if label in self.settings.held_out else "sources"
+            raise InputError(f"task.{section}.{label}: {error}") from error
