@@ -12,6 +12,10 @@ def check_block_size(value: int | None, name: str) -> None:
     require(valid, f"{name} is {value!r}: it must be an integer of at least 1")
 
 
+def check_quantize(value: str | None, name: str) -> None:
+    require(value in (None, "int8"), f"{name} is {value!r}: use int8, or leave it unset")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The model to load."""
@@ -26,8 +30,11 @@ class ModelConfig:
     """cpu, cuda or cuda:N; auto takes this process's GPU where there is one."""
     block_size: int | None = None
     """The tokens in a block of a block model; by default its config's, else its family's."""
+    quantize: Literal["int8"] | None = None
+    """Hold and multiply the experts, MLPs and projections in int8. It is approximate, and trains by LoRA."""
 
     def __post_init__(self) -> None:
+        check_quantize(self.quantize, "model.quantize")
         check_block_size(self.block_size, "model.block_size")
         dtypes = ("auto", "float32", "bfloat16", "float16")
         require(self.dtype in dtypes, f"model.dtype is {self.dtype!r}: choose from {', '.join(dtypes)}")

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from canvasanneal.errors import require
 from canvasanneal.models import conversion, shards
-from canvasanneal.models.config import ModelConfig, check_block_size
+from canvasanneal.models.cards import check_card, has_gpu
+from canvasanneal.models.config import ModelConfig, check_block_size, check_quantize
 from canvasanneal.models.family import Family, find_family, known_families
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
 from canvasanneal.models.layout import places
@@ -29,6 +30,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     adapter: str | Path | None = None,
     block_size: int | None = None,
+    quantize: str | None = None,
     *,
     convert: bool = False,
 ) -> Policy:
@@ -37,13 +39,44 @@ def load_model(
     `block_size` replaces a block model's own. With `convert`, an autoregressive checkpoint is given a mask
     token and loads as a block model, which then needs SFT; at `block_size=1` it is the model that it was.
     """
-    device = torch.device(device)
+    if adapter is not None and torch.device(device).type != "meta":
+        # A wrong adapter is refused before the weights are read.
+        load_skeleton(path, dtype, adapter, block_size, quantize, convert=convert)
+    return _load(path, torch.device(device), dtype, adapter, block_size, quantize, convert, True)
+
+
+def load_skeleton(
+    path: str | Path,
+    dtype: torch.dtype = torch.float32,
+    adapter: str | Path | None = None,
+    block_size: int | None = None,
+    quantize: str | None = None,
+    *,
+    convert: bool = False,
+    weights: bool = True,
+) -> Policy:
+    """The policy on the meta device, checked without reading or downloading any of the model's weights.
+
+    With `weights=False` its shards are not checked, and need not exist.
+    """
+    return _load(path, torch.device("meta"), dtype, adapter, block_size, quantize, convert, weights)
+
+
+def _load(
+    path: str | Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    adapter: str | Path | None,
+    block_size: int | None,
+    quantize: str | None,
+    convert: bool,
+    weights: bool,
+) -> Policy:
     require(dtype in _DTYPES, f"dtype is {dtype!r}: use torch.float32, torch.bfloat16 or torch.float16")
     check_block_size(block_size, "block_size")
-    _check_device(device)
-    if adapter is not None and device.type != "meta":
-        # A wrong adapter is refused before the weights are read.
-        load_skeleton(path, dtype, adapter, block_size, convert=convert)
+    check_quantize(quantize, "quantize")
+    if device.type == "cuda":
+        check_card(device)
     folder = find_folder(path, ("config.json",))
     require(
         (folder / "config.json").exists() or not (folder / "adapter_config.json").exists(),
@@ -51,17 +84,24 @@ def load_model(
     )
     config = Settings.read(folder / "config.json")
     family = _check_family(config)
+    require(
+        family is not None or quantize is None,
+        f"quantize is {quantize}, but {path} is a masked LM, which transformers runs: leave it unset",
+    )
     config = conversion.with_block_size(str(path), config, family, block_size, convert)
     if family is not None:
         family.architecture(config)  # refuses options that are not implemented, before any download
-    folder = find_folder(path, ("config.json", "model*.safetensors", shards.INDEX, *COMPANIONS))
-    stored = shards.read_headers(folder)
-    source = str(folder.resolve()) if folder == Path(path).expanduser() else str(path)
+    wanted = () if device.type == "meta" else ("model*.safetensors",)
+    folder = find_folder(path, ("config.json", *wanted, shards.INDEX, *COMPANIONS))
+    repository = None if folder == Path(path).expanduser() else str(path)
+    stored = shards.read_headers(folder, None if wanted else repository) if weights else None
+    source = repository or str(folder.resolve())
     origin = Origin(source, config.values, *read_vocabulary(folder, config, family), read_companions(folder))
     if family is None:
         policy: Policy = load_masked_lm(folder, origin, device, dtype)
     else:
         policy = _load_transformer(folder, stored, config, family, origin, device, dtype)
+        policy.quantize = quantize
     for token in (policy.mask_id, *policy.stop_ids):
         require(
             token < policy.vocab_size, f"{config.source}: special token {token} is outside the vocabulary"
@@ -71,21 +111,9 @@ def load_model(
     return policy.requires_grad_(False).eval()
 
 
-def load_skeleton(
-    path: str | Path,
-    dtype: torch.dtype = torch.float32,
-    adapter: str | Path | None = None,
-    block_size: int | None = None,
-    *,
-    convert: bool = False,
-) -> Policy:
-    """The policy on the meta device: its config, shards and adapter are checked, and no weight is read."""
-    return load_model(path, "meta", dtype, adapter, block_size, convert=convert)
-
-
 def _load_transformer(
     folder: Path,
-    stored: dict[str, shards.Stored],
+    stored: dict[str, shards.Stored] | None,
     config: Settings,
     family: Family,
     origin: Origin,
@@ -97,6 +125,8 @@ def _load_transformer(
         origin = conversion.convert_origin(origin)
         config = config.updated(**origin.config)
     policy = build_transformer(config, family, origin, "meta", dtype)
+    if stored is None:
+        return policy
     embedding, head = (policy.published_name(f"{name}.weight") for name in ("embed_tokens", "lm_head"))
     # Some checkpoints also store what follows from the rest: a tied head, or RoPE's frequencies.
     copies = {head} & stored.keys() if policy.shape.tied_head else set()
@@ -138,11 +168,11 @@ def build_transformer(
 
 
 def resolve_device(config: ModelConfig) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if config.device == "cpu" or (config.device == "auto" and not has_gpu()):
         return torch.device("cpu")
     own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     device = torch.device(config.device if ":" in config.device else own)
-    _check_device(device)
+    check_card(device)
     return device
 
 
@@ -150,12 +180,6 @@ def resolve_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.dtype == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     return getattr(torch, config.dtype)
-
-
-def _check_device(device: torch.device) -> None:
-    if device.type == "cuda":
-        count = torch.cuda.device_count()
-        require((device.index or 0) < count, f"cannot use {device}: PyTorch sees {count} CUDA devices here")
 
 
 def _check_family(config: Settings) -> Family | None:

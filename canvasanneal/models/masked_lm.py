@@ -102,9 +102,10 @@ class MaskedLM(Policy):
             return self.predict(batch)
 
     def draw(
-        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return draw(self.predict(batch)[pick_N], keys_N, mask_id=self.mask_id, temperature=temperature_N)
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor, **options: Any
+    ) -> tuple[Tensor, ...]:
+        logits_NV = self.predict(batch)[pick_N]
+        return draw(logits_NV, keys_N, mask_id=self.mask_id, temperature=temperature_N, **options)
 
     def published_name(self, name: str) -> str:
         return name.removeprefix("model.")

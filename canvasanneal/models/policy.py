@@ -45,6 +45,8 @@ class Policy(nn.Module, ABC):
     """Position i is predicted by the output at max(i - shift, 0)."""
     block_size: int | None = None
     """A block model attends both ways only within blocks of this size, counted from the prompt's start."""
+    quantize: str | None = None
+    """It is int8 where the experts, MLPs and projections are held and multiplied so."""
     checkpoint_activations = False
     """Keep only each layer's input for the backward pass, and compute the rest again."""
 
@@ -132,8 +134,8 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def draw(
-        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor, **options: Any
+    ) -> tuple[Tensor, ...]:
         """What `ops.sampling.draw` gives for each of N draws; draw n is from read row `pick_N[n]`."""
 
     @abstractmethod

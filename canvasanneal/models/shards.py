@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError, first_line, require
 from canvasanneal.models.files import Settings, write_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -35,16 +35,33 @@ def read_header(file: Path) -> dict[str, Stored]:
         raise InputError(f"{file} is truncated or damaged ({error}): download or copy it again") from error
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
+def _fetch_header(repository: str, file: Path) -> dict[str, Stored]:
+    """Of a file that the hub has not yet sent to its place in a snapshot, whose name is its revision."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    try:
+        header = parse_safetensors_file_metadata(repository, file.name, revision=file.parent.name)
+    except Exception as error:  # the hub's errors, and its HTTP client's, share no other base
+        raise InputError(f"cannot read {file.name} of {repository}: {first_line(error)}") from error
+    return {name: Stored(file, tuple(entry.shape), entry.dtype) for name, entry in header.tensors.items()}
+
+
+def read_headers(folder: Path, repository: str | None = None) -> dict[str, Stored]:
+    """Given the hub's `repository`, the shards need not have been downloaded."""
+
+    def header(file: Path) -> dict[str, Stored]:
+        return _fetch_header(repository, file) if repository and not file.exists() else read_header(file)
+
     if not (folder / INDEX).exists():
-        require((folder / SINGLE).exists(), f"{folder} has no weights: it needs {SINGLE} or {INDEX}")
-        return read_header(folder / SINGLE)
+        found = repository or (folder / SINGLE).exists()
+        require(found, f"{folder} has no weights: it needs {SINGLE} or {INDEX}")
+        return header(folder / SINGLE)
     files = Settings.read(folder / INDEX).get("weight_map")
     valid = isinstance(files, dict) and all(isinstance(file, str) for file in files.values())
     require(valid, f"{folder / INDEX}: weight_map must map tensor names to files")
     stored: dict[str, Stored] = {}
     for file in sorted(set(files.values())):
-        for name, entry in read_header(folder / file).items():
+        for name, entry in header(folder / file).items():
             require(name not in stored, f"{folder}: tensor {name} is in more than one shard")
             stored[name] = entry
     return stored

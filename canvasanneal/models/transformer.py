@@ -4,6 +4,7 @@ Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -136,9 +137,9 @@ class Transformer(Policy):
         )
 
     def draw(
-        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N)
+        self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor, **options: Any
+    ) -> tuple[Tensor, ...]:
+        op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N, **options)
         return self.lm_head(op, self.hidden(batch).index_select(0, pick_N), after=(keys_N,))
 
     def published_name(self, name: str) -> str:
