@@ -15,8 +15,6 @@ class Logs(NamedTuple):
 
     metrics: dict[str, Any]
     samples: Sequence[dict[str, Any]] = ()
-    reward_error: str | None = None
-    """Why a completion has no reward, on the first update of a round that has such completions."""
 
 
 class Stage(ABC):
@@ -25,6 +23,8 @@ class Stage(ABC):
     label: str
     steps: int
     steps_per_round = 1
+    reward_error: str | None = None
+    """Why the latest completion that went without a reward has none."""
 
     @abstractmethod
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
