@@ -37,14 +37,17 @@ class Subject:
         if not model.path:
             raise InputError("set model.path to a model's folder or hub id")
         device = resolve_device(model)
-        skeleton = load_skeleton(model.path, resolve_dtype(model, device), model.adapter, model.block_size)
+        skeleton = load_skeleton(
+            model.path, resolve_dtype(model, device), model.adapter, model.block_size, model.quantize
+        )
         if skeleton.tokenizer is None:
             raise InputError(f"{model.path} has no tokenizer, so it cannot read or write text")
         fit_settings(skeleton, sampling)
         return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer)
 
     def load(self) -> Policy:
-        return load_model(self.path, self.device, self.skeleton.dtype, self.adapter, self.skeleton.block_size)
+        like = self.skeleton
+        return load_model(self.path, self.device, like.dtype, self.adapter, like.block_size, like.quantize)
 
     def weights_sha256(self) -> str:
         """Of the model's and the adapter's configs and weight files, wherever they are kept."""
@@ -71,6 +74,7 @@ def describe_environment(policy: Policy, sampling: SamplingConfig) -> dict[str, 
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "ranks": distributed.size(),
         "dtype": str(policy.dtype).removeprefix("torch."),
+        "quantize": policy.quantize,
         "backends": {
             "kernels": kernels,
             "attention": "transformers" if wrapped else attention_name(policy),

@@ -166,6 +166,11 @@ class RunConfig:
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {self.seed}")
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
         require(self.model.dtype != "float16", "model.dtype float16 cannot be trained; use bfloat16")
+        if self.model.quantize:
+            require(self.model.path, "model.quantize needs a checkpoint as model.path")
+            require(
+                self.finetune == "lora", "model.quantize freezes the weights that it holds: set finetune lora"
+            )
         if self.model.adapter:
             require(self.model.path, "model.adapter needs its base model as model.path")
             require(
