@@ -31,6 +31,8 @@ class TeacherConfig:
     """Seconds of silence after which a request counts as stalled."""
     retries: int = 5
     """How often a request is repeated, with backoff, after a rate limit, server error or stall."""
+    quota_wait: float = 120.0
+    """Seconds to go on asking once those retries are spent, while a rate limit lets no request through."""
     attempts: int = 3
     """How many replies to buy for one example while they are refusals, empty or cut off."""
     reject_leaks: bool = False
@@ -40,7 +42,9 @@ class TeacherConfig:
         for name in ("words", "max_tokens", "concurrency", "timeout", "attempts"):
             value = getattr(self, name)
             require(value is None or value > 0, f"teacher.{name} is {value}; it must be above 0")
-        require(self.retries >= 0, f"teacher.retries is {self.retries}; it must be 0 or more")
+        for name in ("retries", "quota_wait"):
+            value = getattr(self, name)
+            require(value >= 0, f"teacher.{name} is {value}; it must be 0 or more")
         check_url("teacher.url", self.url)
         require(
             re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable),

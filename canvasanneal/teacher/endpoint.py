@@ -1,6 +1,7 @@
 """A teacher behind an OpenAI-compatible endpoint."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +15,14 @@ from canvasanneal.tasks.base import Example, Task
 from canvasanneal.teacher.config import TeacherConfig
 from canvasanneal.teacher.replies import NO_REPLY, TraceOutcome, read_reply, request_messages, vetted
 
-_SETTING_AT_FAULT = {401: "the key in ${}", 403: "the key in ${}", 404: "teacher.url and teacher.model"}
+_AT_FAULT = {
+    401: "the key in ${}",
+    402: "the credit of the key in ${}",
+    403: "the key in ${}",
+    404: "teacher.url and teacher.model",
+}
+_HARMLESS = [{"role": "user", "content": "Say OK."}]
+_QUOTA_PAUSE = 10.0  # seconds
 
 
 class Endpoint:
@@ -26,6 +34,7 @@ class Endpoint:
         self._task, self._config = task, config
         is_named = config.key_variable != TeacherConfig.key_variable
         self._key = read_key("teacher.key_variable", config.key_variable, required=is_named)
+        self._limited_since: float | None = None
 
     def write(self, examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
         """Hand each outcome to `receive` as it arrives. An error, in either, cancels the open requests."""
@@ -59,15 +68,20 @@ class Endpoint:
                 group.create_task(drain(client))
 
     async def _attempt(self, client: openai.AsyncOpenAI, example: Example) -> TraceOutcome:
+        messages = request_messages(self._task, example, self._config.words)
         prompt_tokens = completion_tokens = 0
         for _ in range(self._config.attempts):
             try:
-                reply = await self._request(client, example)
+                reply = await self._within_quota(client, messages)
             except (openai.APIError, ValueError) as error:
-                outcome = self._failure(example, error)
+                outcome = await self._failure(client, example, error)
                 break  # the client has already retried whatever a retry can cure
-            prompt_tokens += getattr(reply.usage, "prompt_tokens", None) or 0
-            completion_tokens += getattr(reply.usage, "completion_tokens", None) or 0
+            read, written, total = (
+                getattr(reply.usage, f"{kind}_tokens", None) or 0
+                for kind in ("prompt", "completion", "total")
+            )
+            prompt_tokens += read
+            completion_tokens += max(written, total - read)  # some count hidden thinking in the total alone
             if (outcome := self._read(example, reply)).trace:
                 break
         detail = one_line(outcome.detail)[:300]
@@ -75,9 +89,23 @@ class Endpoint:
             outcome, detail=detail, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens
         )
 
-    async def _request(self, client: openai.AsyncOpenAI, example: Example) -> Any:
+    async def _within_quota(self, client: openai.AsyncOpenAI, messages: Any) -> Any:
+        """The client's own retries end in seconds unless a header says more, and a quota lasts longer."""
+        patience = self._config.quota_wait
+        while True:
+            try:
+                reply = await self._request(client, messages)
+            except openai.RateLimitError as error:
+                self._limited_since = self._limited_since or time.monotonic()
+                if _is_unpaid(error) or time.monotonic() - self._limited_since >= patience:
+                    raise
+                await asyncio.sleep(min(_QUOTA_PAUSE, patience / 10))
+            else:
+                self._limited_since = None
+                return reply
+
+    async def _request(self, client: openai.AsyncOpenAI, messages: Any) -> Any:
         config = self._config
-        messages: Any = request_messages(self._task, example, config.words)
         # OpenAI's reasoning models take the newer name only, and refuse a request that has the older one.
         max_tokens = None if "max_completion_tokens" in config.request else config.max_tokens
         reply = await client.chat.completions.create(
@@ -98,8 +126,13 @@ class Endpoint:
         content = getattr(message, "content", None) or ""
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
+        thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or ""
+        has_failed = getattr(choice, "error", None) or getattr(
+            reply, "error", None
+        )  # midway, with status 200
+        ending = "error" if has_failed else getattr(choice, "finish_reason", None)
         outcome = read_reply(
-            self._task, example, hide_key(content, self._key), getattr(choice, "finish_reason", None)
+            self._task, example, hide_key(content, self._key), ending, hide_key(str(thought), self._key)
         )
         return (
             vetted(self._task, example, outcome.trace, self._config.reject_leaks)
@@ -107,14 +140,28 @@ class Endpoint:
             else outcome
         )
 
-    def _failure(self, example: Example, error: Exception) -> TraceOutcome:
+    async def _failure(self, client: openai.AsyncOpenAI, example: Example, error: Exception) -> TraceOutcome:
         status, detail = None, str(error)
         if isinstance(error, openai.APIStatusError):  # its text omits a reason given in another layout
-            status, detail = error.status_code, f"status {error.status_code}: {error.body}"
+            status = 402 if _is_unpaid(error) else error.status_code
+            detail = f"status {error.status_code}: {error.body}"
         detail = hide_key(detail, self._key)
-        if status in _SETTING_AT_FAULT:
-            check = _SETTING_AT_FAULT[status].format(self._config.key_variable)
+        if status in (400, 413, 422) or (status == 403 and not await self._is_barred(client)):
+            return TraceOutcome(example, problem="rejected", detail=detail)
+        if status in _AT_FAULT:
+            check = _AT_FAULT[status].format(self._config.key_variable)
             raise InputError(f"{self._config.url} answered with {detail[:300]}; check {check}") from None
-        return TraceOutcome(
-            example, problem="rejected" if status in (400, 413, 422) else NO_REPLY, detail=detail
-        )
+        return TraceOutcome(example, problem=NO_REPLY, detail=detail)
+
+    async def _is_barred(self, client: openai.AsyncOpenAI) -> bool:
+        """A flagged prompt and a barred key both get 403. A harmless prompt tells them apart."""
+        try:
+            await self._within_quota(client, _HARMLESS)
+        except (openai.APIError, ValueError) as error:
+            return isinstance(error, openai.PermissionDeniedError)
+        return False
+
+
+def _is_unpaid(error: openai.APIError) -> bool:
+    """OpenAI gives an account without credit the status of a rate limit."""
+    return error.code == "insufficient_quota"

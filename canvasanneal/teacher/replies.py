@@ -4,10 +4,14 @@ import re
 from dataclasses import dataclass
 
 from canvasanneal.tasks.answers.replies import before_end
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS
 
 NO_REPLY = "no reply"
+
+# How servers say that the model itself ended a reply. Their words for breaking one off are too many to list.
+_ENDED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
 
 _APOLOGY = re.compile(
     r"(?:I.m |I am )?sorry\b|I(?: can.t| cannot| won.t| am unable to|.m unable to) (?:help|assist)",
@@ -39,20 +43,34 @@ def request_messages(task: Task, example: Example, words: int) -> list[dict[str,
     return [{"role": "user", "content": f"{instructions}\n\n{task.teacher_prompt(example)}"}]
 
 
-def read_reply(task: Task, example: Example, text: str, finish_reason: str | None) -> TraceOutcome:
-    """The reasoning in a reply. Missing tags are supplied, and an answer section is dropped."""
+def read_reply(
+    task: Task, example: Example, text: str, finish_reason: str | None, thought: str = ""
+) -> TraceOutcome:
+    """The reasoning in a reply, or else in the `thought` that the server has split from it."""
+    outcome = _read_text(task, example, text, finish_reason)
+    if not thought.strip() or outcome.problem == "refused":
+        return outcome
+    if task.words[0] == THINK and THINK not in text:  # the server took the trace out with its tags
+        return _read_text(task, example, THINK + thought + END_THINK * bool(text.strip()), finish_reason)
+    return _read_text(task, example, thought, finish_reason) if outcome.problem == "empty" else outcome
+
+
+def _read_text(task: Task, example: Example, text: str, finish_reason: str | None) -> TraceOutcome:
+    """Missing tags are supplied if the model ended the reply, and an answer section is dropped."""
     opening, closing = task.words[:2]
     text = before_end(text).encode(errors="replace").decode()
-    if opening != "<think>" and re.search("</?think>", text):  # a chat template may write the opening tag
-        text = text.partition("</think>")[2]  # a thinking model's scratch work
+    if opening != THINK and re.search("</?think>", text):  # a chat template may write the opening tag
+        text = text.partition(END_THINK)[2]  # a thinking model's scratch work
     reasoning, closed, _ = text.partition(closing)
     _, opened, reasoning = reasoning.rpartition(opening)
     for tag in task.words[2:]:
         reasoning = reasoning.partition(tag)[0]
     if finish_reason == "content_filter" or (not opened and _APOLOGY.match(reasoning.strip())):
         return TraceOutcome(example, problem="refused", detail=text)
-    if finish_reason == "length" and not closed:
-        return TraceOutcome(example, problem="cut off", detail="raise teacher.max_tokens")
+    has_ended = str(finish_reason).lower() in _ENDED if finish_reason else not opened
+    if not (closed or has_ended):
+        cause = "raise teacher.max_tokens" if finish_reason == "length" else f"finish_reason {finish_reason}"
+        return TraceOutcome(example, problem="cut off", detail=cause)
     if not any(map(str.isalnum, reasoning)):
         return TraceOutcome(example, problem="empty")
     return TraceOutcome(example, task.as_trace(reasoning))

@@ -1,6 +1,7 @@
 """Write a trace for each training example that has none yet."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,9 +25,10 @@ def write_traces(config: TracesConfig) -> str:
     """Returns the summary."""
     output = config.output or config.task.traces
     require(output, "name the file to write with --output")
-    task = build_task(config.task)
+    settings = replace(config.task, held_out={})  # sets that are only scored need no traces
+    task = build_task(settings)
+    examples = list({example.key: example for example in training_problems(task, settings)}.values())
     teacher = _teacher(task, config.teacher)
-    examples = list({example.key: example for example in training_problems(task, config.task)}.values())
     require(
         config.teacher.source != "data" or any(example.trace for example in examples),
         "teacher.source is data, but the data has no worked solutions and no 'trace' field",

@@ -22,6 +22,7 @@ class MockEndpoint(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script, self.asked, self.requests, self.keys = {}, Counter(), [], set()
         self.headers = set()
+        self.refuse = lambda: None  # a status and error body to answer any request with
         self.stalled, self.released = threading.Semaphore(0), threading.Event()
 
 
@@ -34,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
         server.keys.add(self.headers["Authorization"])
         server.headers.update(name.lower() for name in self.headers)
         server.asked[problem] += 1
+        if refusal := server.refuse():
+            return self.reply(refusal[0], json.dumps(refusal[1]).encode())
         script = server.script.get(problem)
         step = script.pop(0) if script else completion(f"<reasoning>Think: {problem}</reasoning>")
         if step == "stall":

@@ -124,6 +124,7 @@ def test_a_killed_job_pays_for_nothing_twice(server, remote, output):
     ("step", "message", "asked"),
     [
         (401, "check the key in $TEACHER_API_KEY", 1),
+        (402, "check the credit", 1),
         (404, "check teacher.url and teacher.model", 1),
         (500, "16 examples in a row", 16),
         (completion("So", "length"), "raise teacher.max_tokens", 16),
@@ -133,6 +134,62 @@ def test_a_teacher_that_cannot_work_stops_the_job(server, remote, capsys, step, 
     server.script = {problem: [step] * 3 for problem in PROBLEMS}
     assert message in failure([*remote, "--teacher.concurrency", "1", "--teacher.retries", "0"], capsys)
     assert len(server.asked) == asked
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_a_thought_beside_no_content_is_the_trace(server, remote, output, field):
+    server.script = {PROBLEMS[0]: [completion(None, **{field: f"Double it, {KEY}."})]}
+    main([*remote, "--task.name", "custom", "--task.trace_tag", "think", "--task.train_limit", "1"])
+    assert [record["trace"] for record in records(output)] == ["<think>\nDouble it, [key].\n</think>"]
+    assert server.asked.total() == 1
+
+
+def test_a_reply_that_broke_off_is_bought_again(server, remote, output):
+    broken = "<reasoning>First, 48 / 2 = 2"
+    failed = completion(broken) | {"error": {"code": 502, "message": "The provider failed."}}
+    server.script = {PROBLEMS[0]: [completion(broken, "abort"), failed]}
+    main([*remote, "--task.train_limit", "1"])
+    assert [record["trace"] for record in records(output)] == ["<reasoning>\nThink: Twice 0?\n</reasoning>"]
+
+
+def test_a_quota_that_outlasts_the_clients_retries_is_waited_out(server, remote, output, monkeypatch):
+    monkeypatch.setattr("canvasanneal.teacher.endpoint._QUOTA_PAUSE", 0.001)
+    quota = 429, [{"error": {"code": 429, "status": "RESOURCE_EXHAUSTED"}}]
+    server.refuse = lambda: 2 < len(server.requests) < 60 and quota
+    main([*remote, "--teacher.retries", "1"])
+    assert len(records(output)) == 20
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (429, "rate_limit_exceeded", "16 examples in a row"),
+        (429, "insufficient_quota", "check the credit"),
+        (403, "forbidden", "check the key"),
+    ],
+)
+def test_a_refusal_that_never_lifts_stops_the_job(server, remote, output, capsys, status, code, message):
+    server.refuse = lambda: len(server.requests) > 1 and (status, {"error": {"code": code}})
+    flags = ["--teacher.retries", "0", "--teacher.concurrency", "1", "--teacher.quota_wait", "0.05"]
+    assert message in failure(remote + flags, capsys)
+    assert len(records(output)) == 1
+
+
+def test_flagged_prompts_stop_neither_a_job_nor_its_rerun(server, remote, output):
+    server.script = {problem: [403, 403] for problem in PROBLEMS[1:18]}
+    for _ in range(2):
+        main([*remote, "--teacher.concurrency", "1"])
+        assert len(records(output)) == 3
+        assert [entry["problem"] for entry in records(output.with_suffix(".failed.jsonl"))] == [
+            "rejected"
+        ] * 17
+
+
+def test_thinking_that_only_the_total_counts_is_spent_too(server, remote, capsys):
+    usage = {"prompt_tokens": 100, "completion_tokens": 250, "total_tokens": 3350}
+    server.script = {problem: [completion("So.") | {"usage": usage}] for problem in PROBLEMS}
+    main([*remote, "--task.train_limit", "4"])
+    assert "400 prompt and 13,000 completion" in capsys.readouterr().out
 
 
 def test_another_services_key_is_never_sent(server, remote, monkeypatch):
