@@ -12,10 +12,12 @@ def serve(config: ServeConfig) -> None:
 
     api_key = read_key("key_variable", config.key_variable)
     with listen(config.host, config.port) as listener:
+        from canvasanneal.evaluation.subject import Subject
         from canvasanneal.serving.app import create_app
         from canvasanneal.serving.chat import Chat
 
-        with Chat.load(config.model, config.sampling, config.max_queue, config.max_context) as chat:
+        subject = Subject.find(config.model, config.sampling)
+        with Chat.load(subject, config.sampling, config.max_queue, config.max_context) as chat:
             print(f"Serving {chat.name} at {address(listener)}/v1", flush=True)
             web_server(create_app(chat, config.max_request_bytes, api_key), "info").run([listener])
 

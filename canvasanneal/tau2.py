@@ -7,13 +7,13 @@ from canvasanneal.serving.config import Tau2Config
 
 
 def score(config: Tau2Config) -> None:
-    from canvasanneal.serving.tau2 import run_tau2, table
+    from canvasanneal.serving.tau2.job import run_tau2, table
 
     print(table(run_tau2(config)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(Tau2Config, score, argv, description=__doc__, command="tau2")
+    cli.run(Tau2Config, score, argv, description=__doc__, command="tau2", fallback=cli.resumed_settings)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,14 @@ from canvasanneal.serving.chat import Chat
 from canvasanneal.serving.protocol import ApiError, ChatRequest
 
 
+def empty_app(**options: Any) -> FastAPI:
+    """No routes yet, and errors in OpenAI's form."""
+    app = FastAPI(openapi_url=None, **options)
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
 def create_app(chat: Chat, max_request_bytes: int, api_key: str | None = None) -> FastAPI:
     async def authorize(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -24,14 +32,18 @@ def create_app(chat: Chat, max_request_bytes: int, api_key: str | None = None) -
         ):
             raise ApiError(401, "send this server's API key as a bearer token", "invalid_api_key")
 
-    app = FastAPI(dependencies=[Depends(authorize)], openapi_url=None)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+    app = empty_app(dependencies=[Depends(authorize)])
+    card = {"id": chat.name, "object": "model", "created": chat.created, "owned_by": "canvasanneal"}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": chat.name, "object": "model", "created": chat.created, "owned_by": "canvasanneal"}
         return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in (chat.name, ""):
+            raise ApiError(404, f"this server's only model is {chat.name}", "model_not_found", "model")
+        return JSONResponse(card) if name else await models()
 
     @app.post("/v1/chat/completions")
     async def completions(

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.subject import Subject
-from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.serving.choices import Choice
 from canvasanneal.serving.protocol import ApiError, ChatRequest
 from canvasanneal.serving.sampler_thread import SamplerThread
+from canvasanneal.tasks.base import Task
 
 Json = dict[str, Any]
 
@@ -27,25 +27,38 @@ class Chat:
     """Use it as a context manager, and from one event loop."""
 
     def __init__(
-        self, model: Policy, name: str, sampling: SamplingConfig, max_queue: int, max_context: int
+        self,
+        model: Policy,
+        name: str,
+        sampling: SamplingConfig,
+        max_queue: int,
+        max_context: int,
+        task: Task | None = None,
     ) -> None:
         assert model.tokenizer is not None
         self.name, self.created = name, int(time.time())
         self._tokenizer, self._stop_ids = model.tokenizer, model.stop_ids
+        self._vocabulary, self._task = model.vocab_size, task
         self._sampling = sampling.fitted(model.block_size)
         self._max_queue, self._queued = max_queue, 0
         self._context = min(max_context, model.max_length)
         self._sampler = SamplerThread(Batcher(model, sampling, max_queue, self._context))
 
     @classmethod
-    def load(cls, model: ModelConfig, sampling: SamplingConfig, max_queue: int, max_context: int) -> Self:
-        subject = Subject.find(model, sampling)
+    def load(
+        cls,
+        subject: Subject,
+        sampling: SamplingConfig,
+        max_queue: int,
+        max_context: int,
+        task: Task | None = None,
+    ) -> Self:
         context = min(max_context, subject.skeleton.max_length)
         require(
             sampling.length < context,
             f"sampling.length {sampling.length} leaves no room for a prompt in a context of {context} tokens",
         )
-        return cls(subject.load(), subject.adapter or subject.path, sampling, max_queue, max_context)
+        return cls(subject.load(), subject.adapter or subject.path, sampling, max_queue, max_context, task)
 
     def __enter__(self) -> Self:
         return self
@@ -78,16 +91,15 @@ class Chat:
         if self._queued + request.n > self._max_queue:
             raise ApiError(429, "the queue is full; try again shortly", "rate_limit_exceeded")
         try:
-            prompt = torch.cat(
-                [self._tokenizer.encode_prompt(request.turns()), self._tokenizer.encode(request.opening)]
-            )
+            turns = self._tokenizer.encode_prompt(request.turns(self._task))
+            prompt = torch.cat([turns, self._tokenizer.encode(request.opening)])
         except InputError as error:
             raise ApiError(400, str(error), param="messages") from None
         length = self._canvas_length(request)
         if len(prompt) + length > self._context:
-            message = (
-                f"the prompt's {len(prompt)} tokens and the reply's {length} exceed the maximum context "
-                f"length of {self._context}; shorten the messages or lower max_tokens"
+            message = (  # LiteLLM knows an overflow by OpenAI's opening words
+                f"This model's maximum context length is {self._context} tokens, but the prompt has "
+                f"{len(prompt)} and the reply {length}; shorten the messages or lower max_tokens"
             )
             raise ApiError(400, message, "context_length_exceeded", "messages")
         limit = min(request.limit or length, length)
@@ -108,7 +120,7 @@ class Chat:
             "group_size": request.n,
             "length": length,
             "steps": -(-length // self._sampling.block_length) * self._sampling.steps_per_block,
-            "temperature": request.temperature,
+            **request.draw_settings(self._vocabulary),
             "seed": secrets.randbits(62) if request.seed is None else request.seed,
             "key": digest(prompt.numpy().tobytes()),  # as sample() does, so that a seed gives its tokens
         }
@@ -134,9 +146,9 @@ class Chat:
             self._queued -= request.n
 
 
-def plain_completion(model: str, text: str) -> Json:
+def plain_completion(model: str, text: str, **fields: Any) -> Json:
     """A completion that no sampler wrote."""
-    choice = _result(0, {"role": "assistant", "content": text}, "stop")
+    choice = _result(0, {"role": "assistant", "content": text, **fields}, "stop")
     return _header(model, "chat.completion") | {"choices": [choice], "usage": _usage(torch.empty(0), [])}
 
 

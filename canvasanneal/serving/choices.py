@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from canvasanneal.serving.protocol import ChatRequest
-from canvasanneal.tasks.answers.tool_calls import CALL, TAGS, parse_reply, split_thought
+from canvasanneal.tasks.answers.tool_calls import CALL, END_THINK, TAGS, THINK, parse_reply, split_thought
 
 
 class Choice:
@@ -69,15 +69,30 @@ class Choice:
         end = next((i for i, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
         self.token_count = min(end + 1, len(tokens))
         text = self._decode(tokens[:end])
-        if stops := [stop for stop in self._request.stop if stop in text]:
-            stop = min(stops, key=lambda stop: (text.index(stop) + len(stop), -len(stop)))
-            self.token_count = bisect_left(range(end), True, key=lambda n: stop in self._decode(tokens[:n]))
-            text, self.finish_reason = text.partition(stop)[0], "stop"
+        start = self._answer_start(text, is_whole=end < len(tokens) or end == self._max_tokens)
+        answer = text[start:]
+        if stops := [stop for stop in self._request.stop if stop in answer]:
+            stop = min(stops, key=lambda stop: (answer.index(stop) + len(stop), -len(stop)))
+            self.token_count = bisect_left(
+                range(end), True, key=lambda n: stop in self._decode(tokens[:n])[start:]
+            )
+            text, self.finish_reason = text[: text.index(stop, start)], "stop"
         elif end < len(tokens):
             self.finish_reason = "stop"
         elif end == self._max_tokens:
             self.finish_reason = "length"
         return self._request.opening + text
+
+    def _answer_start(self, text: str, is_whole: bool) -> int:
+        """Where stop strings begin to count: after a leading thought, which is no part of the content."""
+        opened = text.lstrip()
+        if self._request.opening:
+            return 0
+        if not opened.startswith(THINK):
+            return len(text) if THINK.startswith(opened) and not is_whole else 0
+        return (
+            len(text) - len(split_thought(text)[1].lstrip()) if is_whole or END_THINK in text else len(text)
+        )
 
 
 def _settled(text: str, markers: list[str]) -> str:

@@ -39,6 +39,8 @@ class Tau2Config:
     sampling: SamplingConfig = _SAMPLING
     output: str = "runs/tau2"
     """A new folder for the scores and the harness's conversations and logs."""
+    resume: bool = False
+    """Go on with the run in output, and play again any conversation that got no grade."""
     harness: str = "tau2"
     """The harness's program, which is best installed in an environment of its own."""
     user_url: str | None = None
@@ -47,6 +49,12 @@ class Tau2Config:
     """The model to ask for at user_url."""
     user_key_variable: str | None = None
     """The environment variable that holds the key for user_url, if it needs one."""
+    judge_url: str | None = None
+    """The endpoint of the judge, who grades the model's words in a third of Retail. By default user_url."""
+    judge_model: str | None = None
+    """By default user_model. Sierra's own scores use gpt-4.1-2025-04-14."""
+    judge_key_variable: str | None = None
+    """The environment variable that holds the judge's key, if it needs one of its own."""
     domains: tuple[Literal["retail", "airline", "telecom"], ...] = ("retail", "airline", "telecom")
     """As a list, such as [airline]."""
     limit: int | None = None
@@ -65,6 +73,8 @@ class Tau2Config:
     def __post_init__(self) -> None:
         require(0 < len(self.domains) == len(set(self.domains)), "domains must name one or more, each once")
         check_url("user_url", self.user_url)
+        check_url("judge_url", self.judge_url)
+        require(self.judge_model or not self.judge_url, "judge_url needs judge_model, the model to ask for")
         _require_positive(self, "limit", "trials", "max_steps", "max_context", "concurrency")
 
 

@@ -1,5 +1,6 @@
 """OpenAI's chat request and error form, and a request as the turns that a model was trained on."""
 
+import json
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, Json, ValidationError, m
 
 from canvasanneal.errors import require
 from canvasanneal.tasks.answers.tool_calls import CALL, INSTRUCTIONS, ToolCall, render_calls, tool_prompt
+from canvasanneal.tasks.base import Example, Task
 
 
 class ApiError(Exception):
@@ -23,14 +25,29 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+class _Fields(BaseModel):
+    """Clients write null for a field that they leave unset."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
 class _Part(BaseModel):
     type: Literal["text"]
     text: str
 
 
-class _PastFunction(BaseModel):
+def _or_no_arguments(text: Any) -> Any:
+    return "{}" if isinstance(text, str) and not text.strip() else text
+
+
+class _PastFunction(_Fields):
     name: str
-    arguments: Json[dict[str, Any]]
+    arguments: Annotated[Json[dict[str, Any]], BeforeValidator(_or_no_arguments)] = {}
 
 
 class _PastCall(BaseModel):
@@ -91,24 +108,48 @@ class _Tool(BaseModel):
     function: _Function
 
 
-class _StreamOptions(BaseModel):
+class _Allowed(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+class _StreamOptions(_Fields):
     include_usage: bool = False
 
 
-class _PlainText(BaseModel):
-    type: Literal["text"]
+# Fields that do not bear on the answer.
+_IGNORED = (
+    *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+# Fields that are not implemented, and the value of each that changes nothing.
+_NEUTRAL = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "logit_bias": {},
+    "logprobs": False,
+    "top_logprobs": 0,
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+}
 
 
 def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
-class ChatRequest(BaseModel):
-    """Fields not listed here, such as `model` and `user`, do not bear on the answer and are ignored."""
-
+class ChatRequest(_Fields, extra="allow"):
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
     n: int = Field(1, ge=1)
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
@@ -116,42 +157,43 @@ class ChatRequest(BaseModel):
     )
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    # The sampler has none of these, so only the value that changes nothing is accepted.
-    top_p: float = Field(1, ge=1, le=1)
-    frequency_penalty: float = Field(0, ge=0, le=0)
-    presence_penalty: float = Field(0, ge=0, le=0)
-    logit_bias: dict[str, float] = Field({}, max_length=0)
-    logprobs: Literal[False] = False
-    functions: None = None
-    modalities: list[Literal["text"]] = ["text"]
-    web_search_options: None = None
-    response_format: _PlainText | None = None
-
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            return cls.model_validate_json(body)
+            request = cls.model_validate_json(body)
         except ValidationError as error:
             first = error.errors()[0]
             param = ".".join(str(part) for part in first["loc"] if not str(part).startswith("literal["))
             raise ApiError(400, f"{param or 'request'}: {first['msg']}", param=param or None) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        for name, value in (request.model_extra or {}).items():
+            if name not in _IGNORED and value != _NEUTRAL.get(name):
+                neutral = f", or set it to {json.dumps(_NEUTRAL[name])}" if name in _NEUTRAL else ""
+                message = f"{name} is not supported by this server; leave it out{neutral}"
+                raise ApiError(400, message, "unsupported_parameter", name)
+        return request
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.tool_choice in ("auto", "none") or self.offered, "tool_choice names no tool among tools")
         return self
+
+    def draw_settings(self, vocabulary: int) -> dict[str, Any]:
+        """None keeps the server's own. A top_k below 1 means no limit, and a top_p of 0 the best token."""
+        top_k = self.top_k
+        if top_k is not None and not 1 <= top_k <= vocabulary:
+            top_k = vocabulary
+        return {
+            "temperature": self.temperature,
+            "top_p": self.top_p or None,
+            "top_k": 1 if self.top_p == 0 else top_k,
+        }
 
     @property
     def limit(self) -> int | None:
@@ -163,6 +205,9 @@ class ChatRequest(BaseModel):
         functions = [tool.function for tool in self.tools]
         if isinstance(self.tool_choice, _Tool):
             return [function for function in functions if function.name == self.tool_choice.function.name]
+        if isinstance(self.tool_choice, _AllowedTools):
+            names = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
+            return [function for function in functions if function.name in names]
         return [] if self.tool_choice == "none" else functions
 
     @property
@@ -170,15 +215,16 @@ class ChatRequest(BaseModel):
         """The start of the reply, written for the model when a call is demanded."""
         if isinstance(self.tool_choice, _Tool):
             return f'{CALL}\n{{"name": "{self.tool_choice.function.name}", "arguments":'
-        return f"{CALL}\n" if self.tool_choice == "required" else ""
+        choice = self.tool_choice
+        mode = choice.allowed_tools.mode if isinstance(choice, _AllowedTools) else choice
+        return f"{CALL}\n" if mode == "required" else ""
 
-    def turns(self) -> list[dict[str, str]]:
+    def turns(self, task: Task | None = None) -> list[dict[str, str]]:
         """System, user and assistant turns, which any chat template can show. Neighbours of a role merge."""
+        asked = self._posed(task) if task else self.messages
         turns = [
             {"role": speaker, "content": "\n".join(message.text for message in messages)}
-            for speaker, messages in groupby(
-                _results_in_call_order(self.messages), lambda message: message.speaker
-            )
+            for speaker, messages in groupby(_results_in_call_order(asked), lambda message: message.speaker)
         ]
         if self.offered:
             first = int(turns[0]["role"] == "system")
@@ -187,3 +233,14 @@ class ChatRequest(BaseModel):
             tools = [function.model_dump(exclude_none=True) for function in self.offered]
             turns[first]["content"] = f"{INSTRUCTIONS}\n\n{tool_prompt(tools, turns[first]['content'])}"
         return turns
+
+    def _posed(self, task: Task) -> list[_Message]:
+        """The user's last words as a problem of the task. Tools bring their own instructions."""
+        places = [place for place, message in enumerate(self.messages) if message.role == "user"]
+        if not places:
+            return self.messages
+        messages, example = list(self.messages), Example(self.messages[places[-1]].text, None)
+        *opening, problem = map(_Message.model_validate, task.conversation(example))
+        if not self.offered and task.of(example).instructions != INSTRUCTIONS:
+            messages[places[-1]] = problem
+        return opening + messages

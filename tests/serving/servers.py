@@ -11,19 +11,22 @@ from canvasanneal.serving.server import in_background
 
 
 @contextmanager
-def client_of(model, sampling, max_queue=64, api_key=None):
+def client_of(model, sampling, max_queue=64, api_key=None, name="small"):
     """The official client, talking to a real server on loopback."""
     with (
-        Chat(model, "small", sampling, max_queue, max_context=2048) as chat,
+        Chat(model, name, sampling, max_queue, max_context=2048) as chat,
         in_background(create_app(chat, 10_000, api_key)) as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=60) as client,
     ):
         yield client
 
 
-def script(monkeypatch, model, *replies):
-    """Have the sampler write these replies, by leaving it only masks after their end. Returns its prompts."""
-    replies, prompts, add = list(replies), [], Batcher.add
+def script(monkeypatch, model, *given, replies=None):
+    """Have the sampler write these replies, by leaving it only masks after their end. Returns its prompts.
+
+    A list given as `replies` may be changed later.
+    """
+    replies, prompts, add = replies or list(given), [], Batcher.add
 
     def scripted(self, prompt, **settings):
         prompts.append(prompt)

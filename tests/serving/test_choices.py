@@ -9,7 +9,12 @@ from canvasanneal.tasks.answers.tool_calls import TAGS
 
 EOS = 256
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
+OTHERS = [{"type": "function", "function": {"name": "other"}}]
 ADD = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+
+def allowed(mode, tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
 
 
 def run(text, block=1000, limit=1000, **fields):
@@ -36,7 +41,7 @@ def test_deltas_add_up_to_the_whole_reply_wherever_blocks_end():
         text = "".join(rng.choices(pieces, k=rng.randrange(8)))
         fields = {
             "tools": TOOLS,
-            "stop": rng.sample(["abcd", "bc", "nope", "é\n"], 2),
+            "stop": rng.sample(["abcd", "bc", "nope", "é\n", "\n", "<", "k>"], 2),
             "limit": rng.randrange(1, 200),
         }
         whole, _ = run(text, **fields)
@@ -73,6 +78,15 @@ def test_what_ends_a_reply(fields, expected):
     assert (choice.message["content"], choice.finish_reason, choice.token_count) == expected
 
 
+@pytest.mark.parametrize("block", [1, 1000])
+@pytest.mark.parametrize("stop", ["\n", "<", "k"])
+def test_a_stop_string_does_not_fire_inside_a_thought(stop, block):
+    kept = f"\n<think>a{stop}b</think>\nYes{stop}"
+    choice, _ = run(f"{kept}no", block, stop=stop)
+    assert choice.message == {"role": "assistant", "reasoning_content": f"a{stop}b", "content": "Yes"}
+    assert (choice.finish_reason, choice.token_count) == ("stop", len(kept))
+
+
 @pytest.mark.parametrize(
     ("text", "fields"),
     [
@@ -80,10 +94,11 @@ def test_what_ends_a_reply(fields, expected):
         (ADD.replace("add", "subtract"), {}),
         (ADD + ADD[:-5], {}),
         (ADD, {"tool_choice": "none"}),
+        (ADD, {"tools": TOOLS + OTHERS, "tool_choice": allowed("auto", OTHERS)}),
     ],
 )
 def test_a_call_that_cannot_be_run_comes_back_as_text(text, fields):
-    choice, _ = run(text, tools=TOOLS, **fields)
+    choice, _ = run(text, **{"tools": TOOLS} | fields)
     assert (choice.message, choice.finish_reason) == ({"role": "assistant", "content": text}, "stop")
 
 
@@ -93,6 +108,8 @@ def test_a_call_that_cannot_be_run_comes_back_as_text(text, fields):
         (ADD * 2, {}, 2),
         (ADD * 2, {"parallel_tool_calls": False}, 1),
         (ADD.removeprefix("<tool_call>"), {"tool_choice": "required"}, 1),
+        (ADD.removeprefix("<tool_call>"), {"tool_choice": allowed("required", TOOLS)}, 1),
+        (ADD, {"tool_choice": allowed("auto", TOOLS)}, 1),
         (' {"a": 1}}</tool_call>', {"tool_choice": TOOLS[0]}, 1),
     ],
 )

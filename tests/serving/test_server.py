@@ -227,7 +227,7 @@ def test_logits_that_are_not_finite_give_an_error_and_no_text(model, client, mon
             },
             "arguments",
         ),
-        ({"messages": say("x" * 2040)}, "maximum context length of 2048"),
+        ({"messages": say("x" * 2040)}, "This model's maximum context length is 2048"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools.0.function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
@@ -237,7 +237,11 @@ def test_logits_that_are_not_finite_give_an_error_and_no_text(model, client, mon
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"stop": ""}, "stop"),
-        ({"top_p": 0.9}, "top_p"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
+        ({"extra_body": {"min_p": 0.05}}, "min_p is not supported"),
+        ({"extra_body": {"repetition_penalty": 1.1}}, "leave it out, or set it to 1"),
+        ({"extra_body": {"guided_regex": "a+"}}, "guided_regex is not supported"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
@@ -269,6 +273,27 @@ def test_a_bad_body_or_path_is_answered_in_openais_form(client, path, body, stat
 
 def test_nulls_and_neutral_values_are_accepted(client):
     assert ask(client, tools=None, n=None, stop=None, top_p=1, logprobs=False, user="me").model == "small"
+
+
+def test_nested_nulls_and_the_neutral_values_of_other_servers_are_accepted(client):
+    options = {"stream_options": {"include_usage": None}, "extra_body": {"min_p": 0.0, "top_k": -1}}
+    assert list(ask(client, stream=True, **options))[-1].choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("arguments", ["", None])
+def test_a_past_call_may_have_no_arguments(model, monkeypatch, client, arguments):
+    prompts = script(monkeypatch, model, "Ok")
+    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": arguments}}
+    ask(client, messages=[{"role": "assistant", "tool_calls": [call]}, *say("So?")])
+    assert '{"name": "now", "arguments": {}}' in model.tokenizer.decode(prompts[0])
+
+
+def test_a_model_is_retrieved_by_its_listed_name(model):
+    with client_of(model, SAMPLING, name="/runs/a b/model") as client:
+        [listed] = client.models.list()
+        assert client.models.retrieve(listed.id) == listed
+        with pytest.raises(openai.NotFoundError, match="only model is /runs/a b/model"):
+            client.models.retrieve("another")
 
 
 def test_the_key_guards_every_route(client):
