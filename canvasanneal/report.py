@@ -2,10 +2,11 @@
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from canvasanneal.errors import InputError, one_line, require
+from canvasanneal.errors import InputError, RunError, one_line, require
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -14,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _report(parser.parse_intermixed_args(argv))
     except InputError as error:
         parser.exit(2, f"error: {one_line(error)}\n")
-    except OSError as error:
+    except (OSError, RunError) as error:
         parser.exit(1, f"error: the report could not be written: {error}\n")
 
 
@@ -24,13 +25,13 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "runs",
         nargs="*",
-        type=Path,
+        type=_path,
         metavar="RUN",
-        help="Folders of train or sft runs; the first is the baseline. Seeds of one method form a band.",
+        help="Folders of train or sft runs, and of evaluations kept elsewhere. Seeds are drawn together.",
     )
     add(
         "--output",
-        type=Path,
+        type=_path,
         default=Path("report.html"),
         metavar="FILE",
         help="The page. By default report.html.",
@@ -41,18 +42,22 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar=("LABEL", "RUN"),
-        help="Runs to show as one band under this label, whatever their settings. May be repeated.",
+        help="Runs to draw together under this label, whatever their settings. May be repeated.",
     )
     add("--title", default="Training report", help="The page's heading.")
     add(
         "--threshold",
         type=float,
         metavar="REWARD",
-        help="The tables count the steps to this reward. By default the baseline's final reward.",
+        help="Mark this reward on its curves, and say at which step each method reaches it.",
     )
-    add("--figures", type=Path, metavar="FOLDER", help="Also write the main figures to this folder.")
+    add("--figures", type=_path, metavar="FOLDER", help="Also write the main figures to this folder.")
     add("--format", choices=("png", "pdf"), default="png", help="Of those figures. By default png.")
     return parser
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown ~name)
 
 
 def _report(settings: argparse.Namespace) -> None:
@@ -65,20 +70,27 @@ def _report(settings: argparse.Namespace) -> None:
     named: dict[str, list[Path]] = {}
     for label, *folders in settings.method:
         require(folders, f"--method {label} needs a label and then at least one run's folder")
-        named.setdefault(label, []).extend(map(Path, folders))
+        named.setdefault(label, []).extend(map(_path, folders))
 
+    from canvasanneal.evaluation.store import RECORD
+    from canvasanneal.reporting.accuracy import Evaluation
     from canvasanneal.reporting.methods import compare
 
-    tasks = compare(settings.runs, named)
+    folders = [folder for folder in settings.runs if (folder / RECORD).exists()]
+    folders = [folder for folder in folders if not (folder / "metrics.jsonl").exists()]
+    evaluations = [Evaluation.read(folder) for folder in dict.fromkeys(folders)]
+    tasks = compare([folder for folder in settings.runs if folder not in folders], named, evaluations)
 
     from canvasanneal.reporting.figures import write_figures
     from canvasanneal.reporting.page import render_page
+    from canvasanneal.storage import write_text
 
+    page = render_page(tasks, evaluations, settings.title, threshold)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(render_page(tasks, settings.title, threshold), encoding="utf-8")
+    write_text(output, page, "Any earlier page is intact")
     print(f"Wrote {output}")
     if settings.figures:
-        for path in write_figures(tasks, settings.figures, settings.format):
+        for path in write_figures(tasks, settings.figures, settings.format, threshold):
             print(f"Wrote {path}")
 
 

@@ -1,16 +1,19 @@
 """Held-out accuracy of a model that is already in memory, as training reports it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
+import rich
+
 from canvasanneal import distributed
-from canvasanneal.evaluation.statistics import bootstrap_interval
+from canvasanneal.evaluation.display import progress
+from canvasanneal.evaluation.generation import complete
+from canvasanneal.evaluation.scores import summarise
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.rewards.grading import Grader
 
 _SAMPLES_KEPT = 3
@@ -20,23 +23,41 @@ def measure_accuracy(
     policy: Policy, problems: Sequence[Problem], grader: Grader, sampling: SamplingConfig
 ) -> dict[str, Any]:
     """Exact greedy decoding from a blank canvas, shared among the ranks. Every rank gets the result."""
-    assert policy.tokenizer is not None
     greedy = replace(text_settings(policy, sampling), temperature=0.0, cache=None, threshold=None)
     share = distributed.my_share([len(problem.prompt) + greedy.length for problem in problems])
-    completions = sample(policy, [problems[index].prompt for index in share], **asdict(greedy)).tokens
-    texts = [policy.tokenizer.decode(completion) for completion in completions]
-    ids = list(map(policy.tokenizer.live_ids, completions))
-    scores = grader.submit(texts, [problems[index].example for index in share], ids).result()
-    graded = distributed.merge(dict(zip(share, zip(texts, scores, strict=True), strict=True)))
+    examples, mine = [problem.example for problem in problems], {index: problems[index] for index in share}
+    label = "Evaluating" if distributed.size() == 1 else "Evaluating on rank 0"
+    with progress(label, len(share), distributed.rank() == 0, rich.get_console()) as advance:
+        groups = complete(policy, mine, greedy, samples=1, seed=0, advance=advance)
+        rows = sorted((row for group in groups for row in group), key=lambda row: row.index)
+    texts, ids = [row.text for row in rows], [row.token_ids for row in rows]
+    grades = grader.submit(texts, [examples[index] for index in share], ids).result()
+    for row, grade in zip(rows, grades, strict=True):
+        row.take(grade, grader.task, examples[row.index])
+    rows = distributed.merge({row.index: row for row in rows})
 
-    correct = [score.correct for _, score in graded]
-    return {
-        "accuracy": sum(correct) / len(correct),
-        "interval": list(bootstrap_interval(correct)),
-        "examples": len(correct),
-        "ungraded": sum(score.error is not None for _, score in graded),
+    result = summarise({row.index: [row] for row in rows}, grader.task, examples)
+    del result["pass_at"]
+    return result | {
+        "error": next((row.error for row in rows if row.correct is None), None),
         "samples": [
-            {"prompt": problem.example.prompt, "completion": text, "correct": score.correct}
-            for problem, (text, score) in zip(problems[:_SAMPLES_KEPT], graded, strict=False)
+            {"prompt": row.question, "completion": row.text}
+            | row.model_dump(include={"gold", "extracted", "correct"})
+            for row in rows[:_SAMPLES_KEPT]
         ],
+    }
+
+
+def is_sound(result: dict[str, Any]) -> bool:
+    """Whether most examples got a verdict, without which an accuracy should not choose a model."""
+    return 2 * result["graded"] > result["examples"]
+
+
+def as_metrics(prefix: str, result: dict[str, Any]) -> dict[str, Any]:
+    """Each accuracy, and the number of graded examples behind it."""
+    scores = {"": result} | {f"/{name}": score for name, score in result["categories"].items()}
+    return {
+        f"{prefix}_{field}{suffix}": score[field]
+        for suffix, score in scores.items()
+        for field in ("accuracy", "graded")
     }

@@ -4,12 +4,15 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-_SECONDS_BETWEEN_LINES = 30.0
+from canvasanneal.sampling.config import SamplingConfig
+
+_SECONDS_BETWEEN_LINES = 10.0
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -21,9 +24,13 @@ def describe(record: dict[str, Any]) -> str:
         notes.append(f"{record['left_out']} problems were left out for their long prompts.")
     for result in results:
         canvas = [str(result["length"]), str(result["steps"] or "varies")]
-        passes = {f"pass@{k}": score for k, score in result["pass_at"].items()}
-        for name, score in {"accuracy": result, **passes, **result["categories"]}.items():
-            rows.append([*canvas, name, *_cells(score["accuracy"], score, "")])
+        for name, score in named_scores(result):
+            rows.append([*canvas, escape_controls(name), *_cells(score["accuracy"], score, "")])
+        if result.get("majority", ...) is None:
+            notes.append(
+                f"At {result['length']}, there is no majority vote, since some replies have no `extracted` "
+                "answer: add --rescore, after giving a task of your own an `extract` method."
+            )
         if versus := result.get("versus"):
             rows.append([*canvas, "less the baseline", *_cells(versus["difference"], versus, "+")])
             notes.append(
@@ -34,17 +41,32 @@ def describe(record: dict[str, Any]) -> str:
             notes.append(f"At {result['length']}, {result['cut_off']:.1%} of the replies filled the canvas.")
         if result["ungraded"]:
             notes.append(
-                f"At {result['length']}, {result['ungraded']} replies could not be graded; "
-                "their `error` in generations.jsonl says why."
+                f"At {result['length']}, {result['ungraded']} replies could not be graded, and count "
+                "neither way; their `error` in generations.jsonl says why, and --rescore tries again."
             )
-    decoding = [
-        f"{name} {conditions[name]}" for name in ("temperature", "cache", "threshold") if conditions[name]
-    ]
     model = record["model"]["adapter"] or record["model"]["path"]
-    title = (
-        f"{model} on {conditions['task']['name']}: {conditions['dtype']}, {', '.join(decoding) or 'greedy'}"
-    )
+    title = f"{model} on {conditions['task']['name']}: {conditions['dtype']}, {describe_decoding(conditions)}"
     return "\n\n".join(filter(None, (title, markdown_table(rows), "\n".join(notes))))
+
+
+def describe_decoding(conditions: dict[str, Any]) -> str:
+    """How it departs from exact greedy decoding."""
+    names = ("temperature", "top_p", "top_k", "remasking", "cache", "threshold")
+    usual = {name: getattr(SamplingConfig, name) for name in names}
+    changed = [
+        f"{name} {conditions[name]}" for name in names if conditions.get(name, usual[name]) != usual[name]
+    ]
+    return ", ".join(changed) or "greedy"
+
+
+def named_scores(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Every accuracy in one length's result, the main one first."""
+    return [
+        ("accuracy", result),
+        *((f"pass@{k}", score) for k, score in result["pass_at"].items()),
+        *([("majority vote", result["majority"])] if result.get("majority") else []),
+        *result["categories"].items(),
+    ]
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
@@ -60,25 +82,35 @@ def escape_controls(text: str) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal; in a log, a line now and then."""
-    console, last_line = Console(stderr=True), time.monotonic()
+def progress(
+    label: str, total: int, shown: bool, console: Console | None = None
+) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal, below any other of that console; in a log, a line at once and now and then."""
+    console = console or Console(stderr=True)
+    began = last_line = time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
     ) as bar:
-        task = bar.add_task(label, total=total)
+        task, in_lines = bar.add_task(label, total=total), shown and bar.disable
+        if in_lines:
+            console.out(f"{label}: 0/{total}", highlight=False)
 
-        def advance() -> None:
+        def advance(amount: float = 1) -> None:
             nonlocal last_line
-            bar.advance(task)
-            if shown and bar.disable and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                console.out(f"{label}: {bar.tasks[task].completed:.0f}/{total}")
+            bar.advance(task, amount)
+            done, now = bar.tasks[task].completed, time.monotonic()
+            if in_lines and done and now > last_line + _SECONDS_BETWEEN_LINES:
+                last_line, left = now, timedelta(seconds=round((now - began) * (total - done) / done))
+                console.out(f"{label}: {done:.0f}/{total}, {left} left", highlight=False)
 
         yield advance
 
 
-def _cells(value: float, score: dict[str, Any], sign: str) -> list[str]:
+def _cells(value: float | None, score: dict[str, Any], sign: str) -> list[str]:
+    graded, asked = score.get("graded", score["examples"]), score["examples"]
+    problems = str(asked) if graded == asked else f"{graded} of {asked}"
+    if value is None:
+        return ["not graded", "", problems]
     middle, low, high = (f"{100 * number:{sign}.2f}" for number in (value, *score["interval"]))
-    return [middle, f"{low} to {high}", str(score["examples"])]
+    return [middle, f"{low} to {high}", problems]

@@ -1,5 +1,6 @@
 """Completions from a blank canvas, graded while the model goes on to the next ones."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,14 +18,21 @@ from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 
 _FULL_BATCH = 96  # completions, as in a round of the paper's training, which task.reward_timeout has to cover
+_SECONDS_BETWEEN_COUNTS = 0.5
 
 
 def complete(
-    policy: Policy, problems: Mapping[int, Problem], sampling: SamplingConfig, samples: int, seed: int
+    policy: Policy,
+    problems: Mapping[int, Problem],
+    sampling: SamplingConfig,
+    samples: int,
+    seed: int,
+    advance: Callable[[float], None],
 ) -> Iterator[Group]:
     """Each problem's ungraded completions as they finish, and an empty group after every denoising step.
 
     Noise is keyed by a problem's index, so it does not depend on the rank, the batch or a restart.
+    `advance` is told of the work done since its last call, in problems, with their finished blocks counted.
     """
     if not problems:
         return
@@ -35,6 +43,7 @@ def complete(
             for index, problem in problems.items()
         }
         owners = {row: index for index, rows in groups.items() for row in rows}
+        told, told_at = 0.0, time.monotonic()
         while batcher:
             for row in batcher.step():
                 index = owners.pop(row)
@@ -44,6 +53,11 @@ def complete(
                 if not any(member in owners for member in groups[index]):
                     canvases = enumerate(map(batcher.read, groups.pop(index)))
                     yield [_generation(policy, canvas, index, sample, source) for sample, canvas in canvases]
+            if not batcher or time.monotonic() > told_at + _SECONDS_BETWEEN_COUNTS:
+                rows_left = len(owners) - sum(map(batcher.finished_length, owners)) / sampling.length
+                done = len(problems) - rows_left / samples
+                advance(done - told)
+                told, told_at = done, time.monotonic()
             yield []
 
 
@@ -67,7 +81,7 @@ def grade(
         while pending and (wait or pending[0][1].done()):
             batch, scores = pending.popleft()
             for row, score in zip(chain(*batch), scores.result(), strict=True):
-                row.correct, row.reward, row.error = score.correct, score.parts, score.error
+                row.take(score, grader.task, examples[row.index])
             try:
                 for group in batch:
                     receive(group)

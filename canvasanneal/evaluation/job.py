@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -17,10 +17,12 @@ from canvasanneal.evaluation.config import EvaluateConfig, trained_model
 from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete, grade
 from canvasanneal.evaluation.scores import Answers, compare, finished_lengths, summarise
-from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Group, Groups, Record
+from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Groups, Record
 from canvasanneal.evaluation.subject import Subject, describe_environment
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
+from canvasanneal.sampling.batcher import fit_settings
+from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task, load_examples
@@ -28,7 +30,8 @@ from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 
 # These may change between jobs. Hashes stand for the data, so its files may move.
-_FREE = ("train_data", "train_limit", "traces", "eval_data", "eval_limit", "reward_timeout")
+_FREE = ("train_data", "train_limit", "traces", "weight", "eval_data", "eval_limit", "reward_timeout")
+_FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_graphs")
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
@@ -49,7 +52,7 @@ class Evaluation:
         self.task, self.examples = build_task(config.task), load_examples(config.task, "eval")
         self.task_settings = recipes.as_stored(config.task)
         self.grading = {
-            "task": {name: value for name, value in self.task_settings.items() if name not in _FREE},
+            "task": _grading_settings(self.task_settings),
             "questions_sha256": _sha256(
                 json.dumps(example.prompt, sort_keys=True) for example in self.examples
             ),
@@ -61,10 +64,10 @@ class Evaluation:
         config = self.config
         model = trained_model(config.run, config.model) if config.run else config.model
         subject = Subject.find(model, config.sampling)
-        lengths = [canvas.length for canvas in config.canvases(subject.skeleton.block_size)]
+        lengths = [canvas.length for canvas in self._canvases(subject)]
         self._check_overlap(lengths)
         problems = self._problems(subject, max(lengths))
-        self._try_rewards(subject, next(iter(problems.values())).example)
+        self._try_rewards(subject, [problem.example for problem in problems.values()])
         with sole_writer(self.store.path) if self.leading else nullcontext():
             record, stored = None, []
             if self.leading:
@@ -90,8 +93,11 @@ class Evaluation:
             finished = finished_lengths(groups, record.examples)
             require(finished, f"{self.store.path} has no finished length: run it without --rescore first")
             self._check_overlap(finished)
-            first = next(iter(groups.values()))
-            grader.try_out([Completion(row.text, self.examples[row.index], row.token_ids) for row in first])
+            firsts = {self.examples[index].subset: group for (_, index), group in reversed(groups.items())}
+            for first in firsts.values():
+                grader.try_out(
+                    [Completion(row.text, self.examples[row.index], row.token_ids) for row in first]
+                )
             grade(groups.values(), self.examples, grader, receive=lambda _: None)
             self.store.save_groups(groups)
             settings = recipes.read(self.store.path / SETTINGS) | {"task": self.task_settings}
@@ -99,20 +105,25 @@ class Evaluation:
             record.conditions, record.graders = record.conditions | self.grading, [_grader()]
             return self._report(record, groups)
 
+    def _canvases(self, subject: Subject) -> list[SamplingConfig]:
+        as_run = replace(self.config, sampling=fit_settings(subject.skeleton, self.config.sampling))
+        return as_run.canvases(subject.skeleton.block_size)
+
     def _problems(self, subject: Subject, longest: int) -> dict[int, Problem]:
         """By index. A prompt has to fit the longest canvas, so that every length has the same problems."""
         indices = {id(example): index for index, example in enumerate(self.examples)}
         fitting = encode_problems(self.examples, self.task, subject.skeleton, longest, self.config.prompts)
         return {indices[id(problem.example)]: problem for problem in fitting}
 
-    def _try_rewards(self, subject: Subject, example: Example) -> None:
+    def _try_rewards(self, subject: Subject, examples: Sequence[Example]) -> None:
         text = "I do not know."
         ids = [*subject.tokenizer.encode(text).tolist(), subject.skeleton.end_of_turn_id]
         with Grader(self.task) as grader:
-            grader.try_out([Completion(text, example, ids)] * self.config.samples)
+            for first in {example.subset: example for example in reversed(examples)}.values():
+                grader.try_out([Completion(text, first, ids)] * self.config.samples)
 
     def _open_record(self, subject: Subject, problems: Mapping[int, Problem]) -> Record:
-        config, sampling = self.config, self.config.sampling.fitted(subject.skeleton.block_size)
+        config, sampling = self.config, fit_settings(subject.skeleton, self.config.sampling)
         conditions = {
             **self.grading,
             "prompts_sha256": _sha256(
@@ -123,10 +134,7 @@ class Evaluation:
             "seed": config.seed,
             "samples": config.samples,
             "steps_per_block": sampling.steps_per_block if sampling.threshold is None else None,
-            **{
-                name: getattr(sampling, name)
-                for name in ("block_length", "temperature", "cache", "threshold", "tokens_per_step")
-            },
+            **_decoding(sampling),
         }
         if self.store.is_new():
             record = Record(
@@ -138,7 +146,8 @@ class Evaluation:
             self.store.save_record(record)
             return record
         record = self.store.record()
-        changes = _changes(record.conditions, conditions)
+        # A setting that is newer than the folder had its default.
+        changes = _changes(_decoding(SamplingConfig()) | record.conditions, conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )
@@ -164,25 +173,21 @@ class Evaluation:
         # Each of a row's steps reads its prompt and canvas, and their number grows with the canvas.
         costs = [length * (length + len(problems[index].prompt)) for length, index in missing]
         share = [missing[place] for place in distributed.my_share(costs)]
-        arrivals = (
-            group
-            for canvas in config.canvases(policy.block_size)
-            for group in complete(
-                policy,
-                {index: problems[index] for length, index in share if length == canvas.length},
-                canvas,
-                config.samples,
-                config.seed,
-            )
-        )
         label = "Problems" if distributed.size() == 1 else "Problems of rank 0"
         with Grader(self.task) as grader, progress(label, len(share), self.leading) as advance:
-
-            def receive(group: Group) -> None:
-                self.store.append(distributed.rank(), group)
-                advance()
-
-            grade(arrivals, self.examples, grader, receive)
+            arrivals = (
+                group
+                for canvas in self._canvases(subject)
+                for group in complete(
+                    policy,
+                    {index: problems[index] for length, index in share if length == canvas.length},
+                    canvas,
+                    config.samples,
+                    config.seed,
+                    advance,
+                )
+            )
+            grade(arrivals, self.examples, grader, lambda group: self.store.append(distributed.rank(), group))
 
     def _collect(self, record: Record) -> Groups:
         groups = self.store.groups(record)
@@ -195,11 +200,9 @@ class Evaluation:
         for length, answers in finished_lengths(groups, record.examples).items():
             result = {"length": length, "steps": steps and -(-steps * length // block)}
             result |= summarise(answers, self.task, self.examples)
-            if length in self.baseline:
-                result["versus"] = {
-                    "baseline": self.config.baseline,
-                    **compare(answers, self.baseline[length]),
-                }
+            own = [index for index in answers if not self.task.is_further(self.examples[index])]
+            if versus := compare(answers, self.baseline.get(length, {}), own):
+                result["versus"] = {"baseline": self.config.baseline, **versus}
             record.results.append(result)
             examples, texts = (
                 [self.examples[i] for i in answers],
@@ -241,6 +244,17 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
         for name, was in recipes.flatten(old)
         if now.get(name) != was
     )
+
+
+def _grading_settings(task: dict[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in task.items() if name not in _FREE}
+    for sets in {"sources", "held_out"} & set(task):
+        own[sets] = {label: _grading_settings(settings) for label, settings in task[sets].items()}
+    return own
+
+
+def _decoding(sampling: SamplingConfig) -> dict[str, Any]:
+    return {name: value for name, value in asdict(sampling).items() if name not in _FREE_SAMPLING}
 
 
 def _grader() -> dict[str, str]:

@@ -23,7 +23,7 @@ def answer(config: GenerateConfig) -> str:
     subject = Subject.find(model, sampling)
     messages = [{"role": "user", "content": config.prompt}]
     if config.task:
-        messages = build_task(config.task).messages(Example(config.prompt, None))
+        messages = build_task(config.task).conversation(Example(config.prompt, None))
     prompt = subject.tokenizer.encode_prompt(messages)
     width, most = len(prompt) + sampling.length, subject.skeleton.max_length
     if width > most:

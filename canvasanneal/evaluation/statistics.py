@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canvasanneal.errors import require
 
 ItemScores = Sequence[float] | np.ndarray
 
 _RESAMPLES = 10_000
+_Z = 1.959964  # the normal distribution's 97.5th percentile
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,25 @@ class PairedDifference:
     """Of the two-sided exact sign test, which for right-or-wrong scores is McNemar's."""
 
 
+def wilson_interval(accuracy: ArrayLike, examples: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% score interval. For scores between 0 and 1, which vary less than verdicts, it errs wide."""
+    share, pull = np.asarray(accuracy, dtype=np.float64), _Z**2 / np.asarray(examples, dtype=np.float64)
+    margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + side) / (1 + pull) for side in (-margin, margin))
+    return np.where(share == 0, 0.0, low), np.where(share == 1, 1.0, high)  # exactly, whatever the rounding
+
+
+def stratified_interval(strata: Sequence[ItemScores]) -> tuple[float, float]:
+    """Of the unweighted mean of several accuracies: their Wilson margins, added in quadrature."""
+    means = np.array([np.mean(scores) for scores in strata])
+    lows, highs = wilson_interval(means, list(map(len, strata)))
+    below, above = (np.linalg.norm(ends - means) / len(strata) for ends in (lows, highs))
+    return float(means.mean() - below), float(means.mean() + above)
+
+
 def bootstrap_interval(scores: ItemScores, seed: int = 0) -> tuple[float, float]:
     """The 95% percentile interval of the mean, resampling items."""
-    return stratified_interval([scores], seed)
-
-
-def stratified_interval(strata: Sequence[ItemScores], seed: int = 0) -> tuple[float, float]:
-    """The same for the unweighted mean of several means, resampling within each."""
-    rng = np.random.default_rng(seed)
-    means = np.mean([_resampled_means(scores, rng) for scores in strata], axis=0)
-    low, high = np.percentile(means, [2.5, 97.5])
+    low, high = np.percentile(_resampled_means(scores, np.random.default_rng(seed)), [2.5, 97.5])
     return float(low), float(high)
 
 

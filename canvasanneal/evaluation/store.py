@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, write_text
+from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.rewards.grading import Grade
 
 RECORD, GENERATIONS, SETTINGS = "evaluation.json", "generations.jsonl", "config.yaml"
 _JOURNALS = "journal-*.jsonl"
@@ -28,18 +30,38 @@ class Generation(BaseModel):
     """The problem's place in the held-out data."""
     sample: int
     source: str
-    correct: bool = False
+    category: str | None = None
+    question: Any = None
+    gold: str | None = None
+    extracted: str | None = None
+    correct: bool | None = False
+    """None where the grader gave no verdict."""
     reward: dict[str, float] = {}
+    logged: dict[str, float | str] = {}
     error: str | None = None
     cut_off: bool
     text: str
     token_ids: list[int]
     """Up to and including the first end token."""
 
+    @model_validator(mode="after")
+    def _without_false_verdict(self) -> Self:
+        """The first release, which stored no question, called a reply wrong if its grading failed."""
+        if self.error and self.question is None:
+            self.correct = None
+        return self
+
+    def take(self, grade: Grade, task: Task, example: Example) -> None:
+        self.category, self.question, self.gold = task.category(example), example.prompt, task.gold(example)
+        self.extracted, self.correct = grade.extracted, grade.correct if grade.judged else None
+        self.reward, self.logged, self.error = grade.parts, grade.logged, grade.error
+
 
 class Record(BaseModel):
     version: Literal[1] = 1
     model: dict[str, str | None]
+    step: int | None = None
+    """Of the training run whose weights these are."""
     conditions: dict[str, Any]
     """Everything that decides a completion or its grade. A job that finds others here is refused."""
     examples: int

@@ -2,32 +2,48 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from canvasanneal.reporting import accuracy
 from canvasanneal.reporting.methods import Method
-from canvasanneal.reporting.plots import Accuracies, Curve, Curves, Panel, Times
+from canvasanneal.reporting.plots import Curve, Curves, Panel, Times
 from canvasanneal.reporting.runs import Run, Series, present
-from canvasanneal.reporting.statistics import accuracy_interval, aligned, smoothed_band, wilson_interval
+from canvasanneal.reporting.statistics import (
+    FEW_SEEDS,
+    Band,
+    aligned,
+    ema,
+    interval_over_seeds,
+    smoothed_band,
+)
 from canvasanneal.reporting.text import time_unit
 
 Metric = Callable[[Run], Series]
-_MAX_PARTS = 9
+Accuracy = Callable[[Run], Band]
+_MAX_PARTS, _MAX_SETS = 9, 12
 
 
-def charts(methods: Sequence[Method]) -> dict[str, list[Panel]]:
+def charts(methods: Sequence[Method], threshold: float | None = None) -> dict[str, list[Panel]]:
     """The panels of each figure, without those for which nothing has been logged."""
 
     def smoothed(title: str, y_label: str, metric: Metric, percent: bool = False) -> Curves:
-        bands = [(method, smoothed_band(seeds)) for method in methods if (seeds := method.series(metric))]
-        curves = [Curve(method.label, *band, style=method.style) for method, band in bands]
+        curves = [_smoothed_curve(method, seeds) for method in methods if (seeds := method.series(metric))]
         return Curves(title, "Step", y_label, curves, percent)
 
+    sets = accuracy.set_names([run for method in methods for run in method.runs])[:_MAX_SETS]
     names = dict.fromkeys(name for method in methods for run in method.runs for name in run.metrics.names)
     parts = [name for name in names if name.startswith(("reward/", "logged/"))][:_MAX_PARTS]
     figures: dict[str, list[Panel]] = {
-        "accuracy": [_held_out(methods), *_validation(methods)],
+        "accuracy": [
+            _held_out(methods),
+            _accuracy_panel(methods, "Held out", accuracy.held_out, *_time(methods)),
+            *_validation(methods),
+        ],
+        "accuracy-by-set": [_held_out(methods, name) for name in sets],
         "reward": _on_one_scale(
+            threshold,
             smoothed("All groups", "Reward", _round("reward")),
             smoothed("Pure groups", "Reward", _round("reward_pure")),
             smoothed("Guided groups", "Reward", _round("reward_guided")),
@@ -39,6 +55,11 @@ def charts(methods: Sequence[Method]) -> dict[str, list[Panel]]:
             smoothed("All groups", "Mask ratio", _round("mask_ratio"), percent=True),
             smoothed("Guided groups", "Mask ratio", _guided_mask_ratio, percent=True),
             smoothed("Groups with tied rewards", "Share", _round("no_signal_fraction"), percent=True),
+        ],
+        "replies": [
+            smoothed("Entropy", "Nats a token", _round("entropy")),
+            smoothed("Spread of a group's rewards", "Standard deviation", _round("reward_std")),
+            smoothed("Replies cut off", "Share", _round("cut_off_fraction"), percent=True),
         ],
         "time": [_times(methods)],
         "speed": [
@@ -53,17 +74,27 @@ def charts(methods: Sequence[Method]) -> dict[str, list[Panel]]:
             smoothed("Warm-up loss", "", lambda run: run.warmup.by_update("loss")),
         ],
     }
-    filled = {
-        name: [panel for panel in panels if (panel.curves if isinstance(panel, Curves) else panel.rows)]
-        for name, panels in figures.items()
-    }
+    filled = {name: list(filter(_has_data, panels)) for name, panels in figures.items()}
     return {name: panels for name, panels in filled.items() if panels}
 
 
-def _on_one_scale(*panels: Curves) -> list[Panel]:
-    edges = [np.ravel([curve.low, curve.high]) for panel in panels for curve in panel.curves]
+def _has_data(panel: Panel) -> bool:
+    return bool(panel.curves or panel.marks if isinstance(panel, Curves) else panel.rows)
+
+
+def _smoothed_curve(method: Method, seeds: Sequence[Series]) -> Curve:
+    steps, middle, low, high = smoothed_band(seeds)
+    if 1 < len(seeds) <= FEW_SEEDS:
+        lines = [(seed.steps, ema(seed.values)) for seed in seeds]
+        return Curve(method.label, steps, middle, middle, middle, method.style, lines)
+    return Curve(method.label, steps, middle, low, high, method.style)
+
+
+def _on_one_scale(level: float | None, *panels: Curves) -> list[Panel]:
+    curves = [curve for panel in panels for curve in panel.curves]
+    edges = [np.ravel(y) for curve in curves for y in (curve.low, curve.high, *(y for _, y in curve.seeds))]
     y_range = (min(map(np.min, edges)), max(map(np.max, edges))) if edges else None
-    return [replace(panel, y_range=y_range) for panel in panels]
+    return [replace(panel, y_range=y_range, level=level) for panel in panels]
 
 
 def _round(name: str) -> Metric:
@@ -80,37 +111,66 @@ def _guided_mask_ratio(run: Run) -> Series:
     return run.metrics.rounds(1 - shown / np.where((share > 0) & (shown > 0), share, np.nan))
 
 
-def _held_out(methods: Sequence[Method]) -> Accuracies:
-    rows = [
-        (m.label, m.style, m.held_out("before"), after) for m in methods if (after := m.held_out("after"))
-    ]
-    return Accuracies("Held out", rows)
-
-
 def _times(methods: Sequence[Method]) -> Times:
     rows = [(method.label, method.seconds()) for method in methods]
     return Times("Time of a run", [row for row in rows if any(row[1].values())])
 
 
+def _held_out(methods: Sequence[Method], set_name: str | None = None) -> Curves:
+    marks = [
+        Curve(method.label, *band, method.style)
+        for method in methods
+        for band in map(partial(accuracy.evaluated, set_name=set_name), method.runs, method.evaluations)
+        if len(band.steps)
+    ]
+    measure, x_label = (
+        partial(accuracy.held_out, set_name=set_name),
+        "Step" + " (◇ from evaluate)" * bool(marks),
+    )
+    return replace(_accuracy_panel(methods, set_name or "Held out", measure, x_label), marks=marks)
+
+
 def _validation(methods: Sequence[Method]) -> list[Curves]:
     """Against rollouts, or steps if some method samples none, and against time."""
     validated = [method for method in methods if method.series(_update("validation_accuracy"))]
+    all_sample = all(method.series(_update("rollouts")) for method in validated)
+    costs = [("Rollouts", _update("rollouts")) if all_sample else ("Step", None), _time(methods)]
+    return [_accuracy_panel(validated, "Validation", accuracy.validation, *cost) for cost in costs]
+
+
+def _time(methods: Sequence[Method]) -> tuple[str, Metric | None]:
     unit, size = time_unit(max(run.seconds().values.max(initial=0) for m in methods for run in m.runs))
-    costs: dict[str, Metric] = {"Step": _update("step")}
-    if all(method.series(_update("rollouts")) for method in validated):
-        costs = {"Rollouts": _update("rollouts")}
-    costs[f"Training time ({unit})"] = lambda run: present(run.metrics.steps, run.seconds().values / size)
-    return [
-        Curves("Validation", name, "Accuracy", [_validation_curve(m, cost) for m in validated], percent=True)
-        for name, cost in costs.items()
+    return f"Training time ({unit})", lambda run: present(run.metrics.steps, run.seconds().values / size)
+
+
+def _accuracy_panel(
+    methods: Sequence[Method],
+    title: str,
+    measure: Accuracy,
+    x_label: str = "Step",
+    cost: Metric | None = None,
+) -> Curves:
+    curves = [
+        _accuracy_curve(method, bands, cost)
+        for method in methods
+        if (bands := [band for band in map(measure, method.runs) if len(band.steps)])
+        and (cost is None or method.series(cost))
     ]
+    return Curves(title, x_label, "Accuracy", curves, percent=True)
 
 
-def _validation_curve(method: Method, cost: Metric) -> Curve:
-    runs = [run for run in method.runs if len(_update("validation_accuracy")(run).steps)]
-    steps, accuracies = aligned(method.series(_update("validation_accuracy")))
-    examples = min(run.settings.get("validation.size") or np.inf for run in runs)
-    middle, low, high = accuracy_interval(accuracies, *wilson_interval(accuracies, examples))
-    cost_steps, costs = aligned(method.series(cost))
-    x = np.maximum.accumulate(np.interp(steps, cost_steps, np.nanmean(costs, axis=0)))
-    return Curve(method.label, x, middle, low, high, method.style)
+def _accuracy_curve(method: Method, bands: Sequence[Band], cost: Metric | None) -> Curve:
+    """Against the mean run's cost so far, or else the step."""
+
+    def x(steps: np.ndarray) -> np.ndarray:
+        if cost is None:
+            return steps
+        cost_steps, costs = aligned(method.series(cost))
+        spent = np.interp(steps, np.r_[0, cost_steps], np.r_[0, np.nanmean(costs, axis=0)])
+        return np.maximum.accumulate(spent)
+
+    (steps, values), (_, lows), (_, highs) = (
+        aligned([Series(band.steps, band[part]) for band in bands]) for part in (1, 2, 3)
+    )
+    seeds = [(x(band.steps), band.middle) for band in bands] if 1 < len(bands) <= FEW_SEEDS else []
+    return Curve(method.label, x(steps), *interval_over_seeds(values, lows, highs), method.style, seeds)

@@ -10,16 +10,18 @@ from canvasanneal.reporting.methods import Method
 from canvasanneal.reporting.plots import save_figure
 from canvasanneal.reporting.samples import most_telling, read_samples
 
-_FOR_PAPERS = ("accuracy", "reward", "mask-ratio", "time")
+_FOR_PAPERS = ("accuracy", "accuracy-by-set", "reward", "mask-ratio", "time")
 
 
-def write_figures(tasks: Mapping[str, Sequence[Method]], folder: Path, suffix: str) -> list[Path]:
+def write_figures(
+    tasks: Mapping[str, Sequence[Method]], folder: Path, suffix: str, threshold: float | None
+) -> list[Path]:
     """With several tasks, each file's name begins with its task's."""
     folder.mkdir(parents=True, exist_ok=True)
     written = []
     for task, methods in tasks.items():
         prefix = re.sub(r"\W+", "_", task) + "-" if len(tasks) > 1 else ""
-        for name, panels in charts(methods).items():
+        for name, panels in charts(methods, threshold).items():
             if name in _FOR_PAPERS:
                 written.append(folder / f"{prefix}{name}.{suffix}")
                 save_figure(written[-1], panels)

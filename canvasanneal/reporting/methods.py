@@ -12,8 +12,8 @@ import numpy as np
 
 from canvasanneal import recipes
 from canvasanneal.errors import require
-from canvasanneal.reporting.runs import Estimate, Run, Series
-from canvasanneal.reporting.statistics import accuracy_interval
+from canvasanneal.reporting.accuracy import Evaluation, evaluations_of
+from canvasanneal.reporting.runs import Run, Series
 from canvasanneal.training.config import SftConfig, TrainConfig
 
 
@@ -23,14 +23,12 @@ class Method:
     runs: Sequence[Run]
     style: int
     """Its colour and dashes, which are the same in every task."""
+    evaluations: Sequence[Sequence[Evaluation]]
+    """Each run's."""
 
     def series(self, metric: Callable[[Run], Series]) -> list[Series]:
         """Of the runs that have logged it."""
         return [series for series in map(metric, self.runs) if len(series.steps)]
-
-    def held_out(self, when: str) -> Estimate | None:
-        known = [estimate for run in self.runs if (estimate := run.held_out(when))]
-        return Estimate(*map(float, accuracy_interval(*np.array(known).T))) if known else None
 
     def seconds(self) -> dict[str, float]:
         """The mean run's time in each phase."""
@@ -45,7 +43,9 @@ class Method:
         return dict(zip(("Warm-up", "Sampling", "Updates"), np.mean(phases, axis=0), strict=True))
 
 
-def compare(folders: Sequence[Path], named: Mapping[str, Sequence[Path]]) -> dict[str, list[Method]]:
+def compare(
+    folders: Sequence[Path], named: Mapping[str, Sequence[Path]], evaluations: Sequence[Evaluation] = ()
+) -> dict[str, list[Method]]:
     """The methods of each task, in the order given. Those in `named` are taken as they are, and come last."""
     alike: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in _read(folders):
@@ -62,7 +62,10 @@ def compare(folders: Sequence[Path], named: Mapping[str, Sequence[Path]]) -> dic
 
     styles = list(dict.fromkeys(label for groups in tasks.values() for label, _ in groups))
     return {
-        task: [Method(label, runs, styles.index(label)) for label, runs in groups]
+        task: [
+            Method(label, runs, styles.index(label), [evaluations_of(run, evaluations) for run in runs])
+            for label, runs in groups
+        ]
         for task, groups in tasks.items()
     }
 

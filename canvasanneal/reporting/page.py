@@ -12,19 +12,27 @@ from typing import Any
 import jinja2
 
 from canvasanneal import __version__
+from canvasanneal.reporting import accuracy
 from canvasanneal.reporting.charts import charts
 from canvasanneal.reporting.methods import Method, differing_settings
 from canvasanneal.reporting.plots import Panel, Times, line_style, save_figure
-from canvasanneal.reporting.rewards import reward_table
 from canvasanneal.reporting.runs import Run
 from canvasanneal.reporting.samples import PADDING, Sample, early_middle_late, read_samples
-from canvasanneal.reporting.statistics import EMA_WEIGHT
+from canvasanneal.reporting.statistics import EMA_WEIGHT, FEW_SEEDS, smoothed_band
 from canvasanneal.reporting.text import duration, printable, shortened
 
 _MAX_WARNINGS = 3
 
 
-def render_page(tasks: Mapping[str, Sequence[Method]], title: str, threshold: float | None) -> str:
+def render_page(
+    tasks: Mapping[str, Sequence[Method]],
+    evaluations: Sequence[accuracy.Evaluation],
+    title: str,
+    threshold: float | None,
+) -> str:
+    """Those of `evaluations` that belong to none of the runs get a table of their own."""
+    everyone = [method for methods in tasks.values() for method in methods]
+    claimed = {found.path.resolve() for method in everyone for own in method.evaluations for found in own}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("canvasanneal.reporting"),
         autoescape=True,
@@ -36,7 +44,14 @@ def render_page(tasks: Mapping[str, Sequence[Method]], title: str, threshold: fl
     page = environment.get_template("page.html").render(
         title=title,
         tasks=[_task(name, methods, threshold) for name, methods in tasks.items()],
-        runs=[run for methods in tasks.values() for method in methods for run in method.runs],
+        runs=[run for method in everyone for run in method.runs],
+        other_evaluations=[
+            (None, None, found) for found in evaluations if found.path.resolve() not in claimed
+        ],
+        threshold=threshold,
+        before=accuracy.before,
+        latest=accuracy.latest,
+        few_seeds=FEW_SEEDS,
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         line_style=line_style,
@@ -53,12 +68,26 @@ def _task(name: str, methods: Sequence[Method], threshold: float | None) -> dict
         "methods": methods,
         "rollouts": [_rollouts(method) for method in methods],
         "notes": [*_data_notes(methods), *(note for method in methods for note in _notes(method))],
-        "charts": charts(methods),
-        "all_rewards": reward_table(methods, "reward", threshold),
-        "pure_rewards": reward_table(methods, "reward_pure", threshold),
+        "charts": charts(methods, threshold),
+        "sets": accuracy.set_names([run for method in methods for run in method.runs]),
+        "evaluations": [
+            (method, evaluation.step_of(run), evaluation)
+            for method in methods
+            for run, evaluations in zip(method.runs, method.evaluations, strict=True)
+            for evaluation in evaluations
+            if evaluation.record.results
+        ],
+        "reached_at": [] if threshold is None else list(_reached_at(methods, threshold)),
         "samples": [(method, *found) for method in methods if (found := _samples(method))],
         "differences": differing_settings(methods),
     }
+
+
+def _reached_at(methods: Sequence[Method], reward: float) -> Iterator[tuple[Method, float | None]]:
+    for method in methods:
+        if seeds := method.series(lambda run: run.metrics.by_round("reward")):
+            steps, curve, *_ = smoothed_band(seeds)
+            yield method, next(iter(steps[curve >= reward]), None)
 
 
 def _rollouts(method: Method) -> float | None:
@@ -66,7 +95,7 @@ def _rollouts(method: Method) -> float | None:
     return sum(seed.values[-1] for seed in seeds) / len(seeds) if seeds else None
 
 
-def _samples(method: Method) -> tuple[Run, list[Sample]] | None:
+def _samples(method: Method) -> tuple[Run, list[list[Sample]]] | None:
     """Of the first run that has any."""
     return next(
         ((run, early_middle_late(found)) for run in method.runs if (found := read_samples(run))), None
@@ -78,7 +107,7 @@ def _data_notes(methods: Sequence[Method]) -> Iterator[str]:
         run.summary.get("data_sha256", {}).get("task.eval_data"): run.path
         for method in methods
         for run in method.runs
-        if run.held_out("after")
+        if run.summary.get("eval_after")
     }
     if len(tested) > 1:
         folders = " and ".join(map(str, list(tested.values())[:2]))
@@ -93,6 +122,9 @@ def _notes(method: Method) -> Iterator[str]:
     for run in method.runs:
         if not run.summary:
             yield f"{run.path} has not finished: it is {run.status}."
+        for step, result in run.evaluations():
+            if count := result.get("ungraded"):
+                yield f"{run.path}, step {step}: {count} held-out examples could not be graded."
         warnings = run.summary.get("warnings") or []
         yield from (f"{run.path}, {shortened(str(warning), 400)}" for warning in warnings[:_MAX_WARNINGS])
         if len(warnings) > _MAX_WARNINGS:

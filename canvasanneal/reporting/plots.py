@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 
-from canvasanneal.reporting.runs import Estimate
 from canvasanneal.reporting.text import duration, printable, shortened, time_unit
+from canvasanneal.storage import replacing
 
 INK, MUTED, FAINT = "#1f2430", "#667085", "#e7e9ee"
 # Mostly Okabe and Ito's palette, which readers with colour blindness can tell apart.
@@ -23,7 +23,7 @@ _DASHES = ("solid", "dashed", "dotted")
 _PHASE_COLOURS = ("#c5cad6", "#3d4a6b", "#8592b3")
 _MAX_POINTS = 400  # about one for each pixel of a panel
 _MARKED_POINTS = 20
-_PANEL_INCHES = (3.7, 2.8)
+_PANEL_INCHES, _PANELS_ACROSS = (3.7, 2.8), 4
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.color": INK,
@@ -67,6 +67,8 @@ class Curve:
     high: ArrayLike
     style: int | None = None
     """By default its place in the panel."""
+    seeds: Sequence[tuple[ArrayLike, ArrayLike]] = ()
+    """The x and y of thin lines around it."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,28 @@ class Curves:
     percent: bool = False
     y_range: tuple[float, float] | None = None
     """The axis covers at least this, so that panels can share a scale."""
+    marks: Sequence[Curve] = ()
+    """Points with error bars, which no line joins."""
+    level: float | None = None
+    """A value to rule across the panel."""
 
     def draw(self, axes: Axes) -> None:
+        for place, mark in enumerate(self.marks):
+            colour = line_style(place if mark.style is None else mark.style)[0]
+            x, y, low, high = _thinned(mark)
+            axes.vlines(x, low, high, color=colour, lw=1, zorder=3)
+            axes.plot(x, y, "D", ms=5, mec=colour, mfc="white", zorder=4, label=_label(mark.label))
+        if self.level is not None:
+            axes.axhline(self.level, color=MUTED, lw=0.8, ls="dotted")
         for place, curve in enumerate(self.curves):
             colour, dashes = line_style(place if curve.style is None else curve.style)
             x, y, low, high = _thinned(curve)
             marker = "o" if len(x) <= _MARKED_POINTS else ""
             axes.plot(x, y, color=colour, ls=dashes, lw=1.6, marker=marker, ms=3, label=_label(curve.label))
             axes.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+            for seed_x, seed_y in curve.seeds:
+                line = _thinned(Curve("", seed_x, seed_y, seed_y, seed_y))[:2]
+                axes.plot(*line, color=colour, ls=dashes, lw=0.7, alpha=0.6, marker=marker, ms=1.5)
             if len(x) == 1:  # a band has no width yet
                 axes.vlines(x, low, high, color=colour, alpha=0.3, lw=5)
         axes.set(title=_label(self.title), xlabel=self.x_label, ylabel=self.y_label)
@@ -103,26 +119,6 @@ class Curves:
             bottom, top = axes.get_ylim()
             axes.set_ylim(max(bottom, -0.03 * top), min(top, 1.02))
             axes.yaxis.set_major_formatter(_percent)
-
-
-@dataclass(frozen=True)
-class Accuracies:
-    """A row a method: its label, its style, and its accuracy before and after training."""
-
-    title: str
-    rows: Sequence[tuple[str, int, Estimate | None, Estimate]]
-
-    def draw(self, axes: Axes) -> None:
-        for place, (_, style, before, after) in enumerate(self.rows):
-            colour, shift = line_style(style)[0], 0.16 if before else 0
-            for estimate, y, edge, face in ((before, -shift, MUTED, "white"), (after, shift, colour, colour)):
-                if estimate:
-                    axes.hlines(place + y, estimate.low, estimate.high, color=edge, lw=1.4)
-                    axes.plot(estimate.value, place + y, "o", ms=5, mec=edge, mfc=face)
-        _name_rows(axes, self.title, [label for label, *_ in self.rows])
-        axes.set_xlabel("○ before   ● after")
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(_percent)
 
 
 @dataclass(frozen=True)
@@ -147,7 +143,7 @@ class Times:
         axes.set(xlabel=f"Time ({unit})", xlim=(0, 1.3 * seconds.sum(axis=1).max() / size))
 
 
-Panel = Curves | Accuracies | Times
+Panel = Curves | Times
 
 
 @contextmanager
@@ -157,7 +153,8 @@ def figure(target: Path | IO[bytes], inches: tuple[float, float]) -> Iterator[Fi
         drawing = Figure(inches, layout="constrained")
         yield drawing
         if isinstance(target, Path):
-            drawing.savefig(target)
+            with replacing(target.expanduser(), "Any earlier figure is intact") as draft:
+                drawing.savefig(draft, format=target.suffix.removeprefix(".") or None)
         else:
             drawing.savefig(target, format="svg", metadata={"Date": None, "Creator": None})
 
@@ -165,9 +162,12 @@ def figure(target: Path | IO[bytes], inches: tuple[float, float]) -> Iterator[Fi
 def save_figure(target: Path | IO[bytes], panels: Sequence[Panel], legend: bool = True) -> None:
     width, height = _PANEL_INCHES
     rows = max((len(panel.rows) for panel in panels if not isinstance(panel, Curves)), default=0)
-    with figure(target, (width * len(panels), max(height, 0.9 + 0.28 * rows))) as drawing:
+    across = min(len(panels), _PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    with figure(target, (width * across, down * max(height, 0.9 + 0.28 * rows))) as drawing:
         entries: dict[str, Any] = {}
-        for panel, axes in zip(panels, drawing.subplots(1, len(panels), squeeze=False)[0], strict=True):
+        for place, panel in enumerate(panels, 1):
+            axes = drawing.add_subplot(down, across, place)
             panel.draw(axes)
             handles, labels = axes.get_legend_handles_labels()
             entries |= dict(zip(labels, handles, strict=True))

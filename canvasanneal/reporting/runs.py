@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +22,6 @@ _NUMBER = (int, float, type(None))
 class Series(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 class Log:
@@ -80,6 +75,8 @@ class Run:
     warmup: Log
     summary: JsonObject
     """Empty until the run has finished."""
+    history: JsonObject
+    """The summary or, until there is one, as much of it as the newest checkpoint holds."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -97,14 +94,10 @@ class Run:
         require(
             version == _VERSION, f"{path} has format version {version}, and this release reads {_VERSION}"
         )
-        summary = path / "summary.json"
-        return cls(
-            path,
-            settings,
-            Log(path / "metrics.jsonl"),
-            Log(path / "warmup.jsonl"),
-            _parse(read_bytes(summary), str(summary)) if summary.exists() else {},
-        )
+        file = path / "summary.json"
+        summary = _parse(read_bytes(file), str(file)) if file.exists() else {}
+        logs = Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl")
+        return cls(path, settings, *logs, summary, summary or _checkpointed_history(path))
 
     @property
     def task(self) -> str:
@@ -123,16 +116,17 @@ class Run:
                 return f"at {stage} {log.steps[-1]:,.0f}" + (f" of {planned}" if planned else "")
         return "starting"
 
-    def held_out(self, when: str) -> Estimate | None:
-        """Accuracy "before" or "after" training."""
-        if not (result := self.summary.get(f"eval_{when}")):
-            return None
-        try:
-            return Estimate(*map(float, (result["accuracy"], *result["interval"])))
-        except (KeyError, TypeError, ValueError):
-            raise InputError(
-                f"{self.path / 'summary.json'}: eval_{when} needs an accuracy and an interval of two numbers"
-            ) from None
+    @property
+    def last_step(self) -> int:
+        """Of a finished run."""
+        return self.summary.get("steps") or self.settings.get("steps") or 1
+
+    def evaluations(self) -> list[tuple[int, JsonObject]]:
+        """The held-out results of training's start and of each of its ends, with their steps."""
+        earlier = [(result["step"], result) for result in self.history.get("eval_earlier") or ()]
+        results = [(0, self.history.get("eval_before")), *earlier]
+        results.append((self.last_step, self.summary.get("eval_after")))
+        return [(step, result) for step, result in results if result]
 
     def seconds(self) -> Series:
         """Training time so far, without the warm-up."""
@@ -158,6 +152,14 @@ def records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int
 def present(steps: np.ndarray, values: np.ndarray) -> Series:
     known = np.isfinite(values)
     return Series(steps[known], values[known])
+
+
+def _checkpointed_history(run: Path) -> JsonObject:
+    for index in sorted(run.glob("checkpoints/step-*[0-9]/checkpoint.json"), reverse=True):
+        # The job may be removing it, and a damaged one is for --resume to name.
+        with suppress(InputError, KeyError):
+            return _parse(read_bytes(index), str(index))["state"]["record"]["history"]
+    return {}
 
 
 def _parse(text: bytes, place: str) -> JsonObject:

@@ -1,8 +1,10 @@
-"""A few of a run's logged completions, with the order in which their canvases were filled."""
+"""A few of a run's logged groups, with the order in which their canvases were filled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,8 @@ from canvasanneal.errors import InputError
 from canvasanneal.reporting.runs import JsonObject, Run, lines, records
 from canvasanneal.reporting.text import printable, shortened
 
-_PLACES, _LINES_A_PLACE = 41, 4  # a round logs at most four lines
-_MAX_TEXT, _MAX_TOKEN, _MAX_POSITIONS = 4000, 40, 1024
+_PLACES = 41
+_MAX_TEXT, _MAX_ANSWER, _MAX_TOKEN, _MAX_POSITIONS = 4000, 200, 40, 1024
 PADDING = "·"
 
 
@@ -26,10 +28,21 @@ class Cell(NamedTuple):
 class Sample:
     step: int | None
     """None for a held-out example."""
+    group: int | None
+    category: str | None
     prompt: str
+    gold: str | None
     completion: str
+    extracted: str | None
+    """Empty if the reply states no answer; None if the run did not log it."""
+    cut_off: bool
     reward: float | None
-    correct: bool
+    parts: dict[str, float]
+    logged: dict[str, str]
+    advantage: float | None
+    correct: bool | None
+    """None if there is no verdict."""
+    error: str | None
     mask_ratio: float
     cells: Sequence[Cell]
     """Empty if the run did not log tokens."""
@@ -44,19 +57,10 @@ class Sample:
     def frames(self) -> int:
         return max((cell.frame for cell in self.cells), default=0)
 
-    @property
-    def spelled_out(self) -> bool:
-        """Whether the cells read as the completion does. Tokens that split a character do not."""
-        return bool(self.cells) and "".join(cell.text for cell in self.cells).startswith(self.completion)
-
 
 def read_samples(run: Run) -> list[Sample]:
-    """From evenly spaced places in the log, in order. A run without rollouts shows its last evaluation."""
-    path = run.path / "samples.jsonl"
-    numbered = lines(path)
-    starts = np.linspace(0, max(len(numbered) - _LINES_A_PLACE, 0), _PLACES).astype(int)
-    chosen = dict(line for start in starts for line in numbered[start : start + _LINES_A_PLACE])
-    found = [(f"{path}:{number}", record) for number, record in records(path, list(chosen.items()))]
+    """Whole rounds from evenly spaced places in the log. A run without rollouts shows its last evaluation."""
+    found = list(_spaced_rounds(run))
     held_out = (run.summary.get("eval_after") or {}).get("samples") or []
     samples = []
     for place, record in found or [(f"{run.path / 'summary.json'}", record) for record in held_out]:
@@ -67,11 +71,13 @@ def read_samples(run: Run) -> list[Sample]:
     return samples
 
 
-def early_middle_late(samples: Sequence[Sample]) -> list[Sample]:
-    """Three guided samples, then three pure ones, chosen by step alone and not by how well they did."""
-    chosen = []
+def early_middle_late(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Three guided groups, then three pure ones, chosen by step alone and not by how well they did."""
+    # The first release logged no `group`.
+    same = groupby(samples, lambda sample: (sample.step, sample.group, sample.prompt, sample.mask_ratio))
+    groups, chosen = [list(group) for _, group in same], []
     for guided in (True, False):
-        kind = [sample for sample in samples if sample.guided == guided]
+        kind = [group for group in groups if any(sample.guided for sample in group) == guided]
         chosen += [kind[index] for index in sorted({0, len(kind) // 2, len(kind) - 1}) if kind]
     return chosen
 
@@ -87,17 +93,52 @@ def most_telling(samples: Sequence[Sample]) -> Sample | None:
     return min((sample for sample in samples if sample.frames), key=distance, default=None)
 
 
+def _spaced_rounds(run: Run) -> Iterator[tuple[str, JsonObject]]:
+    """Only their lines are parsed, since a log of every group is long."""
+    path = run.path / "samples.jsonl"
+    numbered = lines(path)
+
+    @cache
+    def record(index: int) -> JsonObject | None:
+        return next((found for _, found in records(path, numbered[index : index + 1])), None)
+
+    def step(index: int) -> Any:
+        return (record(index) or {}).get("step")
+
+    def same_round(indices: range) -> Iterator[int]:
+        return takewhile(lambda index: step(index) == step(indices[0]), indices)
+
+    chosen: set[int] = set()
+    for place in np.linspace(0, len(numbered) - 1, _PLACES).astype(int).tolist() if numbered else ():
+        if place not in chosen:
+            chosen.update(same_round(range(place, -1, -1)), same_round(range(place, len(numbered))))
+    for index in sorted(chosen):
+        if (found := record(index)) is not None:
+            yield f"{path}:{numbered[index][0]}", found
+
+
 def _sample(record: JsonObject) -> Sample:
     tokens, steps = record.get("tokens") or [], record.get("commit_step") or []
     if len(tokens) != len(steps):
         raise ValueError(f"{len(tokens)} tokens have {len(steps)} values of commit_step")
-    completion, reward, mask_ratio = record["completion"], record.get("reward"), record.get("mask_ratio")
+    completion, mask_ratio = record["completion"], record.get("mask_ratio")
+    # The first release wrote "wrong" beside a reward that had failed.
+    has_verdict = record.get("correct") or "gold" in record or record.get("reward", 0) is not None
     return Sample(
         step=int(record["step"]) if "step" in record else None,
+        group=record.get("group"),
+        category=_brief(record.get("category")),
         prompt=_shown(_prompt_text(record.get("prompt") or "")),
+        gold=_brief(record.get("gold")),
         completion=_shown(completion),
-        reward=float(reward) if reward is not None and math.isfinite(reward) else None,
-        correct=bool(record.get("correct")),
+        extracted=_brief(record["extracted"] or "") if "extracted" in record else None,
+        cut_off=bool(record.get("cut_off")),
+        reward=_number(record.get("reward")),
+        parts={name: float(value) for name, value in (record.get("reward_parts") or {}).items()},
+        logged={name: _brief(value) or "" for name, value in (record.get("logged") or {}).items()},
+        advantage=_number(record.get("advantage")),
+        correct=record.get("correct") if has_verdict else None,
+        error=_brief(record.get("error")),
         mask_ratio=1.0 if mask_ratio is None else float(mask_ratio),
         cells=_cells(tokens, steps, completion),
         teacher_prefix=_shown(record.get("teacher_prefix") or ""),
@@ -116,9 +157,19 @@ def _cells(tokens: Sequence[str], steps: Sequence[int], completion: str) -> list
 
 
 def _prompt_text(prompt: Any) -> str:
-    if isinstance(prompt, str):
-        return prompt
+    if not isinstance(prompt, list):
+        return str(prompt)
     return "\n\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+
+
+def _number(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _brief(value: Any) -> str | None:
+    if value is None:
+        return None
+    return shortened(f"{value:.4g}" if isinstance(value, float) else str(value), _MAX_ANSWER)
 
 
 def _shown(text: str) -> str:

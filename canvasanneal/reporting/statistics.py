@@ -8,7 +8,8 @@ import numpy as np
 from canvasanneal.reporting.runs import Series
 
 EMA_WEIGHT = 0.85
-_Z = 1.959964  # the normal distribution's 97.5th percentile
+FEW_SEEDS = 4
+"""Up to this many are shown one by one: their deviation says little, and Student's interval is vast."""
 
 
 class Band(NamedTuple):
@@ -69,10 +70,13 @@ def accuracy_interval(
     return mean, low.clip(0, 1), high.clip(0, 1)
 
 
-def wilson_interval(accuracy: np.ndarray, examples: float) -> tuple[np.ndarray, np.ndarray]:
-    pull = _Z**2 / examples
-    margin = np.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4)
-    return (accuracy + pull / 2 - margin) / (1 + pull), (accuracy + pull / 2 + margin) / (1 + pull)
+def interval_over_seeds(
+    accuracies: np.ndarray, lows: np.ndarray, highs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `accuracy_interval`, but that of few seeds spans their own intervals."""
+    if len(accuracies) > FEW_SEEDS:
+        return accuracy_interval(accuracies, lows, highs)
+    return np.nanmean(accuracies, axis=0), np.nanmin(lows, axis=0), np.nanmax(highs, axis=0)
 
 
 def student_quantile(freedom: int | np.ndarray) -> np.ndarray:

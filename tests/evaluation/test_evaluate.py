@@ -8,11 +8,11 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 
 from canvasanneal import api, evaluate, get_task, recipes, sample
 from canvasanneal.errors import RunError
 from canvasanneal.evaluation.config import EvaluateConfig
-from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.evaluation.store import EvaluationStore
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.saving import save_model
@@ -124,7 +124,8 @@ def test_texts_are_the_samplers_and_scores_count_the_right_ones(model, gold, gre
         right = [last_number(text) == answer for text, answer in zip(texts, gold, strict=True)]
         found = [(row["text"], row["correct"]) for row in stored if row["length"] == result["length"]]
         assert found == list(zip(texts, right, strict=True))
-        assert (result["accuracy"], result["interval"]) == (np.mean(right), list(bootstrap_interval(right)))
+        assert result["accuracy"] == np.mean(right)
+        assert result["interval"] == pytest.approx(binomtest(sum(right), 8).proportion_ci(method="wilson"))
         assert result["cut_off"] == np.mean([len(text) == result["length"] for text in texts])
     assert 0 < results[0]["accuracy"] < 1 and 0 < results[0]["cut_off"] < 1
     assert sorted(path.name for path in greedy.glob("[!.]*")) == [
@@ -284,6 +285,8 @@ def test_a_comparison_pairs_problems(flags, gold, greedy, model, tmp_path, capsy
         (["--seed", 1], "seed was 0 and is now 1"),
         (["--sampling.steps", 8], "steps_per_block was 2 and is now 4"),
         (["--sampling.cache", "dual"], "cache was None and is now dual"),
+        (["--sampling.cache", "auto"], "cache was None and is now dual"),
+        (["--sampling.remasking", "margin"], "remasking was low_confidence and is now margin"),
         (["--model.dtype", "bfloat16"], "dtype was float32 and is now bfloat16"),
         (["--task.eval_limit", 7], "other data"),
         (["--task.eval_limit", 7, "--rescore"], "answers to other problems"),

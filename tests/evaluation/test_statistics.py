@@ -10,6 +10,7 @@ from canvasanneal.evaluation.statistics import (
     paired_bootstrap,
     pass_at_k,
     stratified_interval,
+    wilson_interval,
 )
 
 
@@ -28,10 +29,21 @@ def test_the_interval_is_the_binomials(right, items):
     assert bootstrap_interval(marks(right, items)) == pytest.approx(exact, abs=1.01 / items)
 
 
+@pytest.mark.parametrize(("right", "examples"), [(0, 64), (7, 20), (256, 256)])
+def test_wilson_interval(right, examples):
+    expected = tuple(stats.binomtest(right, examples).proportion_ci(method="wilson"))
+    assert wilson_interval(right / examples, examples) == pytest.approx(expected, abs=1e-7)
+    assert stratified_interval([marks(right, examples)]) == pytest.approx(expected, abs=1e-7)
+
+
 def test_a_mean_of_categories_weighs_a_small_one_as_much_as_a_large_one():
     strata = [marks(320, 400), marks(50, 100), marks(10, 50)]
+    sizes, truth, rng = np.array([400, 100, 50]), np.array([0.8, 0.5, 0.2]), np.random.default_rng(0)
+    rights = rng.binomial(sizes, truth, (2000, 3))
+    low, high = np.transpose([stratified_interval(list(map(marks, right, sizes))) for right in rights])
+    assert np.mean((low < truth.mean()) & (truth.mean() < high)) == pytest.approx(0.95, abs=0.015)
     expected = scipy_interval(strata, lambda *parts, axis: np.mean([part.mean(axis) for part in parts], 0))
-    assert stratified_interval(strata) == pytest.approx(expected, abs=0.003)
+    assert np.ptp(stratified_interval(strata)) == pytest.approx(np.ptp(expected), abs=0.003)
 
 
 def test_pairing_finds_a_gain_that_separate_intervals_hide():

@@ -54,12 +54,14 @@ def test_real_rl_and_sft_runs(tmp_path):
 
     # A metric that training renames would silently lose its panel.
     assert [alt.partition(" against")[0] for alt in page.attribute("alt")] == [
-        "Held out",
+        *["Held out: Accuracy"] * 2,
         *["Validation: Accuracy"] * 2,
         *(f"{name}: Reward" for name in ("All groups", "Pure groups", "Guided groups")),
         *(f"{name}: Reward" for name in ("correct", "order", "median")),
         *(f"{name}: Mask ratio" for name in ("All groups", "Guided groups")),
         "Groups with tied rewards: Share",
+        "Spread of a group's rewards: Standard deviation",
+        "Replies cut off: Share",
         "Time of a run",
         "Sampling speed: Canvas tokens a second",
         "Completion length: Tokens",
@@ -70,7 +72,7 @@ def test_real_rl_and_sft_runs(tmp_path):
         "Warm-up loss: value",
     ]
     metrics = [json.loads(line) for line in (tmp_path / "rl" / "metrics.jsonl").read_text().splitlines()]
-    assert f"<td>{np.mean([row['reward'] for row in metrics]):.3f}" in page.source
+    assert "Peak" not in page.text  # no table ranks by reward
     assert f"<td>{metrics[-1]['rollouts']}</td>" in page.source
     assert {"cell teacher", "replay"} <= set(page.attribute("class"))
     assert "Held out, after training" in page.text  # all that SFT has to show
@@ -84,7 +86,9 @@ def test_markup_and_tex_stay_text_everywhere(tmp_path):
     tokens = [markup, "\ud800", "\x00", "$\\oops$"]
     metrics = rounds([1.0], update_time=[1], **{f"reward/{markup}": [0.5], "reward/other": [0.5]})
     samples = [
-        sample(tokens, prompt=[{"role": "user", "content": markup}]),
+        sample(tokens, prompt=[{"role": "user", "content": markup}], reward_parts={markup: 1})
+        | {"logged": {markup: markup}}
+        | dict.fromkeys(("gold", "extracted", "category", "error"), markup),
         sample([], [], completion=markup, teacher_prefix=markup[:12], prompt=markup, reward=None),
     ]
     folder = write_run(tmp_path / "<b id=x>$^$", metrics, samples, task={"name": markup}, seed=markup)

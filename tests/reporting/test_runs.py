@@ -8,7 +8,6 @@ from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
 from canvasanneal.reporting.charts import charts
 from canvasanneal.reporting.methods import compare, differing_settings
-from canvasanneal.reporting.rewards import reward_table
 from canvasanneal.reporting.runs import Run
 from canvasanneal.reporting.samples import early_middle_late, most_telling, read_samples
 from canvasanneal.training.config import SftConfig, TrainConfig
@@ -137,27 +136,6 @@ def test_named_runs_form_one_method_whatever_their_settings_but_tasks_stay_apart
     assert differing_settings(tasks["sorting"]) == {"model.path": [["sft-0", "sft-1"]]}
 
 
-def test_table_6_by_hand(tmp_path):
-    slow = write_run(tmp_path / "slow", rounds([0.0, 0.0, 2.0], updates=12))
-    fast = write_run(tmp_path / "fast", rounds([0.0, 3.7, 0.0], updates=12), batch_size=1)
-    short = write_run(tmp_path / "short", rounds([0.5], updates=12), batch_size=2)
-    weights = 1 + 0.85 + 0.85**2
-    table = reward_table(methods_of(slow, fast, short), "reward", None)
-    baseline, quick, unfinished = table.rows
-    assert table.threshold == pytest.approx(2 / weights)
-    assert (quick.peak, quick.peak_step, quick.mean, quick.final) == pytest.approx(
-        (3.7 / 1.85, 13, 3.7 / 3, 3.7 * 0.85 / weights)
-    )
-    assert quick.gains(baseline) == pytest.approx({"peak": weights - 1, "mean": 0.85, "final": 0.5725})
-    assert quick.speed_up(baseline) == 25 / 13
-    assert (unfinished.gains(baseline), unfinished.reached_at, unfinished.speed_up(baseline)) == (
-        {},
-        None,
-        None,
-    )
-    assert [row.reached_at for row in reward_table(methods_of(slow, fast), "reward", 1.0).rows] == [None, 13]
-
-
 def test_the_mask_ratio_of_guided_groups_leaves_out_the_pure_ones(tmp_path):
     # One group of four is guided, at 0.2; then none is; then two get hints on a second try.
     metrics = rounds([0] * 3, mask_ratio=[(3 + 0.2) / 4, 1.0, 1.0], guided_fraction=[0.25, 0.0, 0.5])
@@ -196,7 +174,7 @@ def test_samples_span_the_run_and_both_kinds_of_group(tmp_path):
         for guided in (False, False, True, True)
     ]
     samples = read_samples(Run.read(write_run(tmp_path / "run", samples=rows)))
-    assert [(found.guided, found.step) for found in early_middle_late(samples)] == [
-        (guided, step) for guided in (True, False) for step in (1, 501, 1001)
+    assert [(group[0].guided, group[0].step, len(group)) for group in early_middle_late(samples)] == [
+        (guided, step, 2) for guided in (True, False) for step in (1, 501, 1001)
     ]
     assert (most_telling(samples).guided, most_telling(samples).step) == (True, 1001)

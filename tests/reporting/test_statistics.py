@@ -5,9 +5,9 @@ from scipy import stats
 from canvasanneal.reporting.runs import Series
 from canvasanneal.reporting.statistics import (
     accuracy_interval,
+    interval_over_seeds,
     smoothed_band,
     student_quantile,
-    wilson_interval,
 )
 
 
@@ -41,10 +41,11 @@ def test_student_quantile(freedom):
     assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-5)
 
 
-@pytest.mark.parametrize(("right", "examples"), [(0, 20), (7, 20), (256, 256)])
-def test_wilson_interval(right, examples):
-    expected = stats.binomtest(right, examples).proportion_ci(method="wilson")
-    assert wilson_interval(np.array(right / examples), examples) == pytest.approx(tuple(expected), abs=1e-7)
+def test_few_seeds_span_their_own_intervals_and_many_get_students():
+    few, many = np.array([0.4, 0.5]), np.array([0.4, 0.5, 0.55, 0.62, 0.7])
+    assert interval_over_seeds(few, few - 0.01, few + 0.02) == pytest.approx((0.45, 0.39, 0.52))
+    over_seeds = stats.ttest_1samp(many, 0).confidence_interval()
+    assert interval_over_seeds(many, many - 0.01, many + 0.01) == pytest.approx((many.mean(), *over_seeds))
 
 
 def test_accuracy_takes_the_wider_of_the_intervals_over_seeds_and_over_examples():

@@ -9,10 +9,11 @@ from statistics import fmean, stdev
 import numpy as np
 
 from canvasanneal.evaluation.display import markdown_table
+from canvasanneal.evaluation.statistics import wilson_interval
 from canvasanneal.experiments.study.design import Design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.reporting import plots
-from canvasanneal.reporting.statistics import accuracy_interval, student_quantile, wilson_interval
+from canvasanneal.reporting.statistics import accuracy_interval, student_quantile
 from canvasanneal.storage import RERUN, write_text
 
 _FORMAT = 1

@@ -24,6 +24,8 @@ from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
 
+_ROWS_PROBED = 16  # probing is quadratic in the rows, and one costs as much as another
+
 
 class _Piece(NamedTuple):
     """Some rows of a group, which one micro-batch scores."""
@@ -67,7 +69,9 @@ class Learner:
         """The old and reference scores, for all of the round's updates at once."""
         if not (groups := len(rollouts.starts)):
             return rollouts
-        drawn, steps = cache(partial(self.views, rollouts)), self.config.steps_of(rollouts.starts[0].round)
+        drawn, size = cache(partial(self.views, rollouts)), self.config.updates_per_round
+        first = rollouts.starts[0].round * size + 1
+        steps = range(first, first + size)  # also those past the run's end, since it may be extended
 
         def under(model: Policy | None, steps: Sequence[int]) -> Tensor:
             if model is None or not steps:
@@ -78,6 +82,12 @@ class Learner:
 
         old = under(policy if self.objective.has_ratio else None, steps[1:])
         return replace(rollouts, old_BUVGN=old, reference_BUVGN=under(self.reference, steps))
+
+    def lacks_scores(self, rollouts: Rollouts) -> bool:
+        """As a last round from the first release can, which stored those of the planned updates alone."""
+        updates = len(self.config.steps_of(rollouts.starts[0].round))
+        lacks_old = self.objective.has_ratio and rollouts.old_BUVGN.shape[1] < updates - 1
+        return lacks_old or (self.reference is not None and rollouts.reference_BUVGN.shape[1] < updates)
 
     def update(self, engine: Engine, step: int, rollouts: Rollouts) -> dict[str, Any]:
         config, pieces, sums = self.config, list(self._pieces(rollouts, step)), [torch.zeros(6)]
@@ -193,7 +203,7 @@ class Learner:
 
     def most_tokens(self, start: Start) -> tuple[int, int]:
         """The most that scoring can take for one row, which no micro-batch splits, and for its group."""
-        size, sampling = self.config.group_size, self.sampling
+        size, sampling = min(self.config.group_size, _ROWS_PROBED), self.sampling
         tokens_1GN, each = torch.arange(size * sampling.length).view(1, size, -1), sampling.steps_per_block
         step_1GN = torch.arange(sampling.length).repeat(1, size, 1) * each // sampling.block_length
         if self.config.guidance.name not in (
@@ -218,5 +228,5 @@ class Learner:
         shared = [len(view.inputs) == 1 and not self.block_size for view in views]
         lesson = (len(start.prompt) + 2 * sampling.length) * (self.config.objective.distillation > 0)
         return sum(rows), lesson + sum(
-            row if one else size * row for row, one in zip(rows, shared, strict=True)
+            row if one else self.config.group_size * row for row, one in zip(rows, shared, strict=True)
         )

@@ -1,14 +1,16 @@
 """What the logs say of a round."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
-from canvasanneal.models.tokenizer import Tokenizer
-from canvasanneal.rl.rollouts import Rollouts
-from canvasanneal.tasks.rewards.grading import Grade, logged_means
+import torch
+from torch import Tensor
 
-_ROWS_SHOWN = 2
+from canvasanneal.models.policy import Policy
+from canvasanneal.rl.rollouts import Rollouts
+from canvasanneal.tasks.base import Task
+from canvasanneal.tasks.rewards.grading import Grade, logged_means
 
 
 def attempts(rollouts: Rollouts) -> list[list[tuple[bool, Grade]]]:
@@ -23,48 +25,77 @@ def attempts(rollouts: Rollouts) -> list[list[tuple[bool, Grade]]]:
     ]
 
 
-def round_metrics(rollouts: Rollouts) -> dict[str, Any]:
+def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
     groups = attempts(rollouts)
     pairs = [(helped, grade) for group in groups for helped, grade in group if not grade.error]
     graded = [grade for _, grade in pairs]
     parts = dict.fromkeys(part for grade in graded for part in grade.parts)
+    rewards = [[grade.total for grade in group if not grade.error] for group in rollouts.grades]
+    drawn_BGN = rollouts.live_BGN & ~rollouts.teacher_BGN
     return {
         "reward": _mean([grade.total for grade in graded]),
-        **{f"reward/{part}": _mean([grade.parts.get(part, 0.0) for grade in graded]) for part in parts},
+        **{f"reward/{part}": _mean([g.parts[part] for g in graded if part in g.parts]) for part in parts},
         **{f"logged/{name}": value for name, value in logged_means(graded).items()},
         "reward_pure": _mean([grade.total for helped, grade in pairs if not helped]),
         "reward_guided": _mean([grade.total for helped, grade in pairs if helped]),
+        "reward_std": _mean([stdev(group) for group in rewards if len(group) > 1]),
         "reward_errors": sum(map(len, groups)) - len(graded),
         "mask_ratio": fmean(start.mask_ratio for start in rollouts.starts),
         "guided_fraction": fmean(map(_had_help, groups)),
         "full_canvas_fraction": fmean(rollouts.fills_canvas_B.tolist()),
         "no_signal_fraction": fmean((rollouts.advantages_BG == 0).all(dim=1).tolist()),
         "completion_length": fmean(rollouts.live_BGN.sum(dim=2).flatten().tolist()),
+        "cut_off_fraction": fmean(_cut_off(rollouts.tokens_BGN, model).flatten().tolist()),
+        "entropy": _mean(rollouts.entropy_BGN[drawn_BGN].tolist() if len(rollouts.entropy_BGN) else []),
     }
 
 
-def round_samples(rollouts: Rollouts, tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """A few completions of one pure and one guided group."""
-    shown = {_had_help(group): b for b, group in enumerate(attempts(rollouts))}
+def reward_faults(rollouts: Rollouts) -> dict[str, str | None]:
+    """For each source in the round, why none of its completions has a reward; None if one has."""
+    errors: dict[str, list[str | None]] = {}
+    for start, grades in zip(rollouts.starts, rollouts.grades, strict=True):
+        errors.setdefault(start.example.subset, []).extend(grade.error for grade in grades)
+    return {source: each[0] if all(each) else None for source, each in errors.items()}
+
+
+def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bool) -> list[dict[str, Any]]:
+    """Every completion of each group, or of one pure and one guided group."""
+    tokenizer, groups = model.tokenizer, attempts(rollouts)
+    assert tokenizer is not None
+    shown = range(len(groups)) if every_group else {_had_help(g): b for b, g in enumerate(groups)}.values()
     samples = []
-    for b in shown.values():
-        for row, grade in enumerate(rollouts.grades[b][:_ROWS_SHOWN]):
+    for b in sorted(shown):
+        start = rollouts.starts[b]
+        for row, grade in enumerate(rollouts.grades[b]):
             tokens_N, step_N = rollouts.tokens_BGN[b, row], rollouts.commit_step_BGN[b, row]
             samples.append(
                 {
-                    "prompt": rollouts.starts[b].example.prompt,
-                    "mask_ratio": rollouts.starts[b].mask_ratio,
+                    "group": b,
+                    "category": task.category(start.example),
+                    "prompt": start.example.prompt,
+                    "gold": task.gold(start.example),
+                    "mask_ratio": start.mask_ratio,
                     "teacher_prefix": tokenizer.decode(tokens_N[: int((step_N < 0).cumprod(dim=0).sum())]),
                     "teacher_tokens": int((step_N < 0).sum()),
                     "completion": tokenizer.decode(tokens_N),
+                    "cut_off": bool(_cut_off(tokens_N, model)),
+                    "extracted": grade.extracted,
+                    "correct": grade.correct if grade.judged else None,
                     "reward": float(rollouts.rewards_BG[b, row]),
-                    "correct": grade.correct,
+                    "reward_parts": grade.parts,
+                    "advantage": float(rollouts.advantages_BG[b, row]),
                     **({"logged": grade.logged} if grade.logged else {}),
+                    **({"error": grade.error} if grade.error else {}),
                     "tokens": tokenizer.spell(tokens_N),
                     "commit_step": step_N.tolist(),
                 }
             )
     return samples
+
+
+def _cut_off(tokens: Tensor, model: Policy) -> Tensor:
+    """Which canvases, along the last dimension, have no end token."""
+    return ~torch.isin(tokens, torch.tensor(model.stop_ids)).any(dim=-1)
 
 
 def _had_help(group: Sequence[tuple[bool, Grade]]) -> bool:

@@ -19,7 +19,7 @@ from canvasanneal.training.grpo.actor import Actor
 from canvasanneal.training.grpo.guidance import get_guidance
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.loop import anneal
-from canvasanneal.training.grpo.metrics import attempts, round_metrics, round_samples
+from canvasanneal.training.grpo.metrics import attempts, reward_faults, round_metrics, round_samples
 from canvasanneal.training.outputs.checkpoints import Checkpoint
 from canvasanneal.training.stage import Logs, Stage
 
@@ -58,6 +58,9 @@ class Reinforcement(Stage):
                     for name, weight in engine.trained.items()
                 }
                 self.learner.reference = twin(policy, self._reference_weights)
+        if checkpoint and self.learner.lacks_scores(self.rollouts):
+            with engine.whole_policy() as policy:
+                self.rollouts = self.learner.with_frozen_scores(policy, self.rollouts)
 
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
         begun, rounds = (-(-steps // self.steps_per_round) for steps in (done, self.steps))
@@ -82,7 +85,7 @@ class Reinforcement(Stage):
 
     def _first_logs(self, learned: dict[str, Any]) -> Logs:
         """Those of a round's first update, which also describe the round."""
-        assert self.actor.skeleton.tokenizer is not None
+        skeleton, task = self.actor.skeleton, self.actor.grader.task
         rollouts, seconds, self.actor.seconds = (
             self.rollouts,
             max(distributed.gather(self.actor.seconds)),
@@ -90,15 +93,17 @@ class Reinforcement(Stage):
         )
         grades = [grade for group in attempts(rollouts) for _, grade in group]
         self._round_metrics = {
-            **round_metrics(rollouts),
+            **round_metrics(rollouts, skeleton),
             "rollouts": self._round_metrics.get("rollouts", 0) + len(grades),
             "tokens_per_second": len(grades) * self.config.sampling.length / seconds,
             **self._guidance_numbers(),
         }
+        self.reward_faults = reward_faults(rollouts)
         if errors := [grade.error for group in rollouts.grades for grade in group if grade.error]:
             message = "round %d: %d completions have no reward, and are left out: %s"
             logger.warning(message, rollouts.starts[0].round + 1, len(errors), errors[0])
-        return self._logs(learned, seconds, round_samples(rollouts, self.actor.skeleton.tokenizer))
+        samples = round_samples(rollouts, skeleton, task, self.config.log_all_groups)
+        return self._logs(learned, seconds, samples)
 
     def _guidance_numbers(self) -> dict[str, float]:
         """Read back as a resumed run would find it, so that a state which cannot be stored fails at once."""

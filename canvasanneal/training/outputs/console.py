@@ -9,14 +9,16 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from rich.console import Console
+import rich
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from canvasanneal import distributed
+from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.training.stage import Stage
 
 _SECONDS_BETWEEN_LINES = 10.0
 _ROUNDS_REMEMBERED = 20
+_VERDICTS = {True: "right", False: "wrong", None: "not graded"}
 
 
 def say(text: str) -> None:
@@ -24,16 +26,29 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def say_accuracy(what: str, result: dict[str, Any]) -> None:
+    say(f"{what}: {_accuracy(result, ', from a blank canvas')}")
+    for name, score in result["categories"].items():
+        say(escape_controls(f"  {name}: {_accuracy(score)}"))
+    if result["ungraded"]:
+        reason = escape_controls(result["error"])
+        say(f"  {result['ungraded']} replies could not be graded, and count neither way: {reason}")
+
+
 def say_evaluation(when: str, result: dict[str, Any]) -> None:
-    low, high = result["interval"]
-    say(
-        f"Held-out accuracy {when}: {result['accuracy']:.1%} "
-        f"(95% interval {low:.1%} to {high:.1%}; {result['examples']} examples, from a blank canvas)"
-    )
+    say_accuracy(f"Held-out accuracy {when}", result)
     for sample in result["samples"]:
         # As literals, so that a model's control characters cannot drive the terminal.
-        verdict = "right" if sample["correct"] else "wrong"
-        say(f"  {verdict}  {sample['prompt']!r:.100} -> {sample['completion']!r:.200}")
+        say(f"  {_VERDICTS[sample['correct']]}  {sample['prompt']!r:.100} -> {sample['completion']!r:.200}")
+
+
+def _accuracy(score: dict[str, Any], remark: str = "") -> str:
+    graded, asked = score["graded"], score["examples"]
+    examples = f"{asked} examples" if graded == asked else f"{graded} of {asked} examples graded"
+    if score["accuracy"] is None:
+        return f"unknown ({examples})"
+    low, high = score["interval"]
+    return f"{score['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}; {examples}{remark})"
 
 
 class Pace:
@@ -67,7 +82,7 @@ def _settled(seconds: deque[float]) -> float:
 @contextmanager
 def progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str, Any]], None]]:
     """A bar on a terminal; in a log, a line now and then."""
-    console, pace, last_line = Console(), Pace(stage.steps, stage.steps_per_round), -math.inf
+    console, pace, last_line = rich.get_console(), Pace(stage.steps, stage.steps_per_round), -math.inf
     columns = (TextColumn(stage.label), BarColumn(bar_width=16), MofNCompleteColumn(), "{task.description}")
     with Progress(
         *columns, console=console, disable=distributed.rank() > 0 or not console.is_terminal
