@@ -119,7 +119,7 @@ def test_igpo_keeps_its_retries_whole_and_counts_the_hints_of_highest_entropy(wa
 def test_samples_show_the_rows_that_were_graded(warm, tmp_path):
     with learner(settings(warm, tmp_path, FROZEN)) as (stage, _), graded_by(by_checksum):
         first, second = stage.step(), stage.step()
-    assert len(first.samples) == 4 and not second.samples and second.metrics["rollout_time"] == 0
+    assert len(first.samples) == 2 * 4 and not second.samples and second.metrics["rollout_time"] == 0
     for sample in first.samples:
         assert sample["reward"] == by_checksum(sample["completion"], 0).total
         assert "".join(sample["tokens"]).startswith(sample["completion"])

@@ -61,7 +61,11 @@ def built_in_callbacks(config: RunConfig, folder: Path, run_id: str, done: int) 
                     config=asdict(config),
                 )
             )
-            callbacks.append(lambda step, metrics, _: tracker.log(_numbers(metrics), step=step))
+
+            def send(step: int, metrics: dict[str, Any], _: Policy) -> None:
+                tracker.log(_numbers(metrics), step=step)
+
+            callbacks.append(send)
         try:
             yield callbacks
         except Stopped:
