@@ -1,6 +1,7 @@
 """Timing and the tables printed at the end. CANVASANNEAL_BENCH=quick or smoke shortens every benchmark."""
 
 import itertools
+import json
 import os
 import platform
 import statistics
@@ -40,22 +41,50 @@ def effort():
 
 @pytest.fixture(scope="session")
 def report():
-    """report(title, {column: text}) adds a row to the table of that title."""
-    return lambda title, row: _tables[title].append(row)
+    """report(title, {column: text}) adds a row to the table of that title.
+
+    It is also appended at once to the file that CANVASANNEAL_BENCH_ROWS names, where it outlasts a crash.
+    """
+
+    def add(title, row):
+        _tables[title].append(row)
+        if path := os.environ.get("CANVASANNEAL_BENCH_ROWS"):
+            with Path(path).open("a", encoding="utf-8") as file:
+                print(json.dumps([title, row], default=str), file=file)
+
+    return add
 
 
 @pytest.fixture(scope="session")
-def matrix_rate(device, effort, report):
-    """The best bf16 FLOP/s of any square product, by torch or by this package."""
-    sizes = [64] if effort == "smoke" else [4096, 8192] if device.type == "cuda" else [768, 1536, 3072]
+def product_rates(device, effort, report):
+    """The best FLOP/s of each kind of square product, over the sizes at which it takes under a second."""
+    sizes = [64] if effort == "smoke" else [4096, 8192] if device.type == "cuda" else [256, 768, 1536, 3072]
     rates = {}
-    for name, product in {"torch": torch.nn.functional.linear, "ops.linear": ops.linear}.items():
+    for maker, dtype in (("torch", torch.float32), ("torch", torch.bfloat16), ("ops.linear", torch.bfloat16)):
+        product, best = ops.linear if maker == "ops.linear" else torch.nn.functional.linear, 0
         for size in sizes:
-            run = partial(product, *torch.randn(2, size, size, device=device).bfloat16())
-            rate = 2 * size**3 / min(seconds_of(run, device) for _ in range(10))
-            rates[name] = max(rate, rates.get(name, 0))
-        report("Matrix rate, bf16", {"product": name, "GFLOP/s": f"{rates[name] / 1e9:,.0f}"})
-    return max(rates.values())
+            if 0 < best < 2 * size**3:
+                break
+            run = partial(product, *torch.randn(2, size, size, device=device).to(dtype))
+            times = [seconds_of(run, device), seconds_of(run, device)]
+            while len(times) < 10 and sum(times) < 0.5:
+                times.append(seconds_of(run, device))
+            best = max(best, 2 * size**3 / min(times))
+        rates[maker, dtype] = best
+        report("Matrix rate", {"product": maker, "dtype": dtype, "GFLOP/s": f"{best / 1e9:,.0f}"})
+    return rates
+
+
+@pytest.fixture(scope="session")
+def matrix_rate(product_rates):
+    """The best bf16 FLOP/s, by torch or by this package."""
+    return max(rate for (_, dtype), rate in product_rates.items() if dtype == torch.bfloat16)
+
+
+@pytest.fixture(scope="session")
+def baseline_dtype(product_rates):
+    """The dtype in which torch multiplies faster here: fp32 on a CPU without bf16 instructions."""
+    return max((torch.bfloat16, torch.float32), key=lambda dtype: product_rates["torch", dtype])
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ from benches.rollout_model import transformers_twin
 
 
 class BaselineLearner:
-    def __init__(self, policy, experts, config):
-        """Shares the weights of a policy that has no adapter yet."""
+    def __init__(self, policy, experts, config, dtype=None):
+        """Shares the policy's weights, unless `dtype` is another than theirs."""
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
         lora = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets)
         self.model = peft.get_peft_model(
-            transformers_twin(policy, experts), lora, autocast_adapter_dtype=False
+            transformers_twin(policy, experts, dtype), lora, autocast_adapter_dtype=False
         )
         self.trained = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad

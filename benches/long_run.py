@@ -11,12 +11,15 @@ import canvasanneal as ca
 
 
 def memory_by_round(folder, engine, rounds):
-    """Bytes of the process and of the GPU as each round ends. It checkpoints and validates as it goes."""
+    """Bytes of the process and of GPU tensors as each round ends. It checkpoints and validates as it goes.
+
+    What the GPU's allocator reserves would not show a leak any better, and moves with each captured graph.
+    """
     readings = []
 
     def watch(step, metrics, model):
         if step % 2 == 0:
-            readings.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
+            readings.append((psutil.Process().memory_info().rss, torch.cuda.memory_allocated()))
 
     settings = {
         "output": str(folder),

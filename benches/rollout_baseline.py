@@ -1,7 +1,7 @@
-"""The usual samplers on transformers: d1's, with a full forward and all logits each step, and SDAR's.
+"""The usual samplers on transformers: d1's, with a full forward each step, and SDAR's.
 
-They are spared needless costs: they draw only in the open block, never read from the device, and keep the
-allocator's cache. B rows, W = prompt + completion, L block length, V vocabulary.
+They are spared needless costs: they make logits only for the open block, never read from the device, and keep
+the allocator's cache. B rows, W = prompt + completion, L block length, V vocabulary.
 """
 
 import torch
@@ -16,9 +16,8 @@ def baseline_steps(model, prompts_BP, mask_id, sampling):
     for step in range(sampling.steps):
         start = prompt + step * per_step // sampling.block_length * sampling.block_length
         block = slice(start, start + sampling.block_length)
-        _commit(
-            tokens_BW[:, block], model(tokens_BW).logits[:, block], per_step, mask_id, sampling.temperature
-        )
+        logits_BLV = model.lm_head(model.model(tokens_BW).last_hidden_state[:, block])
+        _commit(tokens_BW[:, block], logits_BLV, per_step, mask_id, sampling.temperature)
         yield tokens_BW[:, prompt:]
 
 

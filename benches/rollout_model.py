@@ -60,8 +60,8 @@ def random_policy(config, device, dtype=torch.bfloat16):
     return policy
 
 
-def transformers_twin(policy, experts):
-    """`Qwen3MoeForCausalLM` without its causal mask, on the policy's own tensors."""
+def transformers_twin(policy, experts, dtype=None):
+    """`Qwen3MoeForCausalLM` without its causal mask, on the policy's own tensors. It has no adapter."""
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     shape = policy.shape
@@ -76,7 +76,7 @@ def transformers_twin(policy, experts):
         moe_intermediate_size=shape.mlp_width,
         norm_topk_prob=False,
         rms_norm_eps=shape.norm_eps,
-        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rotary.theta},
         use_cache=False,
         is_causal=False,  # the same as a 4-D mask of zeros, but SDPA is then free to use its flash kernel
         attn_implementation="sdpa",
@@ -85,26 +85,31 @@ def transformers_twin(policy, experts):
     with torch.device("meta"):
         model = Qwen3MoeForCausalLM(config)
     tensors = {
-        ("" if "lm_head" in name else "model.") + name + ("_proj" if ".experts." in name else ""): weight
+        ("" if "lm_head" in name else "model.") + name + ("_proj" if ".experts." in name else ""): weight.to(
+            dtype
+        )
         for name, weight in policy.state_dict().items()
+        if ".lora." not in name
     }
     model.load_state_dict(tensors, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(policy.device)
     return model.eval().requires_grad_(False)
 
 
-def rollout_flops(shape, rows, group_size, prompt, sampling):
-    """The products that a rollout from blank canvases cannot avoid, with every exact saving taken."""
-    projection, width = 2 * shape.hidden**2, prompt + sampling.length
+def rollout_flops(shape, rows, group_size, prompt, sampling, rank=0, steps=None):
+    """The products that a rollout from blank canvases cannot avoid, with every exact saving taken.
+
+    `rank` is that of an adapter on the attention projections. `steps` counts only so many of the first.
+    """
+    projection, width = 2 * shape.hidden * (shape.hidden + 2 * rank), prompt + sampling.length
     keys_and_values = 2 * projection
     experts = 2 * shape.hidden * (shape.experts + 3 * shape.top_k * shape.mlp_width)
     rest_of_layer = 2 * projection + 4 * width * shape.hidden + experts
     per_token = shape.layers * keys_and_values + (shape.layers - 1) * rest_of_layer
     per_mask = rest_of_layer + 2 * shape.hidden * shape.vocab_size
-    size = sampling.block_length
-    block_steps = sampling.steps * size // sampling.length
+    size, block_steps = sampling.block_length, sampling.steps_per_block
     total = 0
-    for step in range(sampling.steps):
+    for step in range(steps or sampling.steps):
         block, turn = divmod(step, block_steps)
         later = {None: width, "prefix": sampling.length - block * size, "dual": size}[sampling.cache]
         work = (later if turn else width) * per_token + (size - turn * size // block_steps) * per_mask

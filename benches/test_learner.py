@@ -78,7 +78,7 @@ def test_baseline_makes_the_same_update(experts):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_update(device, effort, race, peak_bytes, report):
+def test_update(device, effort, baseline_dtype, race, peak_bytes, report):
     """Ours is a whole round, over its updates. A baseline's updates all cost the same, so one is timed."""
     divisor = 32 if effort == "smoke" else 4 if device.type == "cpu" else 1
     policy = random_policy(llada_moe_config(divisor, 2 if effort == "smoke" else 16), device)
@@ -95,7 +95,7 @@ def test_update(device, effort, race, peak_bytes, report):
         peaks[name] = peak_bytes(lambda: runs.setdefault(name, start())())
 
     for name, experts in BASELINES.items():
-        learner = BaselineLearner(policy, experts, config)
+        learner = BaselineLearner(policy, experts, config, baseline_dtype)
         enter(name, lambda learner=learner: partial(learner.update, *rows_of(rollouts, device)))
     add_lora(policy, config.lora, seed=0)
     enter("CanvasAnneal", lambda: partial(OurLearner(policy, config).learn, rollouts))
@@ -104,10 +104,11 @@ def test_update(device, effort, race, peak_bytes, report):
     seconds["CanvasAnneal"] /= config.updates_per_round
     fastest, leanest = (min(figures[name] for name in BASELINES) for figures in (seconds, peaks))
     for name in runs:
-        row = {"Learner": name, "s an update": f"{seconds[name]:.3f}"}
+        row = {"Learner": name, "dtype": baseline_dtype if name in BASELINES else policy.dtype}
+        row |= {"s an update": f"{seconds[name]:.3f}"}
         row |= {"× the faster baseline": f"{fastest / seconds[name]:.1f}"}
         row |= {"MB beyond the weights": f"{peaks[name] / 1e6:,.0f}", "share": f"{peaks[name] / leanest:.2f}"}
-        title = f"Update of {len(rollouts.starts) * GROUP} rows, LLaDA-MoE at 1/{divisor} width, bf16, LoRA"
+        title = f"Update of {len(rollouts.starts) * GROUP} rows, LLaDA-MoE at 1/{divisor} width, LoRA"
         report(title, row)
     if effort != "smoke" and device.type == "cpu":
         assert fastest / seconds["CanvasAnneal"] >= 6 and peaks["CanvasAnneal"] <= leanest / 4

@@ -16,7 +16,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.sampling.batcher import fit_settings
-from canvasanneal.tasks.base import Example, Split, Task
+from canvasanneal.tasks.base import Split, Task
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
@@ -25,7 +25,9 @@ from canvasanneal.training.engines.choice import EnginePlan, plan_engine
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
 from canvasanneal.training.outputs.folder import RunFolder
+from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.idle_settings import idle_settings
+from canvasanneal.training.preflight.sizes import check_sizes
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
 
@@ -51,7 +53,9 @@ class Setup(Generic[Config]):
         if model.path is None:
             return self.skeleton.to(self.device)
         convert = self.skeleton.origin.converted
-        policy = load_model(model.path, self.device, dtype, model.adapter, model.block_size, convert=convert)
+        policy = load_model(
+            model.path, self.device, dtype, model.adapter, model.block_size, model.quantize, convert=convert
+        )
         return _make_trainable(policy, self.config)
 
     def data_hashes(self) -> dict[str, str]:
@@ -64,8 +68,10 @@ class Setup(Generic[Config]):
 
 def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ignore[misc]
     """With `convert`, an autoregressive checkpoint becomes a block model."""
-    device = resolve_device(config.model)
-    dtype = resolve_dtype(config.model, device)
+    check_sizes(config)
+    # A dry run for a named card needs no card.
+    device = torch.device("cpu") if config.card_gb else resolve_device(config.model)
+    dtype = resolve_dtype(config.model, torch.device("cuda") if config.card_gb else device)
     distributed.join(device)
     task = build_task(config.task)
     if config.output is None:
@@ -82,7 +88,8 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         require(model.block_size is None, "model.block_size needs a block model as model.path")
         skeleton = build_small_model(config.small_model, config.seed, task.words).to(dtype)
     else:
-        skeleton = load_skeleton(model.path, dtype, model.adapter, model.block_size, convert=convert)
+        given = model.path, dtype, model.adapter, model.block_size, model.quantize
+        skeleton = load_skeleton(*given, convert=convert, weights=not config.card_gb)
     if skeleton.tokenizer is None:
         raise InputError(f"model.path {config.model.path} has no tokenizer files, which training needs")
     _make_trainable(skeleton, config)
@@ -97,28 +104,30 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     training, validation = _set_aside(problems("train"), task, config)
     held_out = problems("eval") if config.evaluate else []
     _warn_of_overlap(task, training, held_out)
+    if doubt := worked_golds(task, training + held_out):
+        logger.warning(doubt)
     for finding in idle_settings(config, task, skeleton.block_size):
         logger.warning(finding)
     return Setup(config, folder, device, engine, task, skeleton, training, validation, held_out, callbacks)
 
 
 def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:
-    """Call any reward functions on one group from each split, whose columns may differ."""
+    """Call any reward functions on one group from each split of each source, whose columns may differ."""
     tokenizer = setup.skeleton.tokenizer
-    if not setup.config.task.rewards or tokenizer is None:
-        return
-    for problem in setup.training[:1] + setup.held_out[:1]:
+    assert tokenizer is not None
+    for problem, *_ in (*by_subset(setup.training).values(), *by_subset(setup.held_out).values()):
+        if not setup.task.of(problem.example).settings.rewards:
+            continue
         text = gold_reply(setup.task, problem.example) or "I do not know."
         ids = [*tokenizer.encode(text).tolist(), setup.skeleton.end_of_turn_id]
         grader.try_out([Completion(text, problem.example, ids)] * getattr(setup.config, "group_size", 1))
 
 
-def gold_reply(task: Task, example: Example) -> str | None:
-    """None where the example has no answer to write."""
-    try:
-        return task.solution(example)
-    except InputError:
-        return None
+def by_subset(problems: list[Problem]) -> dict[str, list[Problem]]:
+    subsets: dict[str, list[Problem]] = {}
+    for problem in problems:
+        subsets.setdefault(problem.example.subset, []).append(problem)
+    return subsets
 
 
 def _warn_of_overlap(task: Task, training: list[Problem], held_out: list[Problem]) -> None:

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem
@@ -12,7 +14,9 @@ from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.teacher.summary import spread
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.outputs.console import say
-from canvasanneal.training.preflight.checks import Setup, gold_reply
+from canvasanneal.training.preflight.checks import Setup, by_subset
+from canvasanneal.training.preflight.duration import describe_duration
+from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.memory import Workload, plan_memory
 from canvasanneal.training.stage import Stage
 
@@ -22,7 +26,7 @@ _SHOWN_CHARS = 4000
 
 
 def rehearse(
-    setup: Setup[RunConfig], grader: Grader, work: Workload, stages: Sequence[Stage] = ()
+    setup: Setup[RunConfig], grader: Grader, work: Workload, stages: Sequence[Stage]
 ) -> dict[str, Any]:
     """Print the findings, and return them by heading."""
     tokenizer = setup.skeleton.tokenizer
@@ -36,12 +40,18 @@ def rehearse(
         "Reward": _rewards(setup, grader, shown, tokenizer),
         "Tokens": _lengths(setup, tokenizer),
     }
+    if gb := setup.config.card_gb or _own_card_gb(setup.device):
+        findings["Time"] = describe_duration(setup, stages, gb)
     for heading, text in findings.items():
         _show(heading, text)
     findings["Memory"] = plan_memory(setup.skeleton, setup.config, setup.engine, work, setup.device)
     _show("Memory", findings["Memory"])
     say("This was a dry run: no weights were loaded, and nothing was written.")
     return findings
+
+
+def _own_card_gb(device: torch.device) -> float | None:
+    return torch.cuda.get_device_properties(device).total_memory / 2**30 if device.type == "cuda" else None
 
 
 def _show(heading: str, text: str) -> None:
@@ -53,10 +63,17 @@ def _show(heading: str, text: str) -> None:
 
 def _counts(setup: Setup[RunConfig]) -> str:
     traced = sum(bool(problem.example.trace) for problem in setup.training)
-    return (
+    lines = [
         f"{len(setup.training):,} to train on, {traced:,} of them with a trace; "
         f"{len(setup.validation):,} for validation; {len(setup.held_out):,} held out"
-    )
+    ]
+    trained, held = by_subset(setup.training), by_subset(setup.held_out)
+    lines += [
+        f"{label}: {len(trained.get(label, [])):,} to train on; {len(held.get(label, [])):,} held out"
+        for label in trained | held
+        if label
+    ]
+    return "\n".join(lines)
 
 
 def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> str:
@@ -77,7 +94,8 @@ def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> 
 
 def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem, tokenizer: Tokenizer) -> str:
     """An empty reply is graded too: a reward that cannot tell it from the gold one will teach nothing."""
-    examples = [shown.example, *(p.example for p in setup.training[:_GRADED] if p is not shown)][:_GRADED]
+    subsets = by_subset([shown, *(problem for problem in setup.training if problem is not shown)])
+    examples = [problem.example for subset in subsets.values() for problem in subset[:_GRADED]]
     solved = [(text, example) for example in examples if (text := gold_reply(setup.task, example))]
     texts, examples = zip(*solved, ("", shown.example), strict=True)  # type: ignore[assignment]
     ids = [[*row.tolist(), setup.skeleton.end_of_turn_id] for row in tokenizer.encode_batch(texts)]
@@ -90,6 +108,8 @@ def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem, tokenizer:
             f"{len(golds) - len(wrong)} of the first {len(golds)} gold replies count as right"
             + (f"; {wrong[0]} does not" if wrong else "")
         )
+    if doubt := worked_golds(setup.task, setup.training + setup.held_out):
+        lines.append(f"warning: {doubt}")
     return "\n".join(lines)
 
 

@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from canvasanneal import distributed
 from canvasanneal.errors import require
 from canvasanneal.models.layers import SparseMlp
 from canvasanneal.models.policy import Policy
+from canvasanneal.models.transformer import Transformer
 from canvasanneal.ops.vocabulary import default_chunk_bytes
 from canvasanneal.sampling.budget import batch_tokens_on, bytes_per_token
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan
 from canvasanneal.training.engines.zero_settings import BUCKET_ELEMENTS
+from canvasanneal.training.preflight.sizes import GIB, host_share
 
-_GIB = 2**30
-_RUNTIME_BYTES = _GIB  # libraries and their workspaces
+_USABLE = 0.985  # of a card's nominal size: PyTorch finds 23.6 GiB on one of 24 GB, and 79.2 on one of 80
+_RUNTIME_BYTES = GIB  # libraries and their workspaces
 # In values for each output of a matrix product that a token meets; tests/training/test_memory.py checks them.
 _KEPT_BY_A_LAYER = 1.5
 _KEPT_WITH_A_FROZEN_MLP = 1.0
@@ -34,12 +35,16 @@ def plan_memory(
     skeleton: Policy, config: RunConfig, engine: EnginePlan, work: Workload, device: torch.device
 ) -> str:
     """The estimate in words. Raises InputError, naming what to change, if it does not fit."""
-    host_share = psutil.virtual_memory().total // distributed.local_size()
-    capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_share
+    place, capacity = str(device), host_share()
+    if config.card_gb:
+        place, capacity = f"a card of {config.card_gb:g} GB", card_bytes(config.card_gb)
+        device = torch.device("cuda")
+    elif device.type == "cuda":
+        capacity = torch.cuda.get_device_properties(device).total_memory
     uses = estimate(skeleton, config, engine, work, distributed.size(), device, capacity)
-    parts = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in uses.items())
+    parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in uses.items())
     total = sum(uses.values())
-    finding = f"about {total / _GIB:.1f} GiB a rank of the {capacity / _GIB:.1f} on {device} ({parts})"
+    finding = f"about {total / GIB:.1f} GiB a rank of the {capacity / GIB:.1f} on {place} ({parts})"
     if config.engine.check_memory:
         require(
             total <= capacity,
@@ -48,11 +53,15 @@ def plan_memory(
         )
         offloaded = engine.offload * _trained(skeleton) * 16 / distributed.size()
         require(
-            offloaded <= host_share,
-            f"engine.offload needs about {offloaded / _GIB:.1f} GiB of host memory a rank, and there is "
-            f"{host_share / _GIB:.1f}. Try --finetune lora, or more nodes",
+            offloaded <= host_share() or config.card_gb,  # a named card is in another machine
+            f"engine.offload needs about {offloaded / GIB:.1f} GiB of host memory a rank, and there is "
+            f"{host_share() / GIB:.1f}. Try --finetune lora, or more nodes",
         )
     return finding
+
+
+def card_bytes(gb: float) -> int:
+    return int(_USABLE * gb * GIB)
 
 
 def estimate(
@@ -66,7 +75,7 @@ def estimate(
 ) -> dict[str, float]:
     """Bytes by use, on a device of that capacity."""
     width, trained, cached = skeleton.dtype.itemsize, _trained(skeleton), config.sampling.cache is not None
-    weights = sum(weight.nbytes for weight in skeleton.parameters())
+    weights = weight_bytes(skeleton)
     # The plain engine updates fp32 weights in place.
     masters = 0 if width == 4 and not engine.zero_stage else 4
     on_host = engine.offload and device.type == "cuda"
@@ -78,7 +87,7 @@ def estimate(
         "reference": width * trained * work.has_reference,
         "gradients": _gradients(skeleton, engine.zero_stage, ranks),
         "optimizer": 0 if on_host else trained * (masters + 8) / ranks,
-        "activations": _activations(skeleton, config, work.tokens) + 2 * logits,
+        "activations": _activations(skeleton, config, work.tokens) + 2 * logits + _dequantised(skeleton),
         # A GPU keeps this between rounds, in its graphs' pool.
         "sampling": sampled * bytes_per_token(skeleton, cached),
         "runtime": _RUNTIME_BYTES,
@@ -102,6 +111,14 @@ def _activations(skeleton: Policy, config: RunConfig, tokens: int) -> float:
     return tokens * skeleton.dtype.itemsize * (skeleton.num_layers * kept + _IN_USE_BY_ONE_BACKWARD * outputs)
 
 
+def _dequantised(skeleton: Policy) -> int:
+    """A backward pass through int8 weights makes a float copy of one module's at a time."""
+    return skeleton.dtype.itemsize * max(
+        sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dtype == torch.int8)
+        for module in skeleton.modules()
+    )
+
+
 def _remedies(uses: dict[str, float], skeleton: Policy, config: RunConfig, device: torch.device) -> list[str]:
     """The three settings that would help most."""
     training, on_gpu = uses["reference"] + uses["gradients"] + uses["optimizer"], device.type == "cuda"
@@ -110,6 +127,7 @@ def _remedies(uses: dict[str, float], skeleton: Policy, config: RunConfig, devic
         "--finetune lora": training * (config.finetune == "full"),
         "--lora.targets attention": training * (config.finetune == "lora" and config.lora.targets == "all"),
         "--model.dtype bfloat16": uses["weights"] / 2 * (skeleton.dtype == torch.float32),
+        "--model.quantize int8": _saved_by_int8(skeleton) * (config.finetune == "lora"),
         "--engine.offload": uses["optimizer"] * on_gpu,
         "--engine.checkpoint_activations": uses["activations"] * 0.8 * keeps_layers,
         "a lower --engine.micro_batch_tokens": uses["activations"] / 2,
@@ -119,16 +137,32 @@ def _remedies(uses: dict[str, float], skeleton: Policy, config: RunConfig, devic
     return sorted(filter(savings.__getitem__, savings), key=savings.__getitem__, reverse=True)[:3]
 
 
+def _saved_by_int8(skeleton: Policy) -> float:
+    if skeleton.quantize or not isinstance(skeleton, Transformer):
+        return 0
+    frozen = (weight for weight in skeleton.layers.parameters() if not weight.requires_grad)
+    return sum(weight.nbytes - weight.numel() for weight in frozen)
+
+
 def _trained(skeleton: Policy) -> int:
     return sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
 
 
 def _outputs_per_token(skeleton: Policy) -> float:
     """In one layer: the weights that a token meets there, over the hidden size."""
+    return weights_met(skeleton) / skeleton.num_layers / skeleton.hidden_size
+
+
+def weight_bytes(skeleton: Policy) -> int:
+    return sum(tensor.nbytes for tensor in (*skeleton.parameters(), *skeleton.buffers()))
+
+
+def weights_met(skeleton: Policy) -> float:
+    """By one token, between the embedding and the head."""
     met = float(
         sum(weight.numel() for weight in skeleton.parameters() if skeleton.vocab_size not in weight.shape)
     )
     for mlp in skeleton.modules():
         if isinstance(mlp, SparseMlp):
             met -= sum(map(torch.numel, mlp.experts.parameters())) * (1 - mlp.top_k / mlp.experts.count)
-    return met / skeleton.num_layers / skeleton.hidden_size
+    return met

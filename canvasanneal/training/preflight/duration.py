@@ -1,0 +1,155 @@
+"""An estimate of how long a run takes on a GPU, from its matrix products and the card's data sheet."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+
+from canvasanneal import distributed
+from canvasanneal.models.policy import Policy
+from canvasanneal.rl.objectives import get_objective
+from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.training.config import RunConfig, TrainConfig
+from canvasanneal.training.grpo.stage import Reinforcement
+from canvasanneal.training.preflight.checks import Setup
+from canvasanneal.training.preflight.memory import weight_bytes, weights_met
+from canvasanneal.training.sft import Supervised
+from canvasanneal.training.stage import Stage
+
+
+class Card(NamedTuple):
+    name: str
+    gb: int
+    bf16_flops: float
+    """Dense, with sums in fp32."""
+    fp32_flops: float
+    bytes_per_second: float
+
+
+CARDS = (
+    Card("RTX 4090", 24, 165e12, 83e12, 1.0e12),
+    Card("A100", 40, 312e12, 19.5e12, 1.55e12),
+    Card("A100", 80, 312e12, 19.5e12, 2.0e12),
+    Card("H100", 80, 989e12, 67e12, 3.35e12),
+)
+_SHARES_OF_PEAK = 0.55, 0.35
+_INT8_GAIN = 1.5  # in rollouts: the products' rate doubles, and the work between them stays
+
+
+class Sizes(NamedTuple):
+    """What the settings do not say. Lengths are means, in tokens."""
+
+    steps: int
+    prompt: float
+    held_out: int = 0
+    validation: int = 0
+    group: float = 0
+    """What scoring one group of completions costs."""
+    supervised: float = 0
+    """The tokens of all supervised updates together."""
+
+
+def describe_duration(setup: Setup[RunConfig], stages: Sequence[Stage], gb: float) -> str:
+    """A line for each typical card of about that size."""
+    sizes, ranks = _sizes(setup, stages), distributed.size()
+    nearest = min((card.gb for card in CARDS), key=lambda size: abs(size - gb))
+    lines = []
+    for card in (card for card in CARDS if card.gb == nearest):
+        parts = seconds_at_peak(setup.skeleton, setup.config, sizes, card, ranks)
+        total = sum(parts.values())
+        shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items() if seconds)
+        lines.append(f"{span(total)} on {ranks} × {card.name} ({shares})")
+    most, least = _SHARES_OF_PEAK
+    method = (
+        f"This is an estimate: the matrix products of whole, blank canvases at {least:.0%} to {most:.0%} of "
+        "the card's peak.\nIt omits loading, compiling, rewards, checkpoints and messages between ranks."
+    )
+    return "\n".join([*lines, method])
+
+
+def span(seconds: float) -> str:
+    """The time that work of so many seconds at a card's peak should take, in words."""
+    least, most = (seconds / share / 60 for share in _SHARES_OF_PEAK)
+    if most < 2:
+        return "under 2 minutes"
+    return (
+        f"{least:.0f} to {most:.0f} minutes" if most < 120 else f"{least / 60:.1f} to {most / 60:.1f} hours"
+    )
+
+
+def seconds_at_peak(
+    skeleton: Policy, config: RunConfig, sizes: Sizes, card: Card, ranks: int
+) -> dict[str, float]:
+    """Of the busiest rank, by use."""
+    costs = _Costs(skeleton, card, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
+    length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None)
+    # A backward pass through frozen weights costs one forward, and through trained weights two.
+    passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
+    rollouts, tokens = 0.0, passes * sizes.supervised / ranks
+    if isinstance(config, TrainConfig):
+        rounds, rows = (
+            math.ceil(sizes.steps / config.updates_per_round),
+            config.batch_size * config.group_size,
+        )
+        rollouts = rounds * costs.sampling(math.ceil(rows / ranks), config.sampling)
+        passes += config.objective.kl_weight > 0
+        passes += get_objective(config.objective.name).has_ratio * (1 - 1 / config.updates_per_round)
+        tokens += (
+            passes * sizes.steps * math.ceil(config.batch_size / config.minibatches / ranks) * sizes.group
+        )
+
+    def evaluations(examples: int, every: int, besides: int) -> float:
+        times = besides + (math.ceil(sizes.steps / every) if every else 0)
+        return times * costs.sampling(math.ceil(examples / ranks), exact) if examples else 0.0
+
+    return {
+        "rollouts": rollouts,
+        "updates": costs.forward(tokens, tokens * length / (sizes.prompt + length), length),
+        "evaluation": evaluations(sizes.held_out, config.evaluate_every, 2)
+        + evaluations(sizes.validation, config.validation.every, 0),
+    }
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """Seconds at the card's peak."""
+
+    skeleton: Policy
+    card: Card
+    prompt: float
+    sampling_gain: float
+
+    def forward(self, tokens: float, reads: float, length: int) -> float:
+        """Only the tokens that the head reads go through the last layer."""
+        model, layers = self.skeleton, self.skeleton.num_layers
+        layer = 2 * weights_met(model) / layers + 4 * (self.prompt + length) * model.hidden_size
+        flops = tokens * (layers - 1) * layer + reads * (layer + 2 * model.hidden_size * model.vocab_size)
+        return flops / (self.card.fp32_flops if model.dtype == torch.float32 else self.card.bf16_flops)
+
+    def sampling(self, rows: int, settings: SamplingConfig) -> float:
+        """A step takes at least as long as reading the weights does."""
+        settings = settings.fitted(self.skeleton.block_size)
+        size, length, each = settings.block_length, settings.length, settings.steps_per_block
+        blocks, width = math.ceil(length / size), self.prompt + length
+        if self.skeleton.block_size:
+            tokens = width + blocks * each * size
+        else:
+            later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
+            tokens = blocks * (width + (each - 1) * later)
+        products = rows * self.forward(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
+        return max(products, blocks * each * weight_bytes(self.skeleton) / self.card.bytes_per_second)
+
+
+def _sizes(setup: Setup[RunConfig], stages: Sequence[Stage]) -> Sizes:
+    prompt = fmean(len(problem.prompt) for problem in setup.training)
+    group = supervised = 0.0
+    for stage in stages:
+        if isinstance(stage, Supervised):
+            supervised += stage.steps * stage.batch_size * fmean(row.tokens for row in stage.data)
+        elif isinstance(stage, Reinforcement):
+            typical = min((problem.prompt for problem in setup.training), key=lambda p: abs(len(p) - prompt))
+            _, group = stage.learner.most_tokens(replace(stage.actor.starts(0)[0], prompt=typical))
+    return Sizes(stages[-1].steps, prompt, len(setup.held_out), len(setup.validation), group, supervised)

@@ -1,0 +1,110 @@
+"""What a dry run says of a card that is not there, of sizes that cannot be, and of gold answers."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import canvasanneal as ca
+from benches.paper_run import skeleton_for
+from benches.rollout_model import llada_moe_config, rollout_flops
+from canvasanneal.errors import InputError
+from canvasanneal.models import loading
+from canvasanneal.prompts import Problem
+from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.loading import build_task
+from canvasanneal.training.config import TrainConfig
+from canvasanneal.training.preflight.duration import Card, Sizes, seconds_at_peak
+from canvasanneal.training.preflight.golds import worked_golds
+
+SORTING = {"name": "sorting", "train_limit": 20, "eval_limit": 10, "instructions": "Sort. " * 30}
+
+
+@pytest.fixture
+def dry_run(warm, tmp_path, monkeypatch):
+    """Of the paper's settings, on a folder with the full model's config, a tokenizer and no weights."""
+    folder = shutil.copytree(warm, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    ids = {
+        key: value for key, value in json.loads((warm / "config.json").read_text()).items() if "_id" in key
+    }
+    (folder / "config.json").write_text(json.dumps(llada_moe_config() | ids))
+    monkeypatch.setattr(loading, "has_gpu", lambda: pytest.fail("it looked for a card"))
+
+    def run(gb, model=(), command="train", **more):
+        model = {"path": str(folder), **dict(model)}
+        return ca.run(command, model=model, task=SORTING, dry_run=True, card_gb=gb, **more)
+
+    return run
+
+
+def gib(findings, use):
+    return float(re.search(rf"{use} ([\d.]+)", findings["Memory"])[1])
+
+
+def test_a_dry_run_answers_for_a_card_without_the_card_or_the_weights(dry_run):
+    roomy = dry_run(80)
+    assert "on a card of 80 GB" in roomy["Memory"] and gib(roomy, "weights") == 13.8  # 7.39 billion in bf16
+    (_, a100), (_, h100) = re.findall(r"(\S+) to (\S+) \w+ on 1 × [AH]100", roomy["Time"])
+    assert 60 * float(a100) / float(h100) == pytest.approx(989 / 312, rel=0.03)  # hours, then minutes
+    with pytest.raises(InputError, match=r"Try --engine\.checkpoint_activations, --model\.quantize int8"):
+        dry_run(24)
+    assert "RTX 4090" in dry_run(24, engine={"checkpoint_activations": True})["Time"]
+    assert "updates" in dry_run(40, command="sft")["Time"]
+
+
+@pytest.mark.parametrize("cache", [None, "prefix", "dual"])
+def test_the_time_of_rollouts_follows_a_count_of_every_step(cache):
+    config = TrainConfig(steps=12, sampling=replace(TrainConfig().sampling, cache=cache))
+    skeleton, card = skeleton_for(config), Card("a flop a second", 80, 1, 1, 1e30)
+    counted = rollout_flops(skeleton.shape, 96, 6, 200, config.sampling, config.lora.rank)
+    for ranks in (1, 32):
+        parts = seconds_at_peak(skeleton, config, Sizes(12, 200, held_out=96), card, ranks)
+        assert parts["rollouts"] == pytest.approx(counted / ranks, rel=0.1 if cache else 0.01)
+    assert parts["evaluation"] == pytest.approx(2 * 12.2e15 / 32, rel=0.02)  # always exact
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "cause"),
+    [
+        ("train", {"group_size": 10**7}, "group_size 10,000,000"),
+        ("train", {"batch_size": 10**8}, "batch_size 100,000,000"),
+        ("train", {"warmup": {"batch_size": 10**10}}, "warmup.batch_size"),
+        ("train", {"small_model": {"hidden": 2**20}}, "small_model"),
+        ("train", {"finetune": "lora", "lora": {"rank": 10**10}}, "lora.rank"),
+        ("sft", {"batch_size": 10**10}, "batch_size 10,000,000,000"),
+    ],
+)
+def test_a_size_that_no_memory_holds_is_refused(tmp_path, command, settings, cause):
+    with pytest.raises(InputError, match=f"{cause}.* GiB of host memory"):
+        ca.run(command, "quickstart", output=str(tmp_path / "run"), **settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("gold", "checker", "warns"),
+    [
+        ("2 + 3 = 5\n#### 5", "exact", True),
+        ("Adding them gives $\\boxed{5}$.", "exact", True),
+        ("She has two more. 2 + 3 = 5", "math", True),
+        ("We add the two numbers " * 5 + "and get 5", "exact", True),
+        ("y = 2x + 3", "math", False),
+        ("St. Petersburg", "exact", False),
+        (json.dumps("a long text " * 9), "json", False),
+    ],
+)
+def test_golds_that_are_worked_solutions_are_noticed(gold, checker, warns):
+    task = build_task(TaskConfig("custom", checker=checker))
+    assert bool(worked_golds(task, [Problem(ca.Example("?", gold), None)])) == warns
+
+
+def test_a_dry_run_warns_of_worked_solutions(tmp_path, caplog):
+    rows = [
+        {"question": f"What is 2 + {n}?", "answer": f"Two more is {n + 2}.\n#### {n + 2}"} for n in (1, 2)
+    ]
+    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {"train_data": str(tmp_path / "sums.jsonl"), "checker": "exact"}
+    findings = ca.run("train", "custom+small", task=task, dry_run=True, evaluate=False)
+    for text in (findings["Reward"], caplog.text):
+        assert re.search(r"1 of 1 gold answers look like whole worked solutions.*sums\.jsonl:1", text)
