@@ -113,7 +113,8 @@ def _connect(device: torch.device) -> None:
     fragments.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r".*\.(all_gather_into|reduce_scatter)_tensor\b", FutureWarning)
     # On CPUs DeepSpeed would compile a shared-memory all-reduce, which spins for ever when a rank dies.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":  # reading this table probes every op, and on a GPU warns of each
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if device.type == "cuda" else "gloo"
     if not dist.is_initialized():
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
