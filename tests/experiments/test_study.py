@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -23,11 +24,16 @@ def shrink(design):
     design["tasks"]["sorting"]["all"]["task"] = {"name": "sorting", "train_limit": 60, "eval_limit": 20}
     design["tasks"]["sorting"]["all"]["steps"] = 4
     design["shared"]["all"] |= {"batch_size": 4, "validation": {"every": 99, "size": 30}}
+    design["methods"]["sft-grpo"] = {"label": "SFT, then diffu-GRPO", "recipe": "diffu-grpo", "after": "sft"}
     design["methods"] = {
-        name: design["methods"][name] for name in ("diffu-grpo", "sft", "sft-grpo", "canvasanneal")
+        name: design["methods"][name] | {"learning_rates": [0.1, 1e-4]}
+        for name in ("diffu-grpo", "sft", "sft-grpo", "canvasanneal")
     }
-    for method in design["methods"].values():
-        method["learning_rates"] = [0.1, 1e-4]
+    design["methods"]["cached"] = {
+        "label": "Cached",
+        "variant_of": "diffu-grpo",
+        "settings": {"sampling": {"cache": "dual"}},
+    }
 
 
 def test_the_shipped_design_gives_every_method_the_same_examples_and_updates(tmp_path):
@@ -36,10 +42,13 @@ def test_the_shipped_design_gives_every_method_the_same_examples_and_updates(tmp
     rates = dict.fromkeys(design.methods, 1e-3)
     for task in design.tasks:
         runs = [design.run(task, name, 0, rates) for name in design.methods]
-        assert (
-            len({(run.steps, run.batch_size, run.sampling, repr(run.task), run.validation) for run in runs})
-            == 1
-        )
+        shared = {
+            (run.steps, run.batch_size, replace(run.sampling, cache=None), repr(run.task), run.validation)
+            for run in runs
+        }
+        sampling = runs[0].sampling
+        assert len(shared) == 1
+        assert sampling.block_length < sampling.length <= 2 * sampling.steps
         assert not any(design.run(task, name, design.tuning_seed, rates).evaluate for name in design.methods)
 
 
@@ -50,6 +59,9 @@ def test_a_study_tunes_on_validation_data_and_resumes(tmp_path, capsys):
     assert "SFT, then diffu-GRPO" in capsys.readouterr().out and (tmp_path / "sorting.png").exists()
     for name, trials in found["trials"].items():
         assert trials[str(found["rates"][name])] == max(trials.values())
+    variant = yaml.safe_load((tmp_path / "sorting/cached/seed-1/config.yaml").read_text())
+    assert (variant["sampling"]["cache"], variant["curriculum"]["p_pure"]) == ("dual", 1)
+    assert variant["optimizer"]["learning_rate"] == found["rates"]["diffu-grpo"]
     sft, sequel = (found["curves"][name][1] for name in ("sft", "sft-grpo"))
     assert sequel["rollouts"] == [0, 24, 48] and sft["rollouts"] == [0, 0, 0]
     assert (sequel["accuracy"][0], sequel["seconds"][0]) == (sft["accuracy"][-1], sft["seconds"][-1])
@@ -64,17 +76,19 @@ def test_a_study_tunes_on_validation_data_and_resumes(tmp_path, capsys):
 def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_path):
     design = read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink)), cli.resolve)
     finals = {"canvasanneal": (0.5, 0.6), "diffu-grpo": (0.3, 0.4), "sft": (0.1, 0.5), "sft-grpo": (0.8, 0.9)}
+    finals["cached"] = (0.25, 0.35)
     curves = {
         name: [LearningCurve([0.0, end / 2, end], [0, 100, 200], [0.0, 1.0, 2.0], 10_000) for end in ends]
         for name, ends in finals.items()
     }
     text = write_summary(design, {"sorting": Findings({}, dict.fromkeys(finals, 0.1), curves, {})})
     cells = [[cell.strip() for cell in line.split("|")] for line in text.splitlines() if "| 0.1 " in line]
-    assert [row[4:6] for row in cells] == [
-        ["", "200"],
-        ["-20.0 ± 0.0, loss", "200"],
-        ["-25.0 ± 190.6, no clear difference", "never"],
-        ["+30.0 ± 0.0, win", "100"],
+    assert [row[4:7] for row in cells] == [
+        ["", "", "200"],
+        ["-20.0 ± 0.0, loss", "CanvasAnneal", "200"],
+        ["-25.0 ± 190.6, no clear difference", "CanvasAnneal", "never"],
+        ["+30.0 ± 0.0, win", "CanvasAnneal", "100"],
+        ["-5.0 ± 0.0, loss", "diffu-GRPO", "never"],
     ]
 
 
@@ -84,6 +98,7 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
         (lambda design: design["methods"]["sft"]["learning_rates"].pop(), "same number of learning_rates"),
         (lambda design: design["methods"]["sft"].update(after="nothing"), "'nothing' is missing"),
         (lambda design: design["methods"]["sft"].update(settings={"stepz": 1}), "stepz"),
+        (lambda design: design["methods"]["cached"].update(variant_of="uncorrected"), "cached is a variant"),
         (lambda design: design.pop("rival"), "rival"),
         (lambda design: design.update(seeds=1), "seeds is 1"),
     ],

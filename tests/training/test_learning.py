@@ -5,15 +5,20 @@ from statistics import fmean
 
 import pytest
 
-from canvasanneal import train
+from canvasanneal import evaluate, train
+from canvasanneal.evaluation.store import EvaluationStore
 from tests.training.support import rows, run
 
 
-def test_the_quick_start_gains_ten_points(tmp_path, capsys):
+def test_the_quick_start_learns_to_denoise_in_few_steps_and_in_many(tmp_path, capsys):
     train.main(["--output", str(tmp_path)])
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["eval_after"]["accuracy"] >= summary["eval_before"]["accuracy"] + 0.1
-    assert "Held-out accuracy after RL" in capsys.readouterr().out
+    assert summary["eval_after"]["accuracy"] >= max(0.85, summary["eval_before"]["accuracy"] + 0.3)
+    assert "Held-out accuracy after RL" in capsys.readouterr().out and summary["warnings"] == []
+    slowly = tmp_path / "one-token-a-step"
+    evaluate.main(["--run", str(tmp_path), "--sampling.steps", "12", "--output", str(slowly)])
+    (result,) = EvaluationStore(slowly).record().results
+    assert result["accuracy"] >= 0.85
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])

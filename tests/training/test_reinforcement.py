@@ -116,8 +116,12 @@ def test_bf16_training_keeps_updates_that_bf16_would_round_away(warm, tmp_path):
         assert (engine.read(WEIGHTS, "norm.weight") != start.float()).all()
 
 
-@pytest.mark.parametrize(("beta", "scoring", "learning"), [(0.04, 5 * 3 + 5 * 4, 5), (0.0, 5 * 3, 2)])
-def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, scoring, learning):
+@pytest.mark.parametrize(
+    ("beta", "masked", "scoring", "learning"),
+    [(0.04, 0.5, 5 * 3 + 5 * 4, 5), (0.0, 0.5, 5 * 3, 2), (0.04, 0.0, 5 + 5, 5)],
+)
+def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, masked, scoring, learning):
+    """Where no prompt is masked, every update scores the same views, and one forward serves them all."""
     sequences, calls, original = Counter(), Counter(), Policy.forward
 
     def counted(policy, prompts, *rest):
@@ -126,7 +130,10 @@ def test_a_round_makes_only_the_forwards_it_needs(warm, tmp_path, beta, scoring,
         return original(policy, prompts, *rest)
 
     with (
-        learner(settings(warm, tmp_path, objective={"kl_weight": beta})) as (stage, _),
+        learner(settings(warm, tmp_path, objective={"kl_weight": beta, "prompt_mask_rate": masked})) as (
+            stage,
+            _,
+        ),
         graded_as(lambda row: Grade({"r": float(row in (0, 4))}, False)),  # only two groups are not tied
         patch.object(Policy, "forward", counted),
     ):

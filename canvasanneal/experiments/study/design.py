@@ -39,7 +39,7 @@ class StudyMethod:
     """The method whose result this one starts from."""
     plotted: bool = True
     variant_of: str | None = None
-    """An ablation takes that method's settings, under its own, and its learning rate, and is compared with it."""
+    """An ablation of that method, whose settings and learning rate it takes and with which it is compared."""
 
 
 @dataclass(frozen=True)

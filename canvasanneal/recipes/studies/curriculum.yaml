@@ -25,8 +25,8 @@ tasks:
     all:
       task: {name: digit_countdown}
       sampling: {length: 8, steps: 4, block_length: 4}
-      steps: 400
-    warm-up: {steps: 200, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
+      steps: 200
+    warm-up: {steps: 600, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
   sorting:
     all:
       task: {name: sorting, train_limit: 4000, eval_limit: 300}
