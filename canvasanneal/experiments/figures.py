@@ -10,7 +10,7 @@ from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.plan import PlannedRun
 from canvasanneal.experiments.tables import Column, Table, TableRow
 
-_LEGEND = "Accuracy in percent, ± half the width of its 95% bootstrap interval; the paper's is in brackets."
+_LEGEND = "Accuracy in percent, ± half the width of its 95% Wilson interval; the paper's is in brackets."
 
 
 def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[PlannedRun]) -> str:
@@ -45,7 +45,7 @@ def _cell(table: Table, row: TableRow, column: Column) -> str:
     if score and column.category:
         score = score["categories"].get(column.category)
     paper = f"({row.paper[column]:.2f})"
-    if score is None:
+    if score is None or score["accuracy"] is None:
         return f"- {paper}"
     low, high = score["interval"]
     return f"{100 * score['accuracy']:.2f} ±{50 * (high - low):.1f} {paper}"
