@@ -15,12 +15,6 @@ from canvasanneal.errors import InputError, RunError
 # What to do after a failed write.
 RESUME = "Earlier checkpoints are intact: make room, then add --resume"
 RERUN = "The same command goes on from here"
-# Unicode, and the code pages in which Windows programs save text. Rarer ones only lead the guess astray.
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)),
-    *("gb18030", "big5"),
-)
 
 logger = logging.getLogger(__name__)
 
@@ -48,30 +42,29 @@ def read_text(path: Path) -> str:
 
 def read_saved_text(path: Path) -> str:
     """A data file as people save one, compressed or not, with plain line ends."""
-    import chardet
     import pyarrow
+    from bs4 import UnicodeDammit
 
     try:
         with pyarrow.input_stream(path) as stream:  # which unpacks by the name's suffix
             content = stream.read()
     except OSError as error:
         raise InputError(f"{path}: {os.strerror(error.errno) if error.errno else error}") from None
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    encoding = found["encoding"] or "utf-8"  # control characters leave it without an opinion
-    try:
-        text = content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not {encoding.upper()} text; save the file as UTF-8") from None
-    if not encoding.lower().startswith("utf") and (sample := re.search(r"[^\0-\x7f].{0,40}", text)):
-        line, shown = (
-            text.count("\n", 0, sample.start()) + 1,
-            text[max(0, sample.start() - 20) : sample.end()],
+    if not content:
+        return ""
+    # It goes by a byte-order mark, then tries UTF-8, and only then lets chardet guess a code page.
+    read = UnicodeDammit(content, user_encodings=["utf-8"])
+    text = (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
+    if read.contains_replacement_characters or "\0" in text[:2]:
+        line = text.count("\n", 0, max(0, text.find("\ufffd"))) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8")
+    if not str(read.original_encoding).startswith("utf") and (found := re.search(r"[^\0-\x7f]", text)):
+        line, start = text.count("\n", 0, found.start()) + 1, max(0, found.start() - 20)
+        logger.warning(
+            "%s is not UTF-8, so it was read as %s, which is a guess. "
+            "Unless line %d should have %r, save the file as UTF-8",
+            *(path, read.original_encoding, line, text[start : start + 60]),
         )
-        message = (
-            "%s is not UTF-8, and was read as %s, which is a guess: line %d has %r. If that is wrong, %s"
-        )
-        logger.warning(message, path, encoding, line, shown, "save the file as UTF-8")
     return text
 
 
