@@ -89,6 +89,21 @@ def test_adaptive_guidance_hides_the_longest_end_of_the_trace_that_its_budget_pa
         assert metrics["surprise_budget"] == pytest.approx(budget, rel=1e-5)
 
 
+def test_adaptive_guidance_leaves_the_pure_share_blank(warm, tmp_path):
+    config = settings(warm, tmp_path, FROZEN, guidance={"name": "adaptive"}, curriculum={"p_pure": 0.5})
+    [(rollouts, _)], _ = played(config, 1)
+    pure = [Stream.CURRICULUM.rng(5, 0, slot).random() < 0.5 for slot in range(5)]
+    assert (~rollouts.teacher_BGN.flatten(1).any(1)).tolist() == pure and 0 < sum(pure) < 5
+
+
+def test_each_update_moves_the_weights_at_its_own_rate(warm, tmp_path):
+    config = settings(warm, tmp_path, steps=4, optimizer={"schedule": "linear", "ramp": 0.5})
+    with learner(config) as (stage, engine), patch.object(engine, "update", wraps=engine.update) as update:
+        logged = [stage.step().metrics["learning_rate"] for _ in range(4)]
+    given = [call.args[1] for call in update.call_args_list]
+    assert logged == given == pytest.approx([5e-4, 1e-3, 2e-3 / 3, 1e-3 / 3])
+
+
 def test_igpo_keeps_its_retries_whole_and_counts_the_hints_of_highest_entropy(warm, tmp_path):
     def grade(self, pairs):
         calls.append(pairs)
