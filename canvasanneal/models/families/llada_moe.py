@@ -5,7 +5,7 @@ from canvasanneal.models.files import Settings
 
 
 def read_architecture(config: Settings) -> Architecture:
-    config.implements(
+    config.implements(  # the published config class saves a negative number for what was never set
         attention_bias=False,
         clip_qkv=None,
         moe_layer_freq=([1] * config.count("num_hidden_layers"), 1),
@@ -13,9 +13,9 @@ def read_architecture(config: Settings) -> Architecture:
         moe_router_score_function="softmax",
         norm_topk_prob=False,
         routed_scaling_factor=1,
-        router_num_group=None,
-        router_topk_group=None,
-        shared_expert_intermediate_size=(None, 0),
+        router_num_group=(None, -2),
+        router_topk_group=(None, -2),
+        shared_expert_intermediate_size=(None, 0, -1),
     )
     return llama_architecture(
         config,
