@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from itertools import chain, starmap
+from typing import TYPE_CHECKING, TypeVar
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.config import PromptConfig
+from canvasanneal.tasks.data.chats import Message, as_plain_turns, spelled, uses_tools
+from canvasanneal.tasks.data.row import texts_in
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from canvasanneal.models.policy import Policy
+    from canvasanneal.models.tokenizer import Tokenizer
     from canvasanneal.tasks.base import Example, Task
+
+# The tokenizer takes about a hundred bytes for each token of a batch, so it is given a little at a time.
+_BATCH_CHARS, _TEMPLATE_CHARS = 200_000, 100
+
+Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -37,17 +47,94 @@ def encode_problems(
         (config.max_tokens, "prompts.max_tokens"),
         (room, f"the model's {policy.max_length} positions less a canvas of {length}"),
     )
-    prompts = policy.tokenizer.encode_prompts([task.conversation(example) for example in examples])
-    problems = [Problem(*pair) for pair in zip(examples, prompts, strict=True)]
-    fitting = [problem for problem in problems if len(problem.prompt) <= limit]
-    if len(fitting) < len(problems):
-        first = next(problem for problem in problems if len(problem.prompt) > limit)
-        finding = (
-            f"{first.example.source or task.name}: the prompt has {len(first.prompt)} tokens, over the "
-            f"limit of {limit} ({source}); {len(problems) - len(fitting)} of {len(problems)} "
-            "prompts are too long"
-        )
-        require(fitting, finding)
-        require(config.too_long == "drop", f"{finding}. Leave them out with --prompts.too_long drop")
-        logger.warning("%s, and are left out", finding)
+    tokenizer = policy.tokenizer
+
+    def finding(example: Example, prompt: Tensor) -> str:
+        place = example.source or task.name
+        return f"{place}: the prompt has {len(prompt)} tokens, over the limit of {limit} ({source})"
+
+    def encode(some: Sequence[Example]) -> Iterator[tuple[Example, Tensor]]:
+        chats = (_chat(example, task, tokenizer) for example in some)
+        batches = (zip(*batch, strict=True) for batch in _batches(chats, _size))
+        for pair in zip(some, chain.from_iterable(starmap(tokenizer.encode_prompts, batches)), strict=True):
+            require(
+                len(pair[1]) <= limit or config.too_long == "drop",
+                f"{finding(*pair)}. Where prompts are too long, leave them out with --prompts.too_long drop",
+            )
+            yield pair
+
+    if examples and config.too_long == "refuse":  # the likeliest to be refused goes first
+        next(encode([max(examples, key=lambda example: _size([example.prompt, task.tools(example)]))]))
+    fitting, first = [], ""
+    for example, prompt in encode(examples):
+        if len(prompt) <= limit:
+            fitting.append(Problem(example, prompt))
+        else:
+            first = first or finding(example, prompt)
+    if first:
+        first += f"; {len(examples) - len(fitting)} of {len(examples)} prompts are too long"
+        require(fitting, first)
+        logger.warning("%s, and are left out", first)
     return fitting
+
+
+def encode_solutions(examples: Sequence[Example], task: Task, tokenizer: Tokenizer) -> Iterator[Tensor]:
+    """The SFT targets. A reply that calls tools is written as the model's template writes it, if it can."""
+    solutions = _encode_texts(tokenizer, map(task.solution, examples))
+    for example, solution in zip(examples, solutions, strict=True):
+        reply = task.reply(example) or {}
+        if reply.get("tool_calls") and _shows_tools(tokenizer):
+            words = task.solution(example).removesuffix(spelled({**reply, "content": ""})).removesuffix("\n")
+            messages, tools = _chat(example, task, tokenizer)
+            yield tokenizer.encode_reply(messages, {**reply, "content": words}, tools)
+        else:
+            yield solution
+
+
+def token_counts(tokenizer: Tokenizer, texts: Iterable[str]) -> list[int]:
+    return list(map(len, _encode_texts(tokenizer, texts)))
+
+
+def _encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[Tensor]:
+    return chain.from_iterable(map(tokenizer.encode_batch, _batches(texts, len)))
+
+
+def _chat(example: Example, task: Task, tokenizer: Tokenizer) -> tuple[list[Message], list[Message] | None]:
+    messages, tools = task.conversation(example), task.tools(example)
+    if (tools or uses_tools(messages)) and not _shows_tools(tokenizer):
+        return as_plain_turns(messages, tools), None
+    return messages, tools
+
+
+@lru_cache(maxsize=1)
+def _shows_tools(tokenizer: Tokenizer) -> bool:
+    """Whether the chat template has a place for tools, calls and results."""
+    function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    messages: list[Message] = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "!", "tool_call_id": call["id"], "name": "f"},
+    ]
+    try:
+        tokenizer.encode_prompt(messages, [{"type": "function", "function": function}])
+    except InputError:
+        logger.warning("The model's chat template has no place for tools, so they are written into its turns")
+        return False
+    return True
+
+
+def _batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += size(item) + _TEMPLATE_CHARS
+        if total >= _BATCH_CHARS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def _size(value: object) -> int:
+    return sum(map(len, texts_in(value)))

@@ -160,15 +160,17 @@ class Task(ABC):
 
     def as_trace(self, reasoning: str) -> str:
         opening, closing = self.words[:2]
+        # It may be a whole reply, whose answer has to stay off the canvas.
+        reasoning, is_closed, _ = reasoning.strip().removeprefix(opening).partition(closing)
+        if not is_closed and len(self.words) == 4 and reasoning.endswith(self.words[3]):
+            reasoning = reasoning.rsplit(self.words[2], 1)[0]
         reasoning = reasoning.strip()
-        if reasoning.startswith(opening):  # a whole reply, perhaps, whose answer follows the closing tag
-            reasoning = reasoning.removeprefix(opening).partition(closing)[0]
-        reasoning = reasoning.removesuffix(closing).strip()
         return reasoning if self.is_brief else f"{opening}\n{reasoning}\n{closing}"
 
-    def own_trace(self, row: DataRow) -> str | None:
-        """The row's `trace` field, with which a file overrides the task's default."""
-        return self.as_trace(row.text("trace")) if row.has("trace") else None
+    def own_trace(self, row: DataRow, *names: str) -> str | None:
+        """The row's `trace` field, or one of `names`, with which a file overrides the task's default."""
+        text = row.optional_text(*names or ["trace"])
+        return text and self.as_trace(text)
 
     def final_answer(self, example: Example) -> str:
         """The gold answer as it stands between the answer tags."""

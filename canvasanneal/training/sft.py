@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from canvasanneal import distributed
 from canvasanneal.errors import require
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
-from canvasanneal.prompts import Problem
+from canvasanneal.prompts import Problem, encode_solutions
 from canvasanneal.rl.objectives.parts import choose
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
@@ -61,16 +62,10 @@ def demonstrations(
 ) -> list[Demonstration]:
     """Solved problems as token ids. A solution longer than the canvas is kept whole."""
     assert policy.tokenizer is not None
-    solved = [problem for problem in problems if problem.example.trace]
-    if len(solved) < len(problems):
-        action = "are left out of supervised training" if solved else "teach their answers alone"
-        logger.warning(
-            "%d of %d examples have no trace, and %s", len(problems) - len(solved), len(problems), action
-        )
-    solved = solved or list(problems)
-
+    sources = groupby(problems, lambda problem: problem.example.subset)
+    solved = [problem for label, source in sources for problem in _solved(list(source), task, label)]
     result = []
-    solutions = policy.tokenizer.encode_batch([task.solution(problem.example) for problem in solved])
+    solutions = encode_solutions([problem.example for problem in solved], task, policy.tokenizer)
     for problem, solution in zip(solved, solutions, strict=True):
         start, size = len(problem.prompt), policy.block_size
         end = (
@@ -88,6 +83,16 @@ def demonstrations(
             Demonstration(problem.prompt, target, end + len(target) if size else end, problem.example.subset)
         )
     return result
+
+
+def _solved(problems: list[Problem], task: Task, label: str) -> list[Problem]:
+    """Those of one source that have a trace or a whole reply, or else all of them."""
+    solved = [problem for problem in problems if problem.example.trace or task.reply(problem.example)]
+    if len(solved) < len(problems):
+        action = "are left out of supervised training" if solved else "teach their answers alone"
+        counted = f"{len(problems) - len(solved)} of {len(problems)} {label}".strip()
+        logger.warning("%s examples have no trace, and %s", counted, action)
+    return solved or problems
 
 
 @dataclass

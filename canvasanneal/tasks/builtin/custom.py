@@ -1,9 +1,11 @@
 """A task made from settings alone: a user's columns, and a checker or reward functions."""
 
 import json
+import logging
 import re
 from collections.abc import Hashable
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.checkers import CHECKERS
 from canvasanneal.tasks.answers.numerals import gold_number
 from canvasanneal.tasks.answers.replies import last_box
+from canvasanneal.tasks.answers.tool_calls import tool_prompt
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, DataRow
+from canvasanneal.tasks.data.chats import Message, read_messages, read_tools, spelled, with_instructions
+from canvasanneal.tasks.data.row import DataRow, as_json, lost_backslash, texts_in
 
 _PROMPTS = ("prompt", "question", "problem", "messages")
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")
-_MESSAGES = 'text, or a JSON list of messages such as [{"role": "user", "content": "Hello"}]'
+_PADDED_NUMBER = re.compile(r"-?\d+\.\d*0|-?\d(?:\.\d+)?e[-+]\d+")  # 3.0 and 1e-05, as programs write them
+
+logger = logging.getLogger(__name__)
 
 
 class Custom(Task):
@@ -46,6 +51,7 @@ class Custom(Task):
                 raise InputError(
                     f"{example.source}: prompts must be all text or all messages, and {first.source} differs"
                 )
+        self._warn_of_doubts(examples)
         # Reward functions find every column in every batch, as they would in a table.
         blank = dict.fromkeys(name for example in examples for name in example.columns or ())
         if not any(example.columns is not None and len(example.columns) < len(blank) for example in examples):
@@ -57,7 +63,16 @@ class Custom(Task):
 
     def parse(self, row: DataRow) -> Example:
         columns = row.as_written() if self.settings.rewards else None
-        return Example(self._prompt(row), self._gold(row), self._trace(row), row.source, columns=columns)
+        prompt, reply = self._prompt(row)
+        extra = {name: value for name, value in (("tools", read_tools(row)), ("reply", reply)) if value}
+        gold, trace = self._gold(row, reply), self._trace(row, reply)
+        return Example(prompt, gold, trace, row.source, extra or None, columns)
+
+    def tools(self, example: Example) -> list[dict[str, Any]] | None:
+        return (example.extra or {}).get("tools")
+
+    def reply(self, example: Example) -> Message | None:
+        return (example.extra or {}).get("reply")
 
     def identity(self, example: Example) -> Hashable:
         return json.dumps(example.prompt, sort_keys=True)
@@ -65,13 +80,15 @@ class Custom(Task):
     def messages(self, example: Example) -> list[dict[str, Any]]:
         if isinstance(example.prompt, str):
             return super().messages(example)
-        *earlier, last = example.prompt
-        return [*earlier, {**last, "content": f"{self.instructions}\n\n{last['content']}".lstrip()}]
+        # A reply from the data has a layout of its own, so the checker's is not asked for.
+        instructions = (self.settings.instructions or "") if self.reply(example) else self.instructions
+        return with_instructions(example.prompt, instructions)
 
     def teacher_prompt(self, example: Example) -> str:
-        if isinstance(example.prompt, str):
-            return example.prompt
-        return "\n\n".join(f"{message['role'].title()}: {message['content']}" for message in example.prompt)
+        prompt, tools = example.prompt, self.tools(example)
+        if not isinstance(prompt, str):
+            prompt = "\n\n".join(f"{message['role'].title()}: {spelled(message)}" for message in prompt)
+        return tool_prompt(tools, prompt) if tools else prompt
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
         """The checker's parts. The Grader adds those of the reward functions."""
@@ -99,6 +116,9 @@ class Custom(Task):
         return bool(alone.search(trace)) and not alone.search(self.teacher_prompt(example))
 
     def solution(self, example: Example) -> str:
+        if reply := self.reply(example):
+            is_bare = example.trace and self.words[1] not in reply["content"]
+            return f"{example.trace}\n{spelled(reply)}" if is_bare else spelled(reply)
         require(
             example.answer is not None,
             f"{example.source}: supervised training needs a gold answer; name it with task.answer_column",
@@ -116,35 +136,29 @@ class Custom(Task):
         rest = text.rpartition(closing)[2]
         return "" if opening in rest else rest.strip()
 
-    def _prompt(self, row: DataRow) -> str | list[dict[str, Any]]:
+    def _prompt(self, row: DataRow) -> tuple[str | list[Message], Message | None]:
+        """And the assistant's reply, if the row ends with one."""
         names = (self.settings.prompt_column,) if self.settings.prompt_column else _PROMPTS
         if not row.lists(*names):
             raise row.missing(names, "name the column of prompts with task.prompt_column")
         name = next(name for name in names if row.lists(name))  # an empty prompt is not made up for
-        value = row.get(name)
-        if isinstance(value, str) and _LOOKS_LIKE_MESSAGES.match(value.lstrip()):  # a CSV cell
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                raise row.error(name, _MESSAGES) from None
-        if not isinstance(value, list | dict):
-            return row.text(name)
-        if not (isinstance(value, list) and value and all(map(_is_message, value))):
-            raise row.error(name, _MESSAGES)
-        value = [{**message, "role": message["role"].strip().lower()} for message in value]
-        if value[-1]["role"] != "user" or not value[-1]["content"].strip():
+        if (messages := read_messages(row, name)) is None:
+            return row.text(name), None
+        reply = messages.pop() if messages[-1]["role"] == "assistant" else None
+        is_asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
+        last = messages[-1] if is_asked else {"role": None}
+        if not (last["role"] == "tool" or (last["role"] == "user" and last["content"].strip())):
             raise row.error(
-                name, "messages that end with the user's words; the reply belongs in the answer column"
+                name, "messages that end with the user's words or a tool's result, and at most one reply"
             )
-        if sum(len(message["content"]) for message in value) > MAX_FIELD_CHARS:
-            raise row.error(name, f"at most {MAX_FIELD_CHARS:,} characters")
-        for message in value:
-            row.check_unicode(name, message["content"])
-        # Parquet gives every message the keys of all the others.
-        return [{key: item for key, item in message.items() if item is not None} for message in value]
+        if reply and not spelled(reply).strip():
+            raise row.error(name, "a last assistant message that is not empty")
+        return messages, reply
 
-    def _gold(self, row: DataRow) -> str | None:
+    def _gold(self, row: DataRow, reply: Message | None) -> str | None:
         name = self.settings.answer_column or "answer"
+        if reply and not self.settings.answer_column and not row.has(name):
+            return self._gold_in(spelled(reply), row.source)
         if not row.lists(name) and (self.checker or self.settings.answer_column):
             raise row.missing((name,), "name the column of gold answers with task.answer_column")
         if not self.checker and not row.has(name):
@@ -153,22 +167,49 @@ class Custom(Task):
         if isinstance(value, list | dict) and self.checker not in ("json", None):
             raise row.error(name, "one answer; for structured answers set task.checker to json")
         if isinstance(value, list | dict | bool):
-            row = DataRow({name: json.dumps(value, ensure_ascii=False, default=str)}, row.source)
+            row.check_text(name, value)
+            row = DataRow({name: as_json(value)}, row.source)
         text = row.numeral(name) if self.checker in ("number", "math") else row.text(name)
         if not self.checker:
             return text
+        if self.checker == "exact" and type(value) is float:  # a table's number has no spelling of its own
+            text = f"{Decimal(text).normalize():f}"
         if (gold := CHECKERS[self.checker].gold(text)) is None:
             raise row.error(name, CHECKERS[self.checker].expected)
         if self._answer_in(self._reply(self.as_trace(""), gold)) != gold:
             raise row.error(name, "an answer without the reply's own tags in it")
         return gold
 
-    def _trace(self, row: DataRow) -> str | None:
+    def _gold_in(self, reply: str, source: str) -> str:
+        answer = self._answer_in(reply) or reply.strip()
+        if self.checker in (None, "exact"):
+            return answer
+        checker = CHECKERS[self.checker]
+        if (gold := checker.gold(answer) or checker.gold(last_box(answer) or "")) is None:
+            raise InputError(
+                f"{source}: the answer in the assistant's last message is not {checker.expected}; "
+                "give the gold answer a column, and name it with task.answer_column"
+            )
+        return gold
+
+    def _trace(self, row: DataRow, reply: Message | None) -> str | None:
         name = self.settings.trace_column or "trace"
         if self.settings.trace_column and not row.lists(name):
             raise row.missing((name,), "where a row has no trace, leave the field empty or null")
-        return self.as_trace(row.text(name)) if row.has(name) else None
+        is_reasoned = reply and self.words[1] in reply["content"]
+        return self.own_trace(row, name) or (
+            self.as_trace(reply["content"]) if reply and is_reasoned else None
+        )
 
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+    def _warn_of_doubts(self, examples: list[Example]) -> None:
+        """Once a file, since neither has to be a mistake."""
+        if self.checker == "exact" and (
+            padded := next((each for each in examples if _PADDED_NUMBER.fullmatch(each.answer)), None)
+        ):
+            message = "%s: only the spelling %s counts as right; for equal values, set task.checker to number"
+            logger.warning(message, padded.source, padded.answer)
+        for example in examples:
+            for name, value in (example.columns or {}).items():
+                if advice := next(filter(None, map(lost_backslash, texts_in(value))), None):
+                    logger.warning("%s: field %r may be damaged; expected %s", example.source, name, advice)
+                    return

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.storage import decode, read_bytes
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.storage import decode, read_bytes, read_saved_text
+from canvasanneal.tasks.data.row import DataRow
+from canvasanneal.tasks.data.text_rows import json_rows
 
 VERSION = 1
 _RECORD_START = b'{"version"'
@@ -27,7 +28,10 @@ def read_records(path: str | Path, task: str) -> tuple[list[DataRow], int]:
 
 def read_traces(path: str | Path, task: str) -> dict[str, str]:
     """Traces by `Example.key`. Of two for one example, the later counts."""
-    return {record.text("key"): record.text("trace") for record in _records(_whole_lines(path), path, task)}
+    text = read_saved_text(Path(path).expanduser())
+    whole, _, last = text.rpartition("\n")
+    records = json_rows(whole if _is_torn(last.encode()) else text, path, "not a trace record in JSON")
+    return {record.text("key"): record.text("trace") for record in (_checked(row, task) for row in records)}
 
 
 def _whole_lines(path: str | Path) -> list[bytes]:
@@ -43,12 +47,11 @@ def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[DataRo
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{number}: not a trace record in UTF-8 JSON ({error})") from None
-        record = DataRow(fields, f"{path}:{number}")
-        _check(record, task)
-        yield record
+        yield _checked(DataRow(fields, f"{path}:{number}"), task)
 
 
-def _check(record: DataRow, task: str) -> None:
+def _checked(record: DataRow, task: str) -> DataRow:
+    record.is_users = False  # a teacher wrote it
     require(
         record.has("version"), f"{record.source}: no field 'version'; expected a file from the traces command"
     )
@@ -58,6 +61,7 @@ def _check(record: DataRow, task: str) -> None:
         raise record.error("task", f"{task!r}, the task of this run")
     record.text("key")
     record.text("trace")
+    return record
 
 
 def _is_torn(line: bytes) -> bool:

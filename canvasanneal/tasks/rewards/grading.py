@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -90,25 +90,41 @@ class Grader:
 
         `ids` and `state` are for reward functions. Returns at once, unless those run on this thread.
         """
-        batches: dict[_Scorer, dict[int, Completion]] = {}
-        for row, (text, example) in enumerate(zip(texts, examples, strict=True)):
-            completion = Completion(text, example, ids[row] if ids else None)
-            batches.setdefault(self._scorer(example), {})[row] = completion
-        begun = [(rows, scorer.begin(list(rows.values()), state)) for scorer, rows in batches.items()]
+        pairs = list(zip(texts, examples, strict=True))
+        shares = {scorer: rows for scorer, rows in self._shares(pairs).items() if scorer.has_functions}
+
+        def judge(scorer: _Scorer) -> Sequence[Verdict | Failure]:
+            batch = [Completion(*pairs[row], ids[row] if ids else None) for row in shares[scorer]]
+            return scorer.judge(batch, state)
+
+        early = {scorer: judge(scorer) for scorer in shares if scorer.runs_here}
 
         def finish() -> list[Grade]:
-            grades = {row: grade for rows, rest in begun for row, grade in zip(rows, rest(), strict=True)}
-            return [grades[row] for row in range(len(grades))]
+            grades = self._grade(pairs)
+            for scorer, rows in shares.items():
+                for row, verdict in zip(rows, early.get(scorer) or judge(scorer), strict=True):
+                    grades[row] = scorer.combine(grades[row], verdict)
+            return grades
 
         return self._thread.submit(finish)
 
     def try_out(self, group: list[Completion]) -> None:
         """Refuse, before any expensive work, reward functions that cannot be imported or called."""
-        example = group[0].example
-        if not self.task.of(example).settings.rewards:
-            return
-        if isinstance(outcome := self._scorer(example).call(group, TrainerState()), Failure):
-            raise InputError(f"on a trial reply to {example.source}: {outcome.reason}")
+        scorer = self._scorer(group[0].example)
+        if scorer.has_functions and isinstance(outcome := scorer.call(group, TrainerState()), Failure):
+            raise InputError(f"on a trial reply to {group[0].example.source}: {outcome.reason}")
+
+    def _grade(self, pairs: list[tuple[str, Example]]) -> list[Grade]:
+        grades: dict[int, Grade] = {}
+        for scorer, rows in self._shares(pairs).items():
+            grades.update(zip(rows, scorer.grade([pairs[row] for row in rows]), strict=True))
+        return [grades[row] for row in range(len(pairs))]
+
+    def _shares(self, pairs: list[tuple[str, Example]]) -> dict["_Scorer", list[int]]:
+        shares: dict[_Scorer, list[int]] = {}
+        for row, (_, example) in enumerate(pairs):
+            shares.setdefault(self._scorer(example), []).append(row)
+        return shares
 
     def _scorer(self, example: Example) -> "_Scorer":
         return self._scorers[id(self.task.of(example))]
@@ -121,34 +137,28 @@ class _Scorer:
         self._task, self._settings = task, task.settings
         self._grader = Worker(partial(_grade, task), task.time_limit)
         self._functions = RewardFunctions(task)
-        self._runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths)
+        self.has_functions = bool(self._settings.rewards)
+        self.runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths)
         self._caller = Worker(self._functions, self._settings.reward_timeout, self._functions.load)
 
     def close(self) -> None:
         self._grader.close()
         self._caller.close()
 
-    def begin(self, batch: list[Completion], state: TrainerState) -> Callable[[], list[Grade]]:
-        """Does what has to be done on this thread, and returns the rest of the work."""
-        if not self._settings.rewards:
-            return partial(self._grade, batch)
-        verdicts = self._judge(batch, state) if self._runs_here else None
-        return lambda: list(map(self._combine, self._grade(batch), verdicts or self._judge(batch, state)))
-
     def call(self, batch: list[Completion], state: TrainerState) -> list[Verdict] | Failure:
-        if self._runs_here:
+        if self.runs_here:
             return attempt(self._functions, batch, state)
         return self._caller.map([(batch, state)])[0]
 
-    def _grade(self, batch: list[Completion]) -> list[Grade]:
+    def grade(self, pairs: list[tuple[str, Example]]) -> list[Grade]:
         if not self._task.judges:
-            return [Grade({}, False, extracted=self._task.extract(*each[:2])) for each in batch]
+            return [Grade({}, False, extracted=self._task.extract(*pair)) for pair in pairs]
         return [
             Grade({}, False, grade.reason, judged=False) if isinstance(grade, Failure) else grade
-            for grade in self._grader.map([each[:2] for each in batch])
+            for grade in self._grader.map(pairs)
         ]
 
-    def _judge(self, batch: list[Completion], state: TrainerState) -> Sequence[Verdict | Failure]:
+    def judge(self, batch: list[Completion], state: TrainerState) -> Sequence[Verdict | Failure]:
         """A batch that fails is tried again a group at a time, so that a fault costs only its own group."""
         if not isinstance(whole := self.call(batch, state), Failure):
             return whole
@@ -165,7 +175,7 @@ class _Scorer:
                 return [verdicts[0]] * len(batch)
         return verdicts
 
-    def _combine(self, score: Grade, verdict: Verdict | Failure) -> Grade:
+    def combine(self, score: Grade, verdict: Verdict | Failure) -> Grade:
         has_checker = self._task.judges
         if isinstance(verdict, Failure):
             return replace(score, parts={}, error=verdict.reason, judged=has_checker and score.judged)

@@ -5,7 +5,6 @@ interpreter: a fork is unsafe beside CUDA, and multiprocessing's spawn would imp
 loky has no time limit, and its workers outlive a killed parent; pebble starts its own by spawn or fork.
 """
 
-import faulthandler
 import mmap
 import os
 import pickle
@@ -14,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,9 +23,9 @@ from typing import Any
 import cloudpickle
 
 from canvasanneal.errors import InputError, RunError, one_line
+from canvasanneal.tasks.rewards import warden
 
 _TICK = 0.05  # seconds between looks at the process's progress
-_ORPHAN_GRACE = 120.0  # seconds past the limit after which a stuck process, its parent gone, ends itself
 _MAIN = (
     f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
 )
@@ -48,7 +46,7 @@ class Worker:
     def __init__(
         self, function: Callable[..., Any], time_limit: float, prepare: Callable[[], Any] | None = None
     ) -> None:
-        self._setup = cloudpickle.dumps((function, time_limit, prepare))
+        self._setup = cloudpickle.dumps((function, prepare))
         self._time_limit = time_limit
         self._lock = threading.Lock()
         self._child: _Child | None = None
@@ -94,9 +92,17 @@ class _Child:
             self.position = _shared_integer(shared.fileno())
             handles = (far_end.fileno(), shared.fileno())
             command = [sys.executable, "-c", _MAIN, *map(str, handles), *map(str, sys.path)]
-            self.process = subprocess.Popen(command, pass_fds=handles, stdin=subprocess.DEVNULL)
+            self.process = subprocess.Popen(
+                command, pass_fds=handles, stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        guard = subprocess.Popen(
+            [sys.executable, "-P", "-S", warden.__file__, str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,
+        )
         self.parent = os.getpid()
-        self.stop = weakref.finalize(self, _kill, self.process, self.parent)
+        self.stop = weakref.finalize(self, _kill, self.process, guard, self.parent)
         try:
             self.connection.send_bytes(setup)
             problem = self.connection.recv()
@@ -130,9 +136,11 @@ class _Child:
             raise
 
 
-def _kill(process: subprocess.Popen, parent: int) -> None:
+def _kill(process: subprocess.Popen, guard: subprocess.Popen, parent: int) -> None:
     if os.getpid() == parent:
-        process.kill()
+        warden.end_family(process.pid)
+        with guard:
+            guard.kill()
         process.wait()
 
 
@@ -143,11 +151,11 @@ def _shared_integer(handle: int) -> memoryview:
 def serve(connection_handle: int, position_handle: int) -> None:
     """The child's whole life, which ends when the parent closes its end of the connection."""
     for stop in (signal.SIGINT, signal.SIGTERM):  # these reach a whole job, whose parent finishes its round
-        signal.signal(stop, signal.SIG_IGN)
+        signal.signal(stop, lambda *_: None)  # unlike SIG_IGN, this is not handed on to a reward's children
     connection, position = Connection(connection_handle), _shared_integer(position_handle)
     try:
         try:
-            function, time_limit, prepare = pickle.loads(connection.recv_bytes())
+            function, prepare = pickle.loads(connection.recv_bytes())
             if prepare:
                 prepare()
         except Exception as error:
@@ -155,22 +163,18 @@ def serve(connection_handle: int, position_handle: int) -> None:
             return
         connection.send(None)
         while True:
-            connection.send(_run_batch(function, connection.recv(), position, time_limit))
+            connection.send(_run_batch(function, connection.recv(), position))
     except (EOFError, ConnectionError):
         return
 
 
 def _run_batch(
-    function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], position: memoryview, time_limit: float
+    function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], position: memoryview
 ) -> list[Any]:
-    results, rearm_at = [], 0.0
+    results = []
     for index, call in enumerate(calls):
         position[0] = index
-        if time.monotonic() >= rearm_at:
-            faulthandler.dump_traceback_later(time_limit + _ORPHAN_GRACE, exit=True)  # needs no GIL
-            rearm_at = time.monotonic() + 1.0
         results.append(attempt(function, *call))
-    faulthandler.cancel_dump_traceback_later()
     return results
 
 
