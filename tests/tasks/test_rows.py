@@ -71,7 +71,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.jsonl", '{"a":' * 100_000, "a.jsonl:1: this row is not valid JSON"),
         ("a.jsonl", "\n", "holds no examples"),
         ("a.jsonl", LINES.encode() + b'{"question": "\xe9"}', "a.jsonl:3: not UTF-8"),
-        ("a.jsonl", LINES.encode("utf-16-le"), "a.jsonl:1: not UTF-8"),
+        ("a.jsonl", json.dumps(ROWS).encode("utf-16-le"), "a.jsonl:1: not UTF-8"),
         ("a.jsonl", json.dumps({"question": "x" * (MAX_FIELD_CHARS + 1), "answer": 1}), "at most 1,000,000"),
         ("a.jsonl", json.dumps({"other": "x" * MAX_ROW_CHARS}), "a.jsonl:1: a row may have 20,000,000"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
