@@ -55,10 +55,14 @@ def read_saved_text(path: Path) -> str:
     # It goes by a byte-order mark, then tries UTF-8, and only then lets chardet guess a code page.
     read = UnicodeDammit(content, user_encodings=["utf-8"])
     text = (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
-    if read.contains_replacement_characters or "\0" in text[:2]:
-        line = text.count("\n", 0, max(0, text.find("\ufffd"))) + 1
+    is_guess = not str(read.original_encoding).startswith("utf")
+    # UTF-8 with a stray byte is refused, since any code page would garble all the rest.
+    as_utf8 = content.decode(errors="replace") if is_guess else text
+    is_damaged = is_guess and len(re.findall(r"[^\0-\x7f\ufffd]", as_utf8)) >= as_utf8.count("\ufffd")
+    if is_damaged or read.contains_replacement_characters or "\0" in text[:2]:
+        line = as_utf8.count("\n", 0, max(0, as_utf8.find("\ufffd"))) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8")
-    if not str(read.original_encoding).startswith("utf") and (found := re.search(r"[^\0-\x7f]", text)):
+    if is_guess and (found := re.search(r"[^\0-\x7f]", text)):
         line, start = text.count("\n", 0, found.start()) + 1, max(0, found.start() - 20)
         logger.warning(
             "%s is not UTF-8, so it was read as %s, which is a guess. "
