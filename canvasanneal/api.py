@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError, require
-from canvasanneal.evaluation.config import trained_on
 from canvasanneal.plugins import Given
+from canvasanneal.saved.defaults import run_defaults
 from canvasanneal.tasks.rewards.functions import name_of
 
 # Each command's settings and its work, imported when wanted.
@@ -18,11 +18,15 @@ _COMMANDS = {
     "sft": ("training.config:SftConfig", "training.runs:fine_tune"),
     "traces": ("teacher.config:TracesConfig", "teacher.writing:write_traces"),
     "evaluate": ("evaluation.config:EvaluateConfig", "evaluation.job:evaluate"),
+    "export": ("saved.config:ExportConfig", "saved.export:export"),
 }
 
 
 def run(
-    command: Literal["train", "sft", "traces", "evaluate"], /, recipe: str | None = None, **settings: Any
+    command: Literal["train", "sft", "traces", "evaluate", "export"],
+    /,
+    recipe: str | None = None,
+    **settings: Any,
 ) -> Any:
     """Run a command, and return its summary. `settings` are nested as in a YAML file, and override `recipe`.
 
@@ -35,30 +39,41 @@ def run(
     layers = recipes.load(recipe, command) if recipe else []
     task = settings.get("task", {})
     require(isinstance(task, dict), f"task is {task!r}; give a dictionary, such as {{'name': 'gsm8k'}}")
-    if command == "evaluate" and settings.get("run") and not recipe:
-        layers.append(trained_on(settings["run"], task.get("name")))
-    sections = {"task": _given(task)}
+    objects: dict[str, Any] = {"task": _given(task)} if task else {}
     for name in {"objective", "guidance"} & set(settings):
         if not isinstance(settings[name], dict):
             settings[name] = {"name": settings[name]}
-        sections[name] = {"name": _named(settings[name]["name"])} if "name" in settings[name] else {}
-    given = {"callbacks": _all_named(settings["callbacks"])} if settings.get("callbacks") else {}
-    named = settings | given | {name: settings.get(name, {}) | own for name, own in sections.items()}
-    config = cli.resolve(config_type, [*layers, _as_yaml_has_it(named)])
-    return action(
-        replace(
-            config, **given, **{name: replace(getattr(config, name), **own) for name, own in sections.items()}
-        )
-    )
+        objects[name] = {"name": _named(settings[name]["name"])} if "name" in settings[name] else {}
+    if settings.get("callbacks"):
+        objects["callbacks"] = _all_named(settings["callbacks"])
+    flags = _as_yaml_has_it(_with(settings, objects))
+    config = cli.resolve(config_type, [run_defaults(config_type, layers, {}, flags), *layers, flags])
+    return action(_with(config, objects))
 
 
-def _given(task: dict[str, Any]) -> dict[str, Any]:
+def _with(settings: Any, objects: Any) -> Any:
+    """Nested dictionaries or configs, with `objects` in their places."""
+    if not isinstance(objects, dict):
+        return objects
+    if isinstance(settings, dict):
+        return settings | {name: _with(settings[name], each) for name, each in objects.items()}
+    return replace(settings, **{name: _with(getattr(settings, name), each) for name, each in objects.items()})
+
+
+def _given(task: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """The task's settings that hold objects, each under a name that can be stored."""
     given: dict[str, Any] = {}
     for key in ("train_data", "eval_data"):
         if not isinstance(rows := task.get(key), str | os.PathLike | None):
             is_data_set = hasattr(rows, "save_to_disk") and hasattr(rows, "features")  # its types matter
-            given[key] = Given(f"<{key}>", rows if is_data_set else list(rows))
+            given[key] = Given(f"<{prefix}{key}>", rows if is_data_set else list(rows))
+    for section in ("sources", "held_out"):
+        if isinstance(sets := task.get(section), dict):
+            given[section] = {
+                label: _given(own, f"{label}.")
+                for label, own in sets.items()
+                if isinstance(own, dict) and own
+            }
     return given | ({"rewards": _all_named(task["rewards"])} if task.get("rewards") else {})
 
 

@@ -14,10 +14,15 @@ import jsonargparse
 
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, RunError, Stopped, one_line, require
+from canvasanneal.recipes.flags import as_meant
+from canvasanneal.recipes.paths import with_home
+from canvasanneal.recipes.reading import read_own
+from canvasanneal.saved.defaults import run_defaults, training_defaults
+from canvasanneal.saved.run import SETTINGS, SavedRun
 
 Config = TypeVar("Config")
 Layer = dict[str, Any]
-Fallback = Callable[[jsonargparse.Namespace], list[Layer]]
+Fallback = Callable[[Layer], list[Layer]]
 
 _EXIT_CODES = {InputError: 2, RunError: 1, Stopped: 143}
 _PARSER_WORDING = {
@@ -25,6 +30,7 @@ _PARSER_WORDING = {
     r"Does not validate against any of the Union subtypes Subtypes: (.*?) Errors: .* Given value:": (
         r"Expected one of \1. Got value:"
     ),
+    r"Problem with given class_path '[\w.]+': ": "",
     r'Parser key "([^"]+)"': r"\1",
     r"<class 'NoneType'>": "null",
     r"<class '([\w.]+)'>": r"\1",
@@ -44,8 +50,8 @@ def run(
 ) -> None:
     """Call `action` with the settings on the command line.
 
-    `command` selects that command's part of a recipe. `fallback` is given the flags when there is neither
-    a recipe nor a file, and returns the settings to lay beneath them.
+    `command` selects that command's part of a recipe. `fallback` is given the typed flags, by dotted name,
+    when there is neither a recipe nor a file, and returns the settings to lay beneath them.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample in another script must not end a run
@@ -65,13 +71,22 @@ def run(
 def resolve(config_type: type[Config], layers: Sequence[Layer]) -> Config:
     """Settings from dictionaries, nested or with dotted names, the later ones winning."""
     parser = _parser(config_type)
-    return _instantiate(config_type, parser, _stack(config_type, parser, [_merged(layers)]))
+    return _instantiate(config_type, parser, _stack(config_type, parser, layers))
 
 
-def resumed_settings(flags: jsonargparse.Namespace) -> list[Layer]:
+def resumed_settings(flags: Layer) -> list[Layer]:
     """A fallback with which `--output FOLDER --resume` needs no other flag."""
-    saved = Path(flags.output or "") / "config.yaml"
-    return [recipes.read(saved)] if flags.resume and flags.output and saved.is_file() else []
+    saved = Path(flags.get("output") or "").expanduser() / SETTINGS
+    return [recipes.read(saved)] if flags.get("resume") and flags.get("output") and saved.is_file() else []
+
+
+def training_settings(flags: Layer, command: str) -> list[Layer]:
+    """The same for train and sft, from any folder, and where `--run FOLDER` needs no other flag either."""
+    if resumed_settings(flags):
+        saved = SavedRun.open(flags["output"])
+        require(saved.command == command, f"{saved.path} was begun by {saved.command}: resume it with that")
+        return [saved.settings]
+    return training_defaults(SavedRun.open(flags["run"]), command) if flags.get("run") else []
 
 
 def _parse(
@@ -93,20 +108,21 @@ def _parse(
     add("--print_config", type=bool, default=False, help="Print the resolved settings and exit.")
     # The `deepspeed` launcher passes this as well as LOCAL_RANK, which is what we read.
     argv = _with_switch_values(parser, [word for word in argv if not word.startswith("--local_rank=")])
+    argv, inner = as_meant(config_type, argv)
     try:
-        flags = parser.parse_args(argv)
-        layers = recipes.load(flags.recipe, command) if flags.recipe else []
-        if flags.config:
-            layers += _file_layers(config_type, parser, Path(flags.config), command)
-        if fallback and not layers:
-            layers = fallback(flags)
+        flags = dict(recipes.flatten(parser.parse_args(argv, defaults=False).as_dict())) | inner
+        file = _read_file(config_type, parser, flags["config"], command) if flags.get("config") else {}
+        names = [str(name) for name in (flags.get("recipe"), file.pop("recipe", None)) if name]
+        recipe = recipes.load("+".join(names), command) if names else []
+        layers = [*recipe, file] if names or flags.get("config") or not fallback else fallback(flags)
+        layers = [run_defaults(config_type, recipe, file, flags), *layers, inner]
         settings = parser.parse_args(argv, namespace=_stack(config_type, parser, layers))
     except jsonargparse.ArgumentError as error:
         raise _reworded(error) from error
     for key in ("recipe", "config", "print_config"):
         settings.pop(key, None)
     config = _instantiate(config_type, parser, settings)
-    if flags.print_config:
+    if flags.get("print_config"):
         print(recipes.dump(config), end="")
         sys.exit(0)
     return config
@@ -135,45 +151,28 @@ def _with_switch_values(parser: jsonargparse.ArgumentParser, argv: list[str]) ->
     ]
 
 
-def _file_layers(
-    config_type: type, parser: jsonargparse.ArgumentParser, path: Path, command: str | None
-) -> list[Layer]:
-    layer = recipes.read(path)
+def _read_file(
+    config_type: type, parser: jsonargparse.ArgumentParser, name: str, command: str | None
+) -> Layer:
+    layer = read_own(path := Path(name).expanduser())
     try:
         require(not {"config", "print_config"} & set(layer), "config and print_config are flags only")
-        layers = recipes.load(str(layer.pop("recipe")), command) if "recipe" in layer else []
-        _stack(config_type, parser, [layer])
+        named = recipes.load(str(layer["recipe"]), command) if "recipe" in layer else []
+        _stack(config_type, parser, [*named, {key: layer[key] for key in layer if key != "recipe"}])
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return [*layers, layer]
+    return layer
 
 
 def _stack(
     config_type: type, parser: jsonargparse.ArgumentParser, layers: Sequence[Layer]
 ) -> jsonargparse.Namespace:
-    settings = parser.get_defaults()
     try:
-        for layer in layers:
-            settings = parser.parse_object(layer, settings)
-            _refuse_empty(config_type, settings)
+        settings = parser.parse_object(recipes.merged(layers), parser.get_defaults())
     except jsonargparse.ArgumentError as error:
         raise _reworded(error) from error
+    _refuse_empty(config_type, settings)
     return settings
-
-
-def _merged(layers: Sequence[Layer]) -> Layer:
-    """As one layer, since the parser takes its time over each."""
-    merged: Layer = {}
-    for path, given in (entry for layer in layers for entry in layer.items()):
-        name, _, inner = str(path).partition(".")
-        value = {inner: given} if inner else given
-        beneath = merged.get(name, value)
-        require(
-            isinstance(beneath, dict) == isinstance(value, dict),
-            f"{name} is given both as a value and as a group of settings",
-        )
-        merged[name] = beneath | value if isinstance(value, dict) else value
-    return merged
 
 
 def _refuse_empty(config_type: type, settings: jsonargparse.Namespace, prefix: str = "") -> None:
@@ -198,4 +197,4 @@ def _reworded(error: jsonargparse.ArgumentError) -> InputError:
 def _instantiate(
     config_type: type[Config], parser: jsonargparse.ArgumentParser, settings: jsonargparse.Namespace
 ) -> Config:
-    return config_type(**parser.instantiate(settings).as_dict())
+    return with_home(config_type(**parser.instantiate(settings).as_dict()))

@@ -1,19 +1,14 @@
 """Score a model on held-out problems, from a blank canvas. A rerun completes the folder."""
 
-import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from canvasanneal import cli, recipes
-from canvasanneal.evaluation.config import EvaluateConfig, trained_on
+from canvasanneal.evaluation.config import EvaluateConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    typed = {word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)}
-    fallback = partial(_base_settings, names_task="--task.name" in typed)  # flags hold defaults too
-    cli.run(EvaluateConfig, _evaluate, argv, description=__doc__, command="evaluate", fallback=fallback)
+    cli.run(EvaluateConfig, _evaluate, argv, description=__doc__, command="evaluate", fallback=_base_settings)
 
 
 def _evaluate(config: EvaluateConfig) -> None:
@@ -27,13 +22,13 @@ def _evaluate(config: EvaluateConfig) -> None:
     distributed.leave()
 
 
-def _base_settings(flags: Any, names_task: bool) -> list[cli.Layer]:
-    """A training run's settings or, where no model is named, those that the folder was begun with."""
-    if flags.run:
-        return [trained_on(flags.run, flags.task.name if names_task else None)]
-    folder = Path(flags.output or "").expanduser()
-    is_begun = flags.output and (folder / "evaluation.json").is_file() and (folder / "config.yaml").is_file()
-    return [recipes.read(folder / "config.yaml")] if is_begun and not flags.model.path else []
+def _base_settings(flags: cli.Layer) -> list[cli.Layer]:
+    """Where no model is named, the settings that the folder was begun with."""
+    if not flags.get("output") or flags.get("run") or flags.get("model.path"):
+        return []
+    folder = Path(flags["output"]).expanduser()
+    is_begun = (folder / "evaluation.json").is_file() and (folder / "config.yaml").is_file()
+    return [recipes.read(folder / "config.yaml")] if is_begun else []
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from canvasanneal import cli
-from canvasanneal.evaluation.config import GenerateConfig, trained_on
+from canvasanneal.evaluation.config import GenerateConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(GenerateConfig, _generate, argv, description=__doc__, command="generate", fallback=_base_settings)
+    cli.run(GenerateConfig, _generate, argv, description=__doc__, command="generate")
 
 
 def _generate(config: GenerateConfig) -> None:
@@ -18,10 +17,6 @@ def _generate(config: GenerateConfig) -> None:
 
     reply = answer(config)
     print(escape_controls(reply) if sys.stdout.isatty() else reply)
-
-
-def _base_settings(flags: Any) -> list[cli.Layer]:
-    return [trained_on(flags.run)] if flags.run else []
 
 
 if __name__ == "__main__":

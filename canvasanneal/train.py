@@ -5,7 +5,6 @@ With no recipe or file this is the quick start, whose settings replace the defau
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 from canvasanneal import cli, recipes
 from canvasanneal.training.config import TrainConfig
@@ -25,15 +24,15 @@ def _train(config: TrainConfig) -> None:
     distributed.leave()
 
 
-def _base_settings(flags: Any) -> list[cli.Layer]:
-    if saved := cli.resumed_settings(flags):
+def _base_settings(flags: cli.Layer) -> list[cli.Layer]:
+    if saved := cli.training_settings(flags, "train"):
         return saved
     layers = recipes.load("quickstart", "train")
-    if flags.model.path:
+    if flags.get("model.path"):
         logger.warning(
             "No --recipe: %s gets the quick start's settings, which suit a toy model. "
             "For the paper's, add --recipe with the task's name",
-            flags.model.path,
+            flags["model.path"],
         )
         layers.append({"warmup": {"steps": 0}})  # its rate would wreck a trained model
     return layers

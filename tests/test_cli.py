@@ -16,6 +16,7 @@ from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
+ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(11))
 
 
 def printed(command, capsys, *flags):
@@ -131,14 +132,54 @@ def test_a_file_may_name_its_recipe(tmp_path, capsys):
         ("- " * 2000, "recursion"),
         ("config: other.yaml", "flags only"),
         ("", "must hold settings"),
+        ("task: {traces: None}", "write null for no value.*line 1"),
+        ("task:\n  instructions: End with #### and the number", "instructions is cut at its #.*line 2"),
+        (ALIASES, "once its aliases are written out"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(tmp_path, capsys, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(SystemExit, match="2"):
         train.main(["--config", str(tmp_path / "mine.yaml"), "--print_config"])
     assert re.fullmatch(rf"error: \S+mine.yaml.*{message}.*\n", capsys.readouterr().err)
+
+
+def test_settings_are_read_as_people_write_them(tmp_path, capsys):
+    text = "steps: 1e3\ntask:\n  instructions: Add 5 € up  # a comment\n  system_prompt: '~/ is # None'"
+    (tmp_path / "mine.yaml").write_text(text, encoding="utf-16")
+    found = printed(train, capsys, "--config", str(tmp_path / "mine.yaml"), "--checkpoint_every=1e2")
+    assert (found["steps"], found["checkpoint_every"]) == (1000, 100)
+    assert (found["task"]["instructions"], found["task"]["system_prompt"]) == ("Add 5 € up", "~/ is # None")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--task.rewards", "a.py:f", "--task.rewards=b.py:g"], "--task.rewards is given twice: give a list"),
+        (["--task.traces", "None"], "--task.traces is None: write null"),
+        (["--task.train_data", "data\train.jsonl"], "a backslash begins an escape"),
+        (["--recipe", "gsm8k+dream+llada"], "dream and llada each choose their own model.path"),
+        (["--recipe", "wd1+spg"], "wd1 and spg each choose their own objective.name"),
+        (["--recipe", "diffu-grpo+igpo"], "diffu-grpo and igpo each choose"),
+        (["--recipe", "no-trace-25+no-trace-50"], "curriculum.p_pure"),
+        (["--recipe", "gsm8k+quickstart"], "quickstart has a task of its own"),
+    ],
+)
+def test_a_flag_is_never_dropped_or_misread(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        train.main([*flags, "--print_config"])
+    assert message in capsys.readouterr().err
+
+
+def test_the_recipes_of_several_tasks_are_mixed_in_any_order(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("task.sources.math.train_limit: 5")
+    flags = ["--config", str(tmp_path / "mine.yaml"), "--task.sources.math.weight", "3"]
+    found = printed(train, capsys, "--recipe", "dream+gsm8k+math+countdown", *flags)
+    assert (found["task"]["name"], found["task"]["train_limit"]) == ("gsm8k+math+countdown", None)
+    own = {name: (each["weight"], each["train_limit"]) for name, each in found["task"]["sources"].items()}
+    assert own == {"countdown": (None, 7500), "math": (3, 5)}
+    assert found["model"]["path"].startswith("Dream-org/")
 
 
 def test_a_terminal_that_lacks_a_character_does_not_end_the_command(monkeypatch):

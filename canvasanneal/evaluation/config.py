@@ -1,15 +1,14 @@
 """Settings of the evaluate and generate commands."""
 
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.prompts import PromptConfig
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.saved.config import RunChoice
+from canvasanneal.saved.run import trained_model  # noqa: F401
 from canvasanneal.tasks.config import TaskConfig
 
 PAPER_LENGTHS = (128, 256, 512)
@@ -19,12 +18,10 @@ _SAMPLING = SamplingConfig(stop_early=True)
 
 
 @dataclass(frozen=True)
-class EvaluateConfig:
-    run: str | None = None
-    """The folder of a finished training run, whose result replaces model.path and model.adapter.
-    With no recipe or file, its task and canvas are the defaults too."""
+class EvaluateConfig(RunChoice):
     output: str | None = None
-    """The evaluation's folder, which a rerun completes. By default eval-TASK in the run's folder."""
+    """The evaluation's folder, which a rerun completes. By default eval-TASK in the run's folder, or
+    eval-TASK-step-N for a checkpoint or an extended run."""
     lengths: tuple[int, ...] | None = None
     """Canvas lengths, such as [256,512], each with steps in the proportion of sampling.steps to
     sampling.length. By default the paper's three if sampling.length is 256, else that length alone."""
@@ -72,40 +69,12 @@ class EvaluateConfig:
 
 
 @dataclass(frozen=True)
-class GenerateConfig:
+class GenerateConfig(RunChoice):
     prompt: str | None = None
     """The question."""
-    run: str | None = None
-    """The folder of a finished training run, whose result replaces model.path and model.adapter.
-    With no recipe or file, its task and canvas are the defaults too."""
     task: TaskConfig | None = None
     """The task whose instructions go before the prompt, as in training. By default there are none."""
     seed: int = 0
     """Fixes the draws at a temperature above 0."""
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = _SAMPLING
-
-
-def trained_model(run: str | Path, model: ModelConfig) -> ModelConfig:
-    """`model`, with the weights that a finished training run made."""
-    folder = Path(run).expanduser()
-    base, summary = _settings_of(folder)["model"], folder / "summary.json"
-    require(summary.is_file(), f"the run in {run} is not finished: continue it with --resume")
-    if json.loads(summary.read_bytes())["result"] == "adapter":
-        block_size = model.block_size or base.get("block_size")
-        return replace(model, path=base["path"], adapter=str(folder / "adapter"), block_size=block_size)
-    return replace(model, path=str(folder / "model"), adapter=None)
-
-
-def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
-    """The shape of a training run's canvas and, unless `task` names another, its task, as settings."""
-    settings = _settings_of(Path(run).expanduser())
-    names = ("length", "steps", "block_length", "tokens_per_step")
-    canvas = {name: value for name, value in settings["sampling"].items() if name in names}
-    return {"task": settings["task"] if task in (None, settings["task"]["name"]) else {}, "sampling": canvas}
-
-
-def _settings_of(run: Path) -> dict[str, Any]:
-    settings = recipes.read(run / "config.yaml") if (run / "config.yaml").is_file() else {}
-    require("optimizer" in settings, f"run {run} is not the folder of a train or sft run")
-    return settings

@@ -1,19 +1,17 @@
 """The model that a command asks: checked before its weights are read, and described for the record."""
 
-import functools
-import hashlib
+import logging
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from canvasanneal import __version__, distributed
 from canvasanneal.errors import InputError
+from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.models.config import ModelConfig
-from canvasanneal.models.files import find_folder
 from canvasanneal.models.loading import load_model, load_skeleton, resolve_device, resolve_dtype
 from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.policy import Policy
@@ -22,6 +20,11 @@ from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import attention_name, runner_name
+from canvasanneal.saved.export import loadable
+from canvasanneal.saved.inputs import check_held_out, weights_sha256
+from canvasanneal.saved.run import SavedRun
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Subject:
         if skeleton.tokenizer is None:
             raise InputError(f"{model.path} has no tokenizer, so it cannot read or write text")
         fit_settings(skeleton, sampling)
+        if skeleton.block_size and sampling.block_length not in (
+            skeleton.block_size,
+            SamplingConfig.block_length,
+        ):
+            logger.warning("sampling.block_length has no effect with a block model: set model.block_size")
         return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer)
 
     def load(self) -> Policy:
@@ -50,16 +58,28 @@ class Subject:
         return load_model(self.path, self.device, like.dtype, self.adapter, like.block_size, like.quantize)
 
     def weights_sha256(self) -> str:
-        """Of the model's and the adapter's configs and weight files, wherever they are kept."""
-        parts = [(self.path, ("config.json", "model*.safetensors"))]
-        if self.adapter:
-            parts.append((self.adapter, ("adapter_config.json", "adapter_model.safetensors")))
-        digest = hashlib.sha256()
-        for location, patterns in parts:
-            folder = find_folder(location, patterns)
-            for file in sorted(file for pattern in patterns for file in folder.glob(pattern)):
-                digest.update(_file_sha256(file.resolve(), file.stat().st_ctime_ns))
-        return digest.hexdigest()
+        return weights_sha256(self.path, self.adapter)
+
+
+def resolve_run(config: EvaluateConfig) -> tuple[EvaluateConfig, int | None]:
+    """The settings with a run's weights and folder written out, and the step of those weights.
+
+    A warm-up comes before step 1, and so its checkpoints count as step 0.
+    """
+    if config.run is None:
+        return config, None
+    run = SavedRun.open(config.run)
+    weights = distributed.from_leader(run.weights(config.checkpoint))  # a live run may save meanwhile
+    is_only_result = config.checkpoint is None and not run.record.ends
+    folder = str(config.folder) + ("" if config.output or is_only_result else f"-{weights.name}")
+    model = config.model
+    if not config.rescore:
+        check_held_out(run, config.task)
+        model = run.model(
+            distributed.from_leader(None if distributed.rank() else loadable(run, weights)), model
+        )
+    step = weights.step if weights.stage == "step" else 0
+    return replace(config, run=None, checkpoint=None, output=folder, model=model), step
 
 
 def describe_environment(policy: Policy, sampling: SamplingConfig) -> dict[str, Any]:
@@ -86,9 +106,3 @@ def describe_environment(policy: Policy, sampling: SamplingConfig) -> dict[str, 
             **{name: version(name) for name in libraries},
         },
     }
-
-
-@functools.cache  # the rows of a table share one base model
-def _file_sha256(file: Path, changed_at: int) -> bytes:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()

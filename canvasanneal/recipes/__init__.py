@@ -5,16 +5,15 @@ A recipe's `include` names another that lies beneath it.
 """
 
 import dataclasses
-import io
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from canvasanneal.errors import InputError, require
-from canvasanneal.storage import decode
+from canvasanneal.errors import require
+from canvasanneal.recipes.reading import read
 
 FOLDER = Path(__file__).parent
 
@@ -22,6 +21,8 @@ FOLDER = Path(__file__).parent
 # that differ in them are of one method.
 _HARMLESS = {
     "output",
+    "run",
+    "checkpoint",
     "resume",
     "dry_run",
     "card_gb",
@@ -38,24 +39,9 @@ _HARMLESS = {
     "sampling.max_batch_tokens",
     "sampling.cuda_graphs",
 }
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses the two things that YAML would read, silently, otherwise than they were meant."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
-            raise _refusal(node, f"write {node.value} in quotes, or as a plain decimal number")
-        if isinstance(node, yaml.MappingNode):
-            names = [key.value for key, _ in node.value]
-            for place, (key, _) in enumerate(node.value):
-                if names.index(key.value) < place:
-                    raise _refusal(key, f"{key.value} is set twice; keep one, with all of its settings")
-        return super().construct_object(node, deep=True)  # deep, so that a value cannot contain itself
-
-
-def _refusal(node: yaml.Node, problem: str) -> yaml.YAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+# Settings that make a choice. Joined recipes may overlap in all others, where the later one wins.
+_CHOICES = ("model.path", "objective.name", "guidance.name", "curriculum.p_pure", "curriculum.alpha")
+_IMPLIED = {"canvasanneal": {"guidance.name": "canvasanneal"}, "diffu-grpo": {"guidance.name": "no guidance"}}
 
 
 def names(command: str | None) -> list[str]:
@@ -63,25 +49,69 @@ def names(command: str | None) -> list[str]:
 
 
 def load(recipe: str, command: str | None) -> list[dict[str, Any]]:
-    """The layers of a recipe such as "gsm8k+diffu-grpo", the lowest first."""
+    """The layers of a recipe such as "gsm8k+diffu-grpo", the lowest first.
+
+    A task's recipe holds defaults, and so lies lowest wherever it is named. Several are mixed.
+    """
+    parts = {name: _layers(name, command) for name in recipe.split("+")}
+    settings = {name: _IMPLIED.get(name, {}) | dict(flatten(merged(parts[name]))) for name in parts}
+    tasks = [name for name in parts if "task.name" in settings[name]]
+    others = [name for name in parts if name not in tasks]
+    for first, second in combinations(others, 2):
+        for choice in (
+            choice for choice in _CHOICES if choice in settings[first] and choice in settings[second]
+        ):
+            require(
+                settings[first][choice] == settings[second][choice],
+                f"the recipes {first} and {second} each choose their own {choice}: name only one of them",
+            )
+    beneath = _mixed({name: merged(parts[name]) for name in tasks}) if tasks[1:] else []
+    return beneath + [layer for name in (others if beneath else tasks + others) for layer in parts[name]]
+
+
+def merged(layers: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Layers, nested or with dotted names, as one nested layer. The later ones win."""
+    whole: dict[str, Any] = {}
+    for path, value in (entry for layer in layers for entry in layer.items()):
+        name, *inner = str(path).split(".")
+        for part in reversed(inner):
+            value = {part: value}
+        whole[name] = _over(whole.get(name), value, name)
+    return whole
+
+
+def _over(beneath: Any, value: Any, name: str) -> Any:
+    if beneath is None or value is None:
+        return value
+    require(
+        isinstance(beneath, dict) == isinstance(value, dict),
+        f"{name} is given both as a value and as a group of settings",
+    )
+    if not isinstance(value, dict):
+        return value
+    return beneath | {key: _over(beneath.get(key), each, f"{name}.{key}") for key, each in value.items()}
+
+
+def _layers(name: str, command: str | None) -> list[dict[str, Any]]:
     known, layers = names(command), []
-    for name in recipe.split("+"):
-        require(name in known, f"there is no recipe {name!r}: choose from {', '.join(known)}")
-        paths = [folder / f"{name}.yaml" for folder in _folders(command)]
-        for layer in (read(path) for path in paths if path.exists()):
-            layers += [*load(layer.pop("include"), command), layer] if "include" in layer else [layer]
+    require(name in known, f"there is no recipe {name!r}: choose from {', '.join(known)}")
+    paths = [folder / f"{name}.yaml" for folder in _folders(command)]
+    for layer in (read(path) for path in paths if path.exists()):
+        layers += [*_layers(layer.pop("include"), command), layer] if "include" in layer else [layer]
     return layers
 
 
-def read(path: Path) -> dict[str, Any]:
-    try:
-        stream = io.StringIO(decode(path.read_bytes()))
-        stream.name = str(path)  # for the parser's errors
-        settings = yaml.load(stream, _Loader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read as UTF-8 YAML: {error}") from error
-    require(isinstance(settings, dict), f"{path} must hold settings as 'name: value' lines")
-    return settings
+def _mixed(tasks: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """What a task's recipe says of its data stays that task's own."""
+    sources = {}
+    for name, layer in tasks.items():
+        own = layer.pop("task")
+        require(
+            own.pop("name") == name,
+            f"the recipe {name} has a task of its own, and cannot be joined with another task's",
+        )
+        sources |= {name: own} if own else {}
+    return [*tasks.values(), {"task": {"name": "+".join(tasks), "sources": sources}}]
 
 
 def dump(config: Any) -> str:

@@ -10,6 +10,7 @@ from canvasanneal.prompts import PromptConfig
 from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.saved.config import RunChoice
 from canvasanneal.tasks.config import TaskConfig
 
 
@@ -113,7 +114,7 @@ class WarmupConfig:
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class RunConfig(RunChoice):
     """What RL and SFT have in common."""
 
     version: Literal[1] = 1
@@ -121,7 +122,7 @@ class RunConfig:
     output: str | None = None
     """The run's folder. By default a new one under runs/."""
     resume: bool = False
-    """Continue the run in --output, or start it if nothing was saved."""
+    """Continue the run in --output, or start it if nothing was saved. More steps extend it."""
     dry_run: bool = False
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
     card_gb: float | None = None
@@ -167,7 +168,7 @@ class RunConfig:
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
         require(self.model.dtype != "float16", "model.dtype float16 cannot be trained; use bfloat16")
         if self.model.quantize:
-            require(self.model.path, "model.quantize needs a checkpoint as model.path")
+            require(self.model.path or self.run, "model.quantize needs a checkpoint as model.path")
             require(
                 self.finetune == "lora", "model.quantize freezes the weights that it holds: set finetune lora"
             )
@@ -184,6 +185,9 @@ class TrainConfig(RunConfig):
 
     steps: int = 1600
     """K: optimizer updates."""
+    anneal_steps: int | None = None
+    """The steps over which the teacher's help is withdrawn; later ones stay as at its end. By default steps,
+    as first planned."""
     batch_size: int = 16
     """B: prompts in a round of rollouts, over all ranks."""
     group_size: int = 6
@@ -202,6 +206,7 @@ class TrainConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _at_least(1, "", self, "steps", "batch_size", "updates_per_round", "minibatches")
+        _at_least(1, "", self, *([] if self.anneal_steps is None else ["anneal_steps"]))
         _at_least(2, "", self, "group_size")
         require(
             self.updates_per_round % self.minibatches == 0,
@@ -227,8 +232,12 @@ class TrainConfig(RunConfig):
         return range(first, min(first + self.updates_per_round, self.steps + 1))
 
     def progress(self, number: int) -> float:
-        """ρ = k / K at a round's first update."""
-        return self.steps_of(number).start / self.steps
+        """ρ = k / K at a round's first update, and 1 once the curriculum is over."""
+        return min(1.0, self.steps_of(number).start / (self.anneal_steps or self.steps))
+
+    def ends_curriculum(self, number: int) -> bool:
+        """Whether a round feeds the curriculum's last step, or comes after it."""
+        return self.steps_of(number).stop > (self.anneal_steps or self.steps)
 
 
 @dataclass(frozen=True)
@@ -251,3 +260,6 @@ class SftConfig(RunConfig):
         super().__post_init__()
         _at_least(1, "", self, "batch_size", *([] if self.steps is None else ["steps"]))
         require(0 < self.epochs < math.inf, f"epochs must be positive, not {self.epochs}")
+
+    def steps_over(self, examples: int) -> int:
+        return self.steps or math.ceil(self.epochs * examples / self.batch_size)

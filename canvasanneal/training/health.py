@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from canvasanneal.errors import RunError
 
 _SKIPS_BEFORE_ABORT = 3
+_UNGRADED_ROUNDS_BEFORE_ABORT = 3
 _SILENT_ROUNDS_BEFORE_WARNING = 3
 _RUNAWAY_KL = 1.0  # nats a token
 _WIDE_GAP, _GAP_GROWTH = 0.1, 3.0  # nats a token, and the multiple of the narrowest gap so far
@@ -23,14 +25,21 @@ class Health:
     skips_in_a_row: int = 0
     silent_rounds: int = 0
     last_round: int = 0
+    ungraded_rounds: dict[str, int] = field(default_factory=dict)
+    """For each source, how many of its rounds in a row have had no reward at all."""
+    reward_faults: dict[str, str] = field(default_factory=dict)
+    """The cause for each source that had none in the latest round."""
     kl_is_high: bool = False
     warned_gap: float = 0.0
     narrowest_gap: float | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def observe(self, step: int, metrics: dict[str, Any], is_last: bool) -> None:
+    def observe(
+        self, step: int, metrics: dict[str, Any], is_last: bool, reward_faults: Mapping[str, str | None]
+    ) -> None:
         self._watch_gradient(step, metrics["grad_norm"])
         if "round" in metrics:
+            self._watch_rewards(step, metrics["round"], is_last, reward_faults)
             self._watch_signal(step, metrics, is_last)
             self._watch_kl(step, metrics["kl"] or 0.0)
         if metrics.get("sampler_gap") is not None:
@@ -47,15 +56,39 @@ class Health:
                 f"the gradient was not finite at {self.skips_in_a_row} updates in a row, up to step {step}. "
                 "None was applied and the checkpoints are intact; try a lower optimizer.learning_rate"
             )
-        self._warn(f"step {step}: the gradient is not finite, so every rank skipped this update")
+        self.warn(f"step {step}: the gradient is not finite, so every rank skipped this update")
+
+    @property
+    def fault_is_new(self) -> bool:
+        """Whether rewards failed in the latest round, and in none just before it."""
+        return max((self.ungraded_rounds[source] for source in self.reward_faults), default=0) == 1
+
+    def _watch_rewards(self, step: int, number: int, is_last: bool, faults: Mapping[str, str | None]) -> None:
+        is_new = number != self.last_round
+        if is_new:
+            self.reward_faults = {source: cause for source, cause in faults.items() if cause}
+            for source, cause in faults.items():
+                self.ungraded_rounds[source] = self.ungraded_rounds.get(source, 0) + 1 if cause else 0
+        for source, cause in self.reward_faults.items():
+            count, whose = self.ungraded_rounds[source], f" of {source}" if source else ""
+            # A run must not end on a fault that has lasted, or that was there all along.
+            if count >= _UNGRADED_ROUNDS_BEFORE_ABORT or (is_last and count >= min(2, number)):
+                raise RunError(
+                    f"no completion{whose} got a reward in {count} round(s) in a row, up to step {step}: "
+                    f"{cause}. Mend that and add --resume, which goes back to where it began"
+                )
+            if is_new and count == 1:
+                self.warn(f"step {step}: no completion{whose} got a reward in this round: {cause}")
 
     def _watch_signal(self, step: int, metrics: dict[str, Any], is_last: bool) -> None:
         is_new, self.last_round = metrics["round"] != self.last_round, metrics["round"]
+        if self.reward_faults:  # rewards that are missing have not tied
+            return
         if is_new:
             self.silent_rounds = self.silent_rounds + 1 if metrics["no_signal_fraction"] == 1 else 0
         short_and_silent = is_last and self.silent_rounds == self.last_round < _SILENT_ROUNDS_BEFORE_WARNING
         if short_and_silent or (is_new and self.silent_rounds == _SILENT_ROUNDS_BEFORE_WARNING):
-            self._warn(
+            self.warn(
                 f"step {step}: no group carries signal, since rewards tied within every group for "
                 f"{self.silent_rounds} round(s). Read samples.jsonl; a warm-up, a lower curriculum.p_pure "
                 "or a higher sampling.temperature may help"
@@ -63,7 +96,7 @@ class Health:
 
     def _watch_kl(self, step: int, kl: float) -> None:
         if kl > _RUNAWAY_KL and not self.kl_is_high:
-            self._warn(
+            self.warn(
                 f"step {step}: the KL to the reference is running away, at {kl:.3g} nats a token. Try a "
                 "lower optimizer.learning_rate, fewer updates_per_round or a higher objective.kl_weight"
             )
@@ -75,11 +108,11 @@ class Health:
         self.narrowest_gap = gap if self.narrowest_gap is None else min(gap, self.narrowest_gap)
         if gap > max(_WIDE_GAP, _GAP_GROWTH * max(self.narrowest_gap, self.warned_gap)):
             self.warned_gap = gap
-            self._warn(
+            self.warn(
                 f"step {step}: the gap between sampler and learner has grown from {self.narrowest_gap:.2g} "
                 f"to {gap:.2g} nats a token. Try a shorter sampling.block_length, or no sampling.cache"
             )
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         self.warnings.append(message)
         logger.warning(message)

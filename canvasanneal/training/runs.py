@@ -8,9 +8,10 @@ from canvasanneal import distributed
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
-from canvasanneal.training.preflight.checks import prepare
+from canvasanneal.training.preflight.checks import Setup, prepare
 from canvasanneal.training.preflight.memory import Workload
 from canvasanneal.training.sft import Supervised, demonstrations
+from canvasanneal.training.starting import check_length, from_its_run, on_first_schedule, with_true_lora
 from canvasanneal.training.trainer import run_stages
 
 _WARMUP_RAMP = 0.05
@@ -18,7 +19,19 @@ _WARMUP_RAMP = 0.05
 
 def train(config: TrainConfig) -> dict[str, Any]:
     """An optional warm-up, then CanvasAnneal. Returns the summary."""
-    setup = prepare(config)
+    with from_its_run(config) as config:
+        return _train(with_true_lora(prepare(on_first_schedule(config))))
+
+
+def fine_tune(config: SftConfig) -> dict[str, Any]:
+    """SFT on traces and answers. Returns the summary."""
+    with from_its_run(config) as config:
+        return _fine_tune(with_true_lora(prepare(config, convert=True)))
+
+
+def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:
+    config = setup.config
+    check_length(config, config.steps)
     skeleton, length = setup.skeleton, config.sampling.length
     longest = max((problem.prompt for problem in setup.training), key=len)
     warmup, tokens = None, 0
@@ -38,11 +51,11 @@ def train(config: TrainConfig) -> dict[str, Any]:
         return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 
 
-def fine_tune(config: SftConfig) -> dict[str, Any]:
-    """SFT on traces and answers. Returns the summary."""
-    setup = prepare(config, convert=True)
+def _fine_tune(setup: Setup[SftConfig]) -> dict[str, Any]:
+    config = setup.config
     data = demonstrations(setup.training, setup.task, setup.skeleton, config.sampling.length)
-    steps = config.steps or math.ceil(config.epochs * len(data) / config.batch_size)
+    steps = config.steps_over(len(data))
+    check_length(config, steps, len(data))
     stage = Supervised(
         data, setup.skeleton, config, config.optimizer, steps, config.batch_size, config.time_weighting
     )

@@ -1,7 +1,7 @@
 """A stretch of updates of one kind: supervised or RL."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,8 +23,8 @@ class Stage(ABC):
     label: str
     steps: int
     steps_per_round = 1
-    reward_error: str | None = None
-    """Why the latest completion that went without a reward has none."""
+    reward_faults: Mapping[str, str | None] = {}
+    """For each source in the latest round, why none of its completions has a reward; None if one has."""
 
     @abstractmethod
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:

@@ -1,26 +1,27 @@
 """What RL and SFT share: steps, logs, checkpoints, evaluation, resuming and the result."""
 
 import json
+import logging
 import signal
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
-from canvasanneal import distributed, recipes
+from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
-from canvasanneal.evaluation.accuracy import measure_accuracy
+from canvasanneal.evaluation.accuracy import as_metrics, is_sound, measure_accuracy
 from canvasanneal.prompts import Problem
+from canvasanneal.saved.checkpoint import Checkpoint
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.health import Health
+from canvasanneal.training.history import History, check_inputs, rewind
 from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks
-from canvasanneal.training.outputs.checkpoints import Checkpoint
-from canvasanneal.training.outputs.console import progress, say, say_evaluation
+from canvasanneal.training.outputs.console import progress, say, say_accuracy, say_evaluation
 from canvasanneal.training.outputs.weights import describe_run, save_best, save_result
 from canvasanneal.training.preflight.checks import Setup, try_rewards
 from canvasanneal.training.preflight.dry_run import rehearse
@@ -28,17 +29,7 @@ from canvasanneal.training.preflight.memory import Workload, plan_memory
 from canvasanneal.training.preflight.trial import try_kernels, try_update
 from canvasanneal.training.stage import Stage
 
-
-@dataclass
-class History:
-    """What a run has found so far. Checkpointed, so its fields are JSON values."""
-
-    data_sha256: dict[str, str]
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    eval_before: dict[str, Any] | None = None
-    best_validation: dict[str, Any] | None = None
-    rollout_time: float = 0.0
-    update_time: float = 0.0
+logger = logging.getLogger(__name__)
 
 
 def run_stages(
@@ -49,8 +40,7 @@ def run_stages(
     try_rewards(setup, grader)
     if config.dry_run:
         return rehearse(setup, grader, work, [warmup, main] if warmup else [main])
-    finished = distributed.from_leader(folder.summary())
-    if finished and distributed.from_leader(not config.merge or (folder.path / "model").exists()):
+    if finished := distributed.from_leader(_complete(setup, main) if leading else None):
         say(f"The run in {folder.path} is already complete.")
         return finished
     say(f"Memory: {plan_memory(setup.skeleton, config, setup.engine, work, setup.device)}")
@@ -60,8 +50,11 @@ def run_stages(
         if leading:
             stack.enter_context(folder.claim())
         checkpoint = distributed.from_leader(folder.checkpoints.newest() if leading else None)
-        require(checkpoint or not finished, f"{folder.path} has no checkpoint left from which to --merge")
-        trainer = Trainer(setup, grader, checkpoint)
+        require(
+            checkpoint or not distributed.from_leader(folder.has_ended),
+            f"{folder.path} has no checkpoint left from which to go on, --merge or write its results again",
+        )
+        trainer = Trainer(setup, grader, checkpoint, main.steps)
         if warmup and (checkpoint is None or checkpoint.stage == "warmup"):
             trainer.warm_up(warmup)
         summary = trainer.train(main)
@@ -69,29 +62,39 @@ def run_stages(
         return summary
 
 
+def _complete(setup: Setup[RunConfig], main: Stage) -> dict[str, Any] | None:
+    """The summary of a run that has made all its steps, and still has all that it was to write."""
+    if (summary := setup.folder.summary()) is None:
+        return None
+    check_inputs(setup, summary)
+    results = {summary["result"], *["model"] * setup.config.merge}
+    is_whole = all((setup.folder.path / name).is_dir() for name in results)
+    return summary if is_whole and summary["steps"] == main.steps else None
+
+
 class Trainer:
-    def __init__(self, setup: Setup[RunConfig], grader: Grader, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, setup: Setup[RunConfig], grader: Grader, checkpoint: Checkpoint | None, steps: int
+    ) -> None:
         self.setup, self.grader, self.checkpoint = setup, grader, checkpoint
         self.config, self.folder, self.leading = setup.config, setup.folder, distributed.rank() == 0
         self.history, self.health = History(setup.data_hashes()), Health()
+        self._at_last_step: dict[str, Any] | None = None
         if checkpoint:
-            for setting, digest in checkpoint.record["history"]["data_sha256"].items():
-                require(
-                    self.history.data_sha256[setting] == digest,
-                    f"{self.folder.path} cannot be resumed: the examples or traces of {setting} have changed",
-                )
             self.history, self.health = (
                 History(**checkpoint.record["history"]),
                 Health(**checkpoint.record["health"]),
             )
+            if self.leading:
+                check_inputs(setup, checkpoint.record["history"])
             say(f"Resuming from {checkpoint.folder}")
 
         self.engine = setup.engine.start(setup.load_policy())
         if checkpoint:
             self.engine.restore(checkpoint.tensor)
-        if self.leading:
-            self.folder.write("config.yaml", recipes.dump(replace(self.config, resume=False)))
-            self.folder.rewind_logs(checkpoint.record["log_sizes"] if checkpoint else {})
+        ends = distributed.from_leader(rewind(setup, checkpoint, steps).ends if self.leading else [])
+        self.history.eval_earlier = [end for end in ends if "accuracy" in end]
+        self._rewind_best()
         self.environment = describe_run(self.engine, self.config)
         backends = ", ".join(f"{part}: {name}" for part, name in self.environment["backends"].items())
         say(f"Writing {self.folder.path}. {distributed.size()} x {self.environment['device']}; {backends}")
@@ -112,7 +115,7 @@ class Trainer:
         summary = {
             "version": self.config.version,
             "steps": stage.steps,
-            "eval_after": self._evaluate(f"after {stage.label}"),
+            "eval_after": self._evaluate(f"after {stage.label}", self._at_last_step),
             **asdict(self.history),
             "skipped_updates": self.health.skipped_updates,
             "warnings": self.health.warnings,
@@ -143,7 +146,7 @@ class Trainer:
                 if callbacks is not None:
                     metrics |= self._validate(step, is_last)
                     if _is_due(step, self.config.evaluate_every, is_last):
-                        metrics["eval_accuracy"] = self._accuracy(self.setup.held_out)["accuracy"]
+                        metrics |= self._follow_held_out(step, is_last)
                     self.history.rollout_time += metrics.get("rollout_time", 0.0)
                     self.history.update_time += metrics["update_time"]
                     if self._call(callbacks, step, metrics) and not is_last:
@@ -153,11 +156,11 @@ class Trainer:
                     self.folder.append(log, [{"step": step, **metrics}])
                     if samples:
                         self.folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
-                self.health.observe(step, metrics, is_last)
+                self.health.observe(step, metrics, is_last, stage.reward_faults)
                 advance(step, metrics)
 
                 stopping = any(distributed.gather(request.is_set()))
-                if stopping or is_last or step % self.config.checkpoint_every == 0:
+                if stopping or is_last or self._is_checkpointed(step, stage):
                     self._save(stage, name, step)
                 if is_last:  # no later step will notice a request that came during the save
                     stopping = any(distributed.gather(request.is_set()))
@@ -165,6 +168,12 @@ class Trainer:
                     raise Stopped(
                         f"saved {stage.label} step {step} in {self.folder.path}; add --resume to go on"
                     )
+
+    def _is_checkpointed(self, step: int, stage: Stage) -> bool:
+        """While rewards fail, only the step at which they began to is kept, so that few are wasted."""
+        if self.health.reward_faults:
+            return self.health.fault_is_new and step > 1 and (step - 1) % stage.steps_per_round == 0
+        return step % self.config.checkpoint_every == 0
 
     def _call(self, callbacks: list[Callback], step: int, metrics: dict[str, Any]) -> bool:
         """Whether one asks to stop. Only the user's own get whole weights, which ZeRO-3 has to gather."""
@@ -182,24 +191,49 @@ class Trainer:
                 "log_sizes": self.folder.log_sizes(),
             }
             self.folder.checkpoints.save(name, step, record, chain(self.engine.state(), stage.tensors()))
+            self.folder.best.prune(
+                each["history"]["best_validation"] for each in self.folder.checkpoints.records()
+            )
         else:
             for _ in self.engine.state():  # each tensor is a collective, which the leader writes down
                 pass
         distributed.gather(None)  # a launcher ends the leader as soon as another rank exits
 
-    def _validate(self, step: int, is_last: bool) -> dict[str, float]:
+    def _validate(self, step: int, is_last: bool) -> dict[str, Any]:
         if not _is_due(step, self.config.validation.every, is_last):
             return {}
-        accuracy, best = self._accuracy(self.setup.validation)["accuracy"], self.history.best_validation
-        if best is None or accuracy > best["accuracy"]:
-            self.history.best_validation = {"step": step, "accuracy": accuracy}
-            save_best(self.engine, self.config, self.folder.path)
-        return {"validation_accuracy": accuracy}
+        result, best = self._accuracy(self.setup.validation), self.history.best_validation
+        say_accuracy(f"Validation accuracy at step {step}", result)
+        if not is_sound(result):
+            self.health.warn(f"step {step}: too few of the validation's replies were graded to choose best/")
+        elif best is None or result["accuracy"] > best["accuracy"]:
+            self.history.best_validation = score = {"step": step, "accuracy": result["accuracy"]}
+            save_best(self.engine, self.config, self.folder.best.replacing(score, best))
+        return as_metrics("validation", result)
 
-    def _evaluate(self, when: str) -> dict[str, Any] | None:
+    def _rewind_best(self) -> None:
+        best = self.history.best_validation
+        if distributed.from_leader(self.leading and self.folder.best.rewind(best)):
+            return
+        assert best and self.checkpoint
+        if best["step"] == self.checkpoint.step:
+            save_best(self.engine, self.config, self.folder.best.replacing(best, None))
+        else:
+            logger.warning("best/ is gone, with the weights of step %d; it is chosen anew", best["step"])
+            self.history.best_validation = None
+
+    def _follow_held_out(self, step: int, is_last: bool) -> dict[str, Any]:
+        result = self._accuracy(self.setup.held_out)
+        if is_last:
+            self._at_last_step = result  # said and summed up at the end
+        else:
+            say_accuracy(f"Held-out accuracy at step {step}", result)
+        return as_metrics("eval", result)
+
+    def _evaluate(self, when: str, known: dict[str, Any] | None = None) -> dict[str, Any] | None:
         if not self.setup.held_out:
             return None
-        result = self._accuracy(self.setup.held_out)
+        result = known or self._accuracy(self.setup.held_out)
         say_evaluation(when, result)
         return result
 

@@ -53,6 +53,18 @@ def run(model, output, *changes, **more):
     return train(settings(model, output, *changes, **more))
 
 
+def command(module, flags):
+    module.main(flags.split())
+
+
+def refusal(capsys, module, flags, status=2):
+    """The one line with which a command fails."""
+    with pytest.raises(SystemExit) as stop:
+        command(module, flags)
+    assert stop.value.code == status
+    return capsys.readouterr().err.splitlines()[-1]
+
+
 @contextmanager
 def learner(config):
     """An RL stage and its engine, to be driven one update at a time by `stage.step()`."""
@@ -117,6 +129,16 @@ def graded_by(grade):
         return scores
 
     return patch.object(Grader, "submit", submit)
+
+
+def validated_at(*accuracies):
+    """Each measurement gives the next of these. None is one in which nothing could be graded."""
+    results = [
+        {"accuracy": each, "interval": [0, 1], "examples": 3, "categories": {}, "error": "the judge is down"}
+        | ({"graded": 0, "ungraded": 3} if each is None else {"graded": 3, "ungraded": 0})
+        for each in accuracies
+    ]
+    return patch("canvasanneal.training.trainer.measure_accuracy", side_effect=results)
 
 
 def rows(folder, log="metrics.jsonl"):

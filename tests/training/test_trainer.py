@@ -13,13 +13,12 @@ import torch
 from canvasanneal import load_model
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.builtin.sorting import Sorting
-from canvasanneal.training import trainer
 from canvasanneal.training.config import EngineConfig
 from canvasanneal.training.outputs import callbacks
 from canvasanneal.training.outputs.console import Pace
 from tests.models.checkpoints import edit_json, write_checkpoint
 from tests.training.engine_check import check_engine
-from tests.training.support import graded_by, numbers, rows, run, state, terminated_at
+from tests.training.support import graded_by, numbers, rows, run, state, terminated_at, validated_at
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -50,7 +49,7 @@ def test_the_estimate_after_two_rounds_is_within_a_quarter_of_the_time_left(size
 @pytest.mark.parametrize("finetune", ["full", "lora"])
 def test_the_best_validated_weights_are_kept_across_a_restart(warm, tmp_path, finetune):
     config = {"validation": {"every": 2, "size": 3}, "evaluate": False, "finetune": finetune}
-    with patch.object(trainer, "measure_accuracy", side_effect=[{"accuracy": a} for a in (0.2, 0.6, 0.4)]):
+    with validated_at(0.2, 0.6, 0.4):
         with terminated_at(4):
             run(warm, tmp_path, config)
         at_best = state(tmp_path)

@@ -1,6 +1,7 @@
 """A run's folder: who may write it, and its settings, logs and summary."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal import recipes
-from canvasanneal.errors import require
+from canvasanneal.errors import InputError, require
+from canvasanneal.recipes.paths import as_seen_from
+from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun
 from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
 from canvasanneal.training.config import RunConfig
+from canvasanneal.training.outputs.best import BestFolder
 from canvasanneal.training.outputs.checkpoints import Checkpoints
 
 LOGS = ("metrics.jsonl", "warmup.jsonl", "samples.jsonl")
-_CONTENTS = ("config.yaml", "summary.json", "checkpoints", "adapter", "model", "best", *LOGS)
+_CONTENTS = ("config.yaml", RECORD, SUMMARY, "checkpoints", "adapter", "model", "best", *LOGS)
+_OF_THE_LENGTH = {"steps", "epochs", "anneal_steps"}  # which may grow, as `starting` checks
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -25,10 +32,11 @@ class RunFolder:
         assert config.output is not None
         self.path = Path(config.output)
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.keep_checkpoints)
+        self.best = BestFolder(self.path)
         self._config = config
 
     def check(self) -> None:
-        """Refuse a folder that holds a run, unless it is this very run being resumed."""
+        """Refuse a folder that holds a run, unless it is this very run being resumed or extended."""
         require(self.path.is_dir() or not self.path.exists(), f"--output {self.path} is a file, not a folder")
         found = [name for name in _CONTENTS if (self.path / name).exists()]
         if not found:
@@ -42,14 +50,23 @@ class RunFolder:
             "config.yaml" in found,
             f"{self.path} holds {found[0]} but no config.yaml, so it cannot be resumed",
         )
-        saved = recipes.deciding(recipes.read(self.path / "config.yaml"))
-        now = recipes.deciding(recipes.as_stored(self._config))
-        changed = [
-            f"{name} was {value} and is now {now.get(name, 'not a setting')}"
-            for name, value in saved.items()
-            if now.get(name, ...) != value
-        ]
-        require(not changed, f"{self.path} cannot be resumed with other settings: {'; '.join(changed)}")
+        defaults = recipes.deciding(
+            recipes.as_stored(type(self._config)())
+        )  # for settings newer than the run
+        saved, now = (
+            recipes.deciding(as_seen_from(settings, [Path.cwd()], always=True))
+            for settings in (SavedRun.open(self.path).settings, recipes.as_stored(self._config))
+        )
+        saved = saved | {name: value for name, value in defaults.items() if name not in saved}
+        changed = {
+            name: f"{name} was {saved.get(name)} and is now {now.get(name)}"
+            for name in saved | now
+            if saved.get(name) != now.get(name) and not (name.startswith("lora.") and now["model.adapter"])
+        }
+        require(
+            changed.keys() <= _OF_THE_LENGTH,
+            f"{self.path} cannot be resumed with other settings: {'; '.join(changed.values())}",
+        )
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -64,9 +81,16 @@ class RunFolder:
         write_text(self.path / name, text, RESUME)
 
     def summary(self) -> dict[str, Any] | None:
-        """Written last, so only a finished run has one."""
-        path = self.path / "summary.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+        """That of a finished run, unless it is damaged."""
+        try:
+            return SavedRun.open(self.path).summary() if self.has_ended else None
+        except InputError as error:
+            logger.warning("%s", error)
+            return None
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.path / SUMMARY).exists()
 
     def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
         with reporting_disk_errors(self.path / log), (self.path / log).open("a", encoding="utf-8") as file:
@@ -84,8 +108,15 @@ class RunFolder:
 
     def rewind_logs(self, sizes: dict[str, int]) -> None:
         """Drop the lines that were written after a checkpoint, since those steps will run again."""
-        for log, size in self.log_sizes().items():
-            os.truncate(self.path / log, min(size, sizes.get(log, 0)))
+        found = self.log_sizes()
+        for log in (log for log in sizes if sizes[log] > found.get(log, 0)):
+            logger.warning("%s has lost lines, whose steps will be missing from it", self.path / log)
+        for log, size in found.items():
+            with (self.path / log).open("rb+") as file:
+                end = min(size, sizes.get(log, 0))
+                if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # what follows must begin a line
+                    end = os.pread(file.fileno(), end, 0).rfind(b"\n") + 1
+                file.truncate(end)
 
 
 def _finite_or_none(value: Any) -> Any:

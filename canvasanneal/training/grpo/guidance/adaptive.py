@@ -51,7 +51,7 @@ class Adaptive(Guidance):
 
     def _floor(self, start: Start) -> float:
         """The last round is blank, even in a run of so few that it begins before the fade is over."""
-        is_last = self.config.steps in self.config.steps_of(start.round)
+        is_last = self.config.ends_curriculum(start.round)
         return adaptive.least_mask_ratio(1.0 if is_last else start.progress, self.config.guidance.fade)
 
     def _surprises(self, policy: Policy, starts: Sequence[Start]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""What a training run has stored, as later commands read it."""

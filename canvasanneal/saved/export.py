@@ -1,0 +1,133 @@
+"""Any weights of a run as a folder that loads like a published model or adapter."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from canvasanneal.errors import InputError, require
+from canvasanneal.models.config import LoraConfig, SmallModelConfig
+from canvasanneal.models.loading import load_model
+from canvasanneal.models.lora import add_lora
+from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.saving import save_adapter, save_model
+from canvasanneal.models.small import build_small_model
+from canvasanneal.saved.checkpoint import Checkpoint, Damaged, json_sha256
+from canvasanneal.saved.config import ExportConfig
+from canvasanneal.saved.inputs import check_base, weights_sha256
+from canvasanneal.saved.run import EXPORTS, VALIDATION, SavedRun, Weights
+from canvasanneal.storage import replacing, reporting_disk_errors
+from canvasanneal.tasks.loading import build_task
+
+_WEIGHTS = "weights/"
+_ELSEWHERE = "The run is intact: make room, or write these weights elsewhere with `canvasanneal export`"
+
+
+def export(config: ExportConfig) -> dict[str, Any]:
+    """Returns the folder, the step, and whether it holds an adapter or a model."""
+    assert config.run and config.output
+    run, target = SavedRun.open(config.run), Path(config.output).absolute()
+    weights = run.weights(config.checkpoint)
+    require(
+        not target.exists() or (target.is_dir() and not any(target.iterdir())),
+        f"--output {config.output} already exists: name a new folder",
+    )
+    write(run, weights, target, config.merge)
+    return {
+        "path": config.output,
+        "step": weights.step,
+        "result": "adapter" if _holds_adapter(target) else "model",
+    }
+
+
+def loadable(run: SavedRun, weights: Weights) -> Path:
+    """The run's own folder of these weights, or else their export."""
+    folder = weights.source if isinstance(weights.source, Path) else lasting(run, weights)
+    if _holds_adapter(folder):
+        check_base(run)
+    return folder
+
+
+def lasting(run: SavedRun, weights: Weights) -> Path:
+    """A folder in the run's exports/. It is named by its content, and the run never changes or prunes it."""
+    source, exports = weights.source, run.path / EXPORTS
+    if isinstance(source, Path) and source.parent == exports:
+        return source
+    digest = weights_sha256(source, source) if isinstance(source, Path) else json_sha256(source.sha256)
+    target = exports / f"{weights.name}-{digest[:8]}"
+    if not target.exists():
+        with reporting_disk_errors(target, _ELSEWHERE):
+            exports.mkdir(exist_ok=True)
+            lock = FileLock(exports / ".lock").acquire()  # other ranks and commands wait for the first
+        with lock:
+            if not target.exists():
+                print(f"Exporting {weights.name} to {target}", file=sys.stderr, flush=True)
+                write(run, weights, target)
+    return target
+
+
+def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) -> None:
+    """In the form of the run's result, unless `merge` asks for a whole model."""
+    source = weights.source
+    with replacing(target, _ELSEWHERE) as draft:
+        if isinstance(source, Checkpoint):
+            _from_checkpoint(run, source, draft, merge)
+        elif merge and _holds_adapter(source):
+            check_base(run)
+            model, masters = run.settings["model"], _base(run, "cpu", source, torch.float32)
+            save_model(masters, draft, dtype=getattr(torch, model["dtype"]))
+        else:
+            shutil.copytree(source, draft, ignore=shutil.ignore_patterns(VALIDATION))
+
+
+def is_adapter(finetune: str, origin: Origin) -> bool:
+    """A model that was built or converted on the spot has no base that an adapter could name."""
+    return finetune == "lora" and origin.path is not None and not origin.converted
+
+
+def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge: bool) -> None:
+    try:
+        checkpoint.verified(_WEIGHTS)
+    except Damaged as error:
+        raise InputError(f"{error}: choose another step as --checkpoint") from error
+    names = {name.removeprefix(_WEIGHTS): name for name in checkpoint.shard_of if name.startswith(_WEIGHTS)}
+    if run.settings["finetune"] == "full":
+        policy = _as_trained(run, "cpu")
+        shapes = {name: weight.shape for name, weight in policy.named_parameters()}
+        for name, stored in names.items():  # one at a time, since the fp32 weights may not fit together
+            weight = checkpoint.tensor(stored)
+            require(shapes.get(name) == weight.shape, f"the base model of {run.path} no longer fits {name}")
+            policy.get_parameter(name).copy_(weight)
+        save_model(policy, folder)
+        return
+    check_base(run)
+    masters = {name: checkpoint.tensor(stored) for name, stored in names.items()}
+    skeleton = _as_trained(run, "meta")
+    if is_adapter("lora", skeleton.origin) and not merge:
+        save_adapter(skeleton, folder, masters)
+    else:
+        save_model(_as_trained(run, "cpu"), folder, masters)
+
+
+def _as_trained(run: SavedRun, device: str) -> Policy:
+    """The model as the run began, with the parameters that its checkpoints name."""
+    settings, model = run.settings, run.settings["model"]
+    policy = _base(run, device, model["adapter"], getattr(torch, model["dtype"]))
+    if settings["finetune"] == "lora" and not model["adapter"]:
+        add_lora(policy, LoraConfig(**settings["lora"]), settings["seed"])
+    return policy
+
+
+def _base(run: SavedRun, device: str, adapter: str | Path | None, dtype: torch.dtype) -> Policy:
+    settings, model = run.settings, run.settings["model"]
+    if model["path"] is None:
+        shape, words = SmallModelConfig(**settings["small_model"]), build_task(run.task()).words
+        return build_small_model(shape, settings["seed"], words).to(dtype)
+    return load_model(model["path"], device, dtype, adapter, model.get("block_size"), convert=True)
+
+
+def _holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()

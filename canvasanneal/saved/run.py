@@ -1,0 +1,208 @@
+"""A training run's folder: its settings, what it began from, and the weights that it holds."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from canvasanneal import recipes
+from canvasanneal.errors import InputError, require
+from canvasanneal.models.config import ModelConfig
+from canvasanneal.recipes.paths import as_seen_from
+from canvasanneal.saved.checkpoint import STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
+from canvasanneal.storage import read_text
+from canvasanneal.tasks.config import TaskConfig
+
+SETTINGS, RECORD, SUMMARY = "config.yaml", "run.json", "summary.json"
+BEST, VALIDATION, EXPORTS = "best", "validation.json", "exports"
+_CANVAS = ("length", "steps", "block_length", "tokens_per_step", "remasking")
+_ARITHMETIC = ("dtype", "block_size", "quantize")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What settings alone do not say. A run of the first release has none of it."""
+
+    started_in: str | None = None
+    """The folder from which the settings' relative paths start."""
+    base_sha256: str | None = None
+    held_out_sha256: str | None = None
+    ends: list[dict[str, Any]] = field(default_factory=list)
+    """Of an extended run: the `step` and any held-out result of each earlier end."""
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+class Weights(NamedTuple):
+    """Those of one step."""
+
+    stage: str
+    step: int
+    source: Path | Checkpoint
+    """A folder that loads as a model or an adapter, or else a checkpoint."""
+
+    @property
+    def name(self) -> str:
+        return checkpoint_name(self.stage, self.step)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    path: Path
+    settings: dict[str, Any]
+    """With paths that lead to the run's files from the current folder."""
+    record: RunRecord
+
+    @classmethod
+    def open(cls, run: str | Path) -> Self:
+        path = Path(run).expanduser()
+        settings = recipes.read(path / SETTINGS) if (path / SETTINGS).is_file() else {}
+        require("optimizer" in settings, f"run {run} is not the folder of a train or sft run")
+        stored = _read_object(path / RECORD) if (path / RECORD).exists() else {}
+        record = RunRecord(**{name: stored[name] for name in asdict(RunRecord()) if name in stored})
+        # A relative output shows where the run was started, even if all has been moved since.
+        whole, output = (
+            Path(os.path.normpath(path.absolute())).parts,
+            Path(settings.get("output") or "/").parts,
+        )
+        homes = [Path(*whole[: -len(output)])] if output and whole[1:][-len(output) :] == output else []
+        homes += [Path(record.started_in)] if record.started_in else []
+        return cls(path, as_seen_from(settings, homes), record)
+
+    @property
+    def command(self) -> str:
+        return "sft" if "epochs" in self.settings else "train"
+
+    def task(self) -> TaskConfig:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(TaskConfig).validate_python(self.settings["task"])
+
+    def summary(self) -> dict[str, Any] | None:
+        """Written last, so only a finished run has one."""
+        if not (self.path / SUMMARY).exists():
+            return None
+        return _read_object(
+            self.path / SUMMARY, "result", "steps", "data_sha256", advice="; --resume writes it again"
+        )
+
+    def history(self) -> dict[str, Any]:
+        """What the run had found by its end, or else by its newest checkpoint."""
+        newest = oldest_first(self.path / "checkpoints")[-1:]
+        return self.summary() or (self._open(newest[0]).record["history"] if newest else {})
+
+    def weights(self, choice: str | int | None) -> Weights:
+        """The result, or those that `--checkpoint` names."""
+        if choice == BEST:
+            best = self._best()
+            hint = "has none now" if self.settings["validation"]["every"] else "had no --validation.every"
+            require(best, f"--checkpoint best: the run in {self.path} {hint}")
+            assert best is not None
+            return best
+        checkpoints, summary = oldest_first(self.path / "checkpoints"), self.summary()
+        result = summary and Weights("step", summary["steps"], self.path / summary["result"])
+        has_result = summary is not None and (self.path / summary["result"]).is_dir()
+        if choice is None:
+            state = f"has lost its {summary['result']}/" if summary else "is not finished"
+            require(
+                has_result,
+                f"the run in {self.path} {state}: add --checkpoint last, or continue it with --resume",
+            )
+        if result and has_result and choice in (None, "last"):
+            return result
+        if choice == "last":
+            require(checkpoints, f"the run in {self.path} has not saved a checkpoint yet")
+            choice = checkpoints[-1].name
+        named = re.fullmatch(rf"(?:({'|'.join(STAGES)})-)?(\d+)", str(choice))
+        if not named:
+            raise InputError(f"checkpoint is {choice!r}: give a step, best or last")
+        stage, step = named[1] or "step", int(named[2])
+
+        exports = sorted(self.path.glob(f"{EXPORTS}/[!.]*-*-*"), key=os.path.getmtime)
+        kept = {path.name.rpartition("-")[0]: path for path in exports}
+        kept |= {best.name: self.path / BEST} if (best := self._best()) else {}
+        kept |= {path.name: path for path in checkpoints}
+        kept |= {result.name: self.path / summary["result"]} if result and summary and has_result else {}
+        steps = [re.sub(r"^step-0*|(?<=-)0+", "", name) for name in sorted(kept)]
+        require(
+            (name := checkpoint_name(stage, step)) in kept,
+            f"the run in {self.path} has no checkpoint {choice}: it keeps {', '.join(steps) or 'none yet'}. "
+            "checkpoint_every and keep_checkpoints choose which",
+        )
+        return Weights(stage, step, self._open(kept[name]) if kept[name] in checkpoints else kept[name])
+
+    def model(self, folder: Path, model: ModelConfig) -> ModelConfig:
+        """`model`, with the weights in one of this run's folders."""
+        base = self.settings["model"]
+        if (folder / "adapter_config.json").exists():
+            block_size = model.block_size or base.get("block_size")
+            return replace(model, path=base["path"], adapter=str(folder), block_size=block_size)
+        return replace(model, path=str(folder), adapter=None)
+
+    def _best(self) -> Weights | None:
+        folder = self.path / BEST
+        if not folder.is_dir():
+            return None
+        is_marked = (folder / VALIDATION).exists()  # the first release kept the step in the history alone
+        best = (
+            _read_object(folder / VALIDATION, "step") if is_marked else self.history().get("best_validation")
+        )
+        return Weights("step", best["step"], folder) if best else None
+
+    def _open(self, folder: Path) -> Checkpoint:
+        try:
+            return Checkpoint.open(folder)
+        except Damaged as error:
+            raise InputError(f"{error}: choose another step as --checkpoint") from error
+
+
+def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
+    """The settings under which a run measured its accuracy. `task` may name one of its sources, or another."""
+    saved = SavedRun.open(run)
+    settings, own = saved.settings, saved.settings["task"]
+    if task not in (None, own["name"]):
+        part = task_parts(saved.task()).get(task) if task in own["name"].split("+") else None
+        own = recipes.as_stored(part) if part and part.name == task else {}
+
+    def section(name: str, keys: tuple[str, ...]) -> dict[str, Any]:
+        return {key: value for key, value in settings.get(name, {}).items() if key in keys}
+
+    return {
+        "task": own,
+        "prompts": settings.get("prompts", {}),
+        "sampling": section("sampling", _CANVAS),
+        "model": section("model", _ARITHMETIC),
+    }
+
+
+def trained_model(
+    run: str | Path | None, model: ModelConfig, checkpoint: str | int | None = None
+) -> ModelConfig:
+    """`model`, with a run's result or checkpoint as its weights, or as it is if there is no run."""
+    if run is None:
+        require(checkpoint is None, "--checkpoint needs the run's folder as --run")
+        return model
+    from canvasanneal.saved.export import loadable  # it needs torch, which --help does not wait for
+
+    saved = SavedRun.open(run)
+    return saved.model(loadable(saved, saved.weights(checkpoint)), model)
+
+
+def task_parts(config: TaskConfig) -> dict[str, TaskConfig]:
+    """The whole settings of each source and further held-out set, by label."""
+    from canvasanneal.tasks.loading import build_task
+
+    task = build_task(config)
+    return {label: each.settings for label, each in getattr(task, "tasks", {config.name: task}).items()}
+
+
+def _read_object(path: Path, *needed: str, advice: str = "") -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}){advice}") from None
+    require(isinstance(value, dict) and set(needed) <= set(value), f"{path} is not a run's own{advice}")
+    return value
