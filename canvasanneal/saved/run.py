@@ -160,7 +160,7 @@ class SavedRun:
 
 
 def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
-    """The settings under which a run measured its accuracy. `task` may name one of its sources, or another."""
+    """The settings under which a run measured its accuracy. `task` may pick a source, or another task."""
     saved = SavedRun.open(run)
     settings, own = saved.settings, saved.settings["task"]
     if task not in (None, own["name"]):

@@ -175,6 +175,13 @@ def test_flags_and_files_beside_a_run_are_honoured(project, capsys):
     assert printed(capsys, generate, "--run run --task.name math")["task"]["rewards"] == []
 
 
+def test_one_source_of_a_mixed_run_keeps_its_data(tmp_path, capsys):
+    task = {"name": "gsm8k+math", "brief": True, "sources": {"math": {"eval_data": "aime.csv"}}}
+    (tmp_path / "config.yaml").write_text(json.dumps({"optimizer": {}, "task": task}))
+    found = printed(capsys, evaluate, f"--run {tmp_path} --task.name math")["task"]
+    assert {"name": "math", "brief": True, "eval_data": "aime.csv", "sources": {}}.items() <= found.items()
+
+
 def test_changed_data_is_not_scored_as_held_out(project, capsys):
     kept = Path("sums.jsonl").read_text().splitlines(keepends=True)[:200]
     Path("sums.jsonl").write_text("".join(kept) + sums(range(1, 600)))
