@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
+from canvasanneal.tasks.answers import countdown_solver
 from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.countdown_solver import solve
 from canvasanneal.tasks.data.rows import DataRow
@@ -102,6 +103,21 @@ def test_the_solver_agrees_with_brute_force():
             assert (root is not None) == (target in reachable)
             assert root is None or python_value(str(root)) == target
     assert python_value(str(solve([3, 3, 8, 8], 24))) == 24
+
+
+def test_dead_ends_are_skipped_and_no_solution_with_them(monkeypatch):
+    rng = random.Random(0)
+    rows = [([rng.randint(0, 13) for _ in range(size)], rng.randint(0, 99)) for size in [4] * 60 + [5] * 6]
+    rows += [([3, 3, 8, 8], 24), ([0, 7, 11, 13], 0), ([1, 1, 1, 1, 1], 7), ([1, 2, 3, 4, 5, 6], 311)]
+    found = [solve(*row) for row in rows]
+    assert None in found
+    monkeypatch.setattr(countdown_solver._Reach, "allows", lambda *_: True)
+    assert found == [solve(*row) for row in rows]
+
+
+def test_a_row_without_a_solution_is_not_searched(monkeypatch):
+    monkeypatch.setattr(countdown_solver, "_joins", None)
+    assert solve([2, 3, 5, 7, 11, 13], 999_999_937) is None
 
 
 def test_both_file_forms_give_one_example():

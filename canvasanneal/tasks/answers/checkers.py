@@ -8,9 +8,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from canvasanneal.tasks.answers.math_equality import same_value
-from canvasanneal.tasks.answers.numerals import gold_number, stated_numbers
-from canvasanneal.tasks.answers.replies import MAX_ANSWER_CHARS, last_box
+from canvasanneal.tasks.answers.math_equality import gold_answer, same_value
+from canvasanneal.tasks.answers.numerals import gold_number
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, read_number
+from canvasanneal.tasks.answers.replies import boxed_answer
 
 
 class Checker(NamedTuple):
@@ -40,22 +41,16 @@ def _plain(text: str) -> str:
 
 def _same_text(gold: str, answer: str) -> bool:
     # Normalising takes quadratic time on a run of accents, and at best makes one character of four.
-    stated = (" ".join(text.split()) for text in (answer, last_box(answer) or ""))
+    stated = (" ".join(text.split()) for text in (answer, boxed_answer(answer) or ""))
     return any(len(text) <= 4 * len(gold) and _plain(text) == _plain(gold) for text in stated)
 
 
 def _same_number(gold: str, answer: str) -> bool:
-    answer = last_box(answer) or answer
-    return len(answer) <= MAX_ANSWER_CHARS and stated_numbers(answer) == {Fraction(gold)}
-
-
-def _gold_math(text: str) -> str | None:
-    answer = text if (box := last_box(text)) is None else box
-    return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
+    return read_number(boxed_answer(answer) or answer) == Fraction(gold)
 
 
 def _same_math(gold: str, answer: str) -> bool:
-    answer = last_box(answer) or answer
+    answer = boxed_answer(answer) or answer
     return 0 < len(answer) <= MAX_ANSWER_CHARS and same_value(gold, answer)
 
 
@@ -72,7 +67,14 @@ def _same_json_text(gold: str, answer: str) -> bool:
 
 def _json_value(text: str) -> Any:
     bare = re.sub(r"\A```(?i:json)?|```\Z", "", text.strip())
-    return json.loads(bare, parse_float=Decimal, parse_constant=int)  # int refuses NaN and Infinity
+    # int refuses NaN and Infinity.
+    return json.loads(bare, parse_float=Decimal, parse_constant=int, object_pairs_hook=_json_object)
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return fields
 
 
 CHECKERS = {
@@ -84,7 +86,7 @@ CHECKERS = {
         "only a number",
     ),
     "math": Checker(
-        _gold_math,
+        gold_answer,
         _same_math,
         rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters",
         "only the result, in LaTeX,",

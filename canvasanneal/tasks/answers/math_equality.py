@@ -1,26 +1,58 @@
-"""Whether two LaTeX answers have the same value, decided by math-verify in a process that can be killed."""
+"""Whether two LaTeX answers have the same value. Algebra is done in a process that can be killed."""
 
 import logging
 import math
 import re
 from functools import lru_cache
-from typing import Any
 
+from canvasanneal.tasks.answers.math_forms import same_form
+from canvasanneal.tasks.answers.notation import tidy
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS
+from canvasanneal.tasks.answers.replies import boxes, last_box
+from canvasanneal.tasks.answers.symbolic import same_expression
 from canvasanneal.tasks.rewards.worker import Worker
 
 TIME_LIMIT = 5.0
 
-_TOWER = re.compile(r"(?<!\d)\d++(?:\^[{(]*+\d++){2,}+")
+_TOWER = re.compile(r"(?<!\d)\d++(?:(?:\^|\*\*)[{(]*+\d++){2,}+")
 _MAX_EXPONENT = 10_000
-_TINY = 1e-4
+_MAX_BOXES = 20
+
+
+class _NeedsAlgebra(Exception):
+    pass
+
+
+def gold_answer(text: str) -> str | None:
+    """A cell's final answer: the different values that it boxes, else what follows `####`, else itself."""
+    if last_box(text) is None:
+        answer = text.rpartition("####")[2].strip()
+    else:
+        found = boxes(text)
+        if len(found) > _MAX_BOXES or sum(map(len, found)) > MAX_ANSWER_CHARS:
+            return None
+        answer = ", ".join(
+            box for i, box in enumerate(found) if not any(same_value(later, box) for later in found[i + 1 :])
+        )
+    return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
 
 
 @lru_cache(maxsize=65_536)  # a group's completions repeat few answers
 def same_value(gold: str, answer: str) -> bool:
     """An answer that cannot be decided within the time limit is wrong."""
-    if (compact := "".join(answer.split())) == "".join(gold.split()):
+    if gold == answer:
         return True
-    return not _has_huge_tower(compact) and _worker.map([(gold, answer)])[0] is True
+    gold, answer = tidy(gold), tidy(answer)
+    try:
+        return same_form(gold, answer, _give_up)
+    except RecursionError:
+        return False
+    except _NeedsAlgebra:
+        return not _has_huge_tower("".join(answer.split())) and _worker.map([(gold, answer)])[0] is True
+
+
+def _give_up(gold: str, answer: str) -> bool:
+    raise _NeedsAlgebra
 
 
 def _has_huge_tower(answer: str) -> bool:
@@ -35,25 +67,12 @@ def _has_huge_tower(answer: str) -> bool:
 
 
 def _compare(gold: str, answer: str) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # LaTeX only: the library's reader of plain expressions hands them to eval. Our timer replaces its own.
-    latex = [LatexExtractionConfig(boxed_match_priority=0)]
-    values = [parse(rf"$\boxed{{{text}}}$", latex, parsing_timeout=0) for text in (gold, answer)]
-    return verify(*values, timeout_seconds=None) and not _are_tiny_and_apart(values[0][0], values[1][0])
-
-
-def _are_tiny_and_apart(gold: Any, answer: Any) -> bool:
-    """The library's tolerance is absolute, so it takes 1/2^{98} for 1/2^{97}."""
-    if not all(getattr(value, "is_number", False) and value.is_finite for value in (gold, answer)):
-        return False
-    size, gap = (abs(value.doit().evalf()) for value in (gold, gold - answer))
-    return bool(_TINY * size < gap and size < _TINY and not (gold - answer).equals(0))
+    return same_form(gold, answer, same_expression)
 
 
 def _warm_up() -> None:
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timers are off
-    _compare(r"\frac{x}{2}", r"\sqrt{2}")
+    same_expression(r"\frac{x}{2}", r"\sqrt{2}")
 
 
 _worker = Worker(_compare, TIME_LIMIT, prepare=_warm_up)

@@ -1,23 +1,23 @@
-"""Numbers as people and models write them, read exactly."""
+"""Gold numbers in data files, and the numbers that a trace mentions."""
 
 import re
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from fractions import Fraction
 
 _THOUSANDS = re.compile(r"(?<=\d)(?:,\\!|\{,\}|\\,|[,\u202f\u2009\u00a0])(?=\d{3}(?!\d))")
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d++)\}\{(\d++)\}")
 _NUMBER = re.compile(r"((?<![\w)}])-)?(\d++(?:\.\d++)?|\.\d++)(?:/(\d++))?")
-_UNIT_POWER = re.compile(r"(?<=[a-z])\}?\^\{?[23](?!\d)")
-_MAX_DIGITS = 100
+_MAX_DIGITS = 1_000
 _GOLD = re.compile(
-    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,20}|\d{1,50})(?:\.\d{0,20})?|\.\d{1,20})(?:[eE][-+]?[01]?\d)?"
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,20}|\d{1,200})(?:\.\d{0,200})?|\.\d{1,200})(?:[eE][-+]?[0-3]?\d?\d)?"
 )
+_CURRENCY = re.compile(r"(?<![^-+])\\?[$€£¥₹] ?(?!\d+\.\d{3}$)")  # €1.200 may be 1200
 _GOLD_FRACTION = re.compile(r"-?\d{1,40}/[1-9]\d{0,39}")
 
 
 def gold_number(text: str) -> str | None:
-    """A cell that is one number and nothing else, such as `1,200.50`, in its plainest spelling."""
-    text = text.strip().replace("−", "-")
+    """A cell that is one number and nothing else, such as `$1,200.50`, in its plainest spelling."""
+    text = _CURRENCY.sub("", text.strip().replace("−", "-"), count=1)
     if _GOLD_FRACTION.fullmatch(text):
         return str(Fraction(text))
     if not _GOLD.fullmatch(text):
@@ -37,6 +37,9 @@ def numbers_in(text: str) -> list[Fraction]:
     ]
 
 
-def stated_numbers(answer: str) -> set[Fraction]:
-    """All of them, so that a list of candidates is wrong; but only 18 of `9 * 2 = 18` or of `18 m^2`."""
-    return set(numbers_in(_UNIT_POWER.sub("", answer.rpartition("=")[2])))
+def spelling(value: Fraction) -> str:
+    """One spelling for each value: in decimals where they end, and otherwise as a fraction."""
+    places = value.denominator.bit_length()
+    digits, rest = divmod(value.numerator * 10**places, value.denominator)
+    exact = Context(prec=MAX_PREC)
+    return str(value) if rest else f"{Decimal(digits).scaleb(-places, exact).normalize(exact):f}"

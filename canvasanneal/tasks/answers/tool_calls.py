@@ -54,6 +54,12 @@ def render_calls(calls: Iterable[ToolCall]) -> str:
     return "\n".join(f"{CALL}\n{json.dumps(vars(call), ensure_ascii=False)}\n{END_CALL}" for call in calls)
 
 
+def calls_as_json(calls: Iterable[ToolCall]) -> str:
+    """One spelling for the same calls, whatever their order and that of their arguments."""
+    spelled = sorted(json.dumps(vars(call), ensure_ascii=False, sort_keys=True) for call in calls)
+    return f"[{', '.join(spelled)}]"
+
+
 def split_thought(completion: str) -> tuple[str, str]:
     """The leading thought and what follows it. A thought that never closes ends at the first call."""
     opened = completion.lstrip()

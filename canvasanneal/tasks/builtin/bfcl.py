@@ -12,6 +12,7 @@ from canvasanneal.tasks.answers.tool_calls import (
     INSTRUCTIONS,
     TAGS,
     ToolCall,
+    calls_as_json,
     parse_reply,
     render_calls,
     tool_prompt,
@@ -64,6 +65,9 @@ class Bfcl(Task):
     def is_correct(self, text: str, example: Example) -> bool:
         language = CATEGORIES[self.category(example)]
         return check_calls(_calls(text), example.extra["functions"], example.answer, language)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        return calls_as_json(calls) if (calls := _calls(text)) else None
 
     def solution(self, example: Example) -> str:
         raise InputError("bfcl is a test set and has no training targets; train on the xlam task")

@@ -47,6 +47,9 @@ class DigitCountdown(Task):
         is_valid = sorted(map(str, used)) == sorted(example.prompt[:3])
         return {"correct": 1.0 * (is_valid and value == example.answer), "valid_format": 0.1 * is_valid}
 
+    def extract(self, text: str, example: Example) -> str | None:
+        return before_end(text).strip() or None
+
     def is_correct(self, text: str, example: Example) -> bool:
         return self.reward(text, example)["correct"] > 0
 

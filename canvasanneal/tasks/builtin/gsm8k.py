@@ -4,7 +4,8 @@ import re
 from fractions import Fraction
 from typing import ClassVar
 
-from canvasanneal.tasks.answers.numerals import gold_number, numbers_in, stated_numbers
+from canvasanneal.tasks.answers.numerals import gold_number, numbers_in, spelling
+from canvasanneal.tasks.answers.quantities import last_number, read_number
 from canvasanneal.tasks.answers.replies import before_end, stated_answer, tag_reward
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.rows import DataRow
@@ -42,7 +43,7 @@ class Gsm8k(Task):
     def reward(self, text: str, example: Example) -> dict[str, float]:
         text = before_end(text).strip()
         return {
-            "correct": 2.0 * (_stated_values(text) == {Fraction(example.answer)}),
+            "correct": 2.0 * (read_number(stated_answer(text) or "") == Fraction(example.answer)),
             "strict_format": 0.5 * self._is_exact_layout(text),
             "soft_format": 0.5 * _has_tags_in_order(text),
             "int_output": 0.5 * bool(_INTEGER.fullmatch(stated_answer(text) or "")),
@@ -50,12 +51,11 @@ class Gsm8k(Task):
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        """A reply that marks no number as its answer is judged by its last number, as is usual on GSM8K.
+        return _judged_value(text) == Fraction(example.answer)
 
-        The reward does not allow this, since that number may be the teacher's.
-        """
-        values = _stated_values(text) or set(numbers_in(before_end(text))[-1:])
-        return values == {Fraction(example.answer)}
+    def extract(self, text: str, example: Example) -> str | None:
+        value = _judged_value(text)
+        return stated_answer(text) if value is None else spelling(value)
 
     def leaks(self, trace: str, example: Example) -> bool:
         answer = Fraction(example.answer)
@@ -70,8 +70,14 @@ class Gsm8k(Task):
         )
 
 
-def _stated_values(text: str) -> set[Fraction]:
-    return stated_numbers(stated_answer(text) or "")
+def _judged_value(text: str) -> Fraction | None:
+    """A reply that marks nothing as its answer is judged by its last number, as is usual on GSM8K.
+
+    The reward does not allow this, since that number may be the teacher's.
+    """
+    answer = stated_answer(text) or ""
+    is_blank = not re.search(r"\w", answer.replace("boxed", ""))
+    return last_number(before_end(text)) if is_blank else read_number(answer)
 
 
 def _has_tags_in_order(text: str) -> bool:

@@ -4,8 +4,11 @@ import logging
 import re
 from typing import ClassVar
 
-from canvasanneal.tasks.answers.math_equality import same_value
-from canvasanneal.tasks.answers.replies import MAX_ANSWER_CHARS, before_end, last_box, stated_answer
+from canvasanneal.tasks.answers.math_equality import gold_answer, same_value
+from canvasanneal.tasks.answers.notation import tidy
+from canvasanneal.tasks.answers.numerals import spelling
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, bare_number
+from canvasanneal.tasks.answers.replies import before_end, last_box, stated_answer
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.rows import DataRow
 
@@ -39,8 +42,8 @@ class Math(Task):
         if field == "solution" and last_box(row.text(field)) == "":
             logger.warning("%s: left out, since the solution's box is empty", row.source)
             return None
-        answer = last_box(row.text(field)) or (row.numeral(field) if field == "answer" else None)
-        if not answer or len(answer) > MAX_ANSWER_CHARS:
+        is_stated = field == "answer" or last_box(row.text(field))
+        if not is_stated or (answer := gold_answer(row.numeral(field))) is None:
             raise row.error(
                 field, rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters"
             )
@@ -59,6 +62,11 @@ class Math(Task):
     def is_correct(self, text: str, example: Example) -> bool:
         answer = stated_answer(text)
         return answer is not None and same_value(example.answer, answer)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        answer = stated_answer(text)
+        value = bare_number(tidy(answer or ""))
+        return answer if value is None else spelling(value)
 
     def final_answer(self, example: Example) -> str:
         return rf"\boxed{{{example.answer}}}"

@@ -43,6 +43,13 @@ class Sorting(Task):
             "median": float(median == example.answer) / _DIGITS,
         }
 
+    def gold(self, example: Example) -> str:
+        return f"{''.join(sorted(example.prompt))} {example.answer}"
+
+    def extract(self, text: str, example: Example) -> str | None:
+        order, closed, median = before_end(text).removeprefix(self.words[0]).partition(self.words[1])
+        return f"{order} {median}" if closed else None
+
     def is_correct(self, text: str, example: Example) -> bool:
         """The working counts too: a median alone is often guessed."""
         return before_end(text) == f"{self.solve(example)}{example.answer}"

@@ -75,6 +75,9 @@ class Sudoku(Task):
     def is_correct(self, text: str, example: Example) -> bool:
         return _stated_grid(text) in _solutions(example.prompt)
 
+    def extract(self, text: str, example: Example) -> str | None:
+        return _stated_grid(text) or None
+
     def solve(self, example: Example) -> str:
         """Fills the most constrained blank first, and stops before the last."""
         grid, steps = example.prompt, []

@@ -14,6 +14,7 @@ from canvasanneal.tasks.answers.tool_calls import (
     THINK,
     ToolCall,
     as_calls,
+    calls_as_json,
     parse_reply,
     render_calls,
     tool_prompt,
@@ -65,6 +66,13 @@ class Xlam(Task):
                 return False
             del missing[index]
         return not missing and not reply.malformed
+
+    def gold(self, example: Example) -> str:
+        return calls_as_json(ToolCall(**call) for call in example.answer)
+
+    def extract(self, text: str, example: Example) -> str | None:
+        reply = parse_reply(before_end(text))
+        return calls_as_json(reply.calls) if reply.calls and not reply.malformed else None
 
     def leaks(self, trace: str, example: Example) -> bool:
         # Reasoning has to name the tools and their values; only a written-out call is the answer.
