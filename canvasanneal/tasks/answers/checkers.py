@@ -8,8 +8,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from canvasanneal.tasks.answers.math_equality import gold_answer, same_value
-from canvasanneal.tasks.answers.numerals import gold_number
+from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
+from canvasanneal.tasks.answers.numerals import gold_number, spelling
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, read_number
 from canvasanneal.tasks.answers.replies import boxed_answer
 
@@ -23,6 +23,8 @@ class Checker(NamedTuple):
     """What a cell must hold, for an error message."""
     request: str
     """What the model is asked for."""
+    stated: Callable[[str], str] = str
+    """The part of a reply's answer that is judged, with one spelling for each number."""
 
 
 def same_json(value: Any, gold: Any) -> bool:
@@ -47,6 +49,11 @@ def _same_text(gold: str, answer: str) -> bool:
 
 def _same_number(gold: str, answer: str) -> bool:
     return read_number(boxed_answer(answer) or answer) == Fraction(gold)
+
+
+def _stated_number(answer: str) -> str:
+    answer = boxed_answer(answer) or answer
+    return answer if (value := read_number(answer)) is None else spelling(value)
 
 
 def _same_math(gold: str, answer: str) -> bool:
@@ -84,12 +91,14 @@ CHECKERS = {
         _same_number,
         "a number such as 1200, 2.5 or 3/4, alone or after ####",
         "only a number",
+        _stated_number,
     ),
     "math": Checker(
         gold_answer,
         _same_math,
         rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters",
         "only the result, in LaTeX,",
+        lambda answer: plainest(boxed_answer(answer) or answer),
     ),
     "json": Checker(_gold_json, _same_json_text, "a JSON value, with text in double quotes", "only JSON"),
 }

@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from canvasanneal.tasks.answers.math_forms import same_form
 from canvasanneal.tasks.answers.notation import tidy
-from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS
+from canvasanneal.tasks.answers.numerals import spelling
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, bare_number
 from canvasanneal.tasks.answers.replies import boxes, last_box
 from canvasanneal.tasks.answers.symbolic import same_expression
 from canvasanneal.tasks.rewards.worker import Worker
@@ -35,6 +36,12 @@ def gold_answer(text: str) -> str | None:
             box for i, box in enumerate(found) if not any(same_value(later, box) for later in found[i + 1 :])
         )
     return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
+
+
+def plainest(answer: str) -> str:
+    """A number in its one spelling, and any other answer as it is."""
+    value = bare_number(tidy(answer)) if len(answer) <= MAX_ANSWER_CHARS else None
+    return answer if value is None else spelling(value)
 
 
 @lru_cache(maxsize=65_536)  # a group's completions repeat few answers

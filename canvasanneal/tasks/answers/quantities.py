@@ -16,7 +16,8 @@ _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)|\d+)(?:\.\d+)?|
 _POWER = r"10 ?\^ ?(?:\{ ?[-+]?\d{1,3} ?\}|\([-+]?\d{1,3}\)|[-+]?\d{1,3})"
 _NUMBER = re.compile(
     r"""(?:(?P<whole>\d+)\s*(?=\\frac\{\d+\}\{\d+\}|(?<=\s)\d+/\d))?
-    (?:\\frac\{\ ?(?P<top>-?[\d.,]+)\ ?\}\{\ ?(?P<bottom>-?[\d.,]+)\ ?\}|(?P<above>DECIMAL)\ ?/\ ?(?P<below>-?DECIMAL))
+    (?:\\frac\{\ ?(?P<top>-?[\d.,]+)\ ?\}\{\ ?(?P<bottom>-?[\d.,]+)\ ?\}
+      |(?P<above>DECIMAL)\ ?/\ ?(?P<below>-?DECIMAL))
     |(?P<lead>\d*\.\d*)\\(?:overline|bar)\{(?P<period>\d+)\}
     |(?P<hour>\d\d?):00(?=\s?[aApP]\.?[mM]\b)
     |(?P<power>POWER)

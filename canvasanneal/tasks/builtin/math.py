@@ -4,10 +4,8 @@ import logging
 import re
 from typing import ClassVar
 
-from canvasanneal.tasks.answers.math_equality import gold_answer, same_value
-from canvasanneal.tasks.answers.notation import tidy
-from canvasanneal.tasks.answers.numerals import spelling
-from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, bare_number
+from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS
 from canvasanneal.tasks.answers.replies import before_end, last_box, stated_answer
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.rows import DataRow
@@ -64,9 +62,7 @@ class Math(Task):
         return answer is not None and same_value(example.answer, answer)
 
     def extract(self, text: str, example: Example) -> str | None:
-        answer = stated_answer(text)
-        value = bare_number(tidy(answer or ""))
-        return answer if value is None else spelling(value)
+        return plainest(stated_answer(text) or "") or None
 
     def final_answer(self, example: Example) -> str:
         return rf"\boxed{{{example.answer}}}"
