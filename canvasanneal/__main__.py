@@ -5,7 +5,19 @@ from importlib import import_module
 
 from canvasanneal import __version__
 
-COMMANDS = ("train", "sft", "traces", "evaluate", "generate", "reproduce", "study", "report", "serve", "tau2")
+COMMANDS = (
+    "train",
+    "sft",
+    "traces",
+    "evaluate",
+    "generate",
+    "export",
+    "reproduce",
+    "study",
+    "report",
+    "serve",
+    "tau2",
+)
 
 
 def main() -> None:

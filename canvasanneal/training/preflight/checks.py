@@ -1,6 +1,5 @@
 """Everything that a run can check, and refuse, before it loads weights or writes a file."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -16,6 +15,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.sampling.batcher import fit_settings
+from canvasanneal.saved.inputs import examples_sha256
 from canvasanneal.tasks.base import Split, Task
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
@@ -61,8 +61,8 @@ class Setup(Generic[Config]):
     def data_hashes(self) -> dict[str, str]:
         """By the setting that chose the data: a resumed run must see the same prompts, answers and traces."""
         return {
-            "task.train_data": _hash(self.training + self.validation),
-            "task.eval_data": _hash(self.held_out),
+            "task.train_data": examples_sha256(each.example for each in self.training + self.validation),
+            "task.eval_data": examples_sha256(each.example for each in self.held_out),
         }
 
 
@@ -164,12 +164,3 @@ def _set_aside(problems: list[Problem], task: Task, config: RunConfig) -> tuple[
     kept = [problem for problem in problems if task.identity(problem.example) not in aside]
     require(kept, f"validation.size {size} covers every distinct training problem; lower it")
     return kept, [problems[index] for index in sorted(chosen)]
-
-
-def _hash(problems: list[Problem]) -> str:
-    digest = hashlib.sha256()
-    for problem in problems:
-        digest.update(f"{problem.example.key}{problem.example.trace!r}".encode())
-        if problem.example.columns:
-            digest.update(ascii(problem.example.columns).encode())
-    return digest.hexdigest()

@@ -8,7 +8,7 @@ import torch
 
 from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.models.tokenizer import Tokenizer
-from canvasanneal.prompts import Problem
+from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.teacher.summary import spread
@@ -125,7 +125,7 @@ def _lengths(setup: Setup[RunConfig], tokenizer: Tokenizer) -> str:
         "traces": [example.trace for example in examples],
         "gold replies": [gold_reply(setup.task, example) for example in examples],
     }.items():
-        if counts := [len(ids) for ids in tokenizer.encode_batch([text for text in texts if text])]:
+        if counts := token_counts(tokenizer, filter(None, texts)):
             filling = sum(count >= length for count in counts) / len(counts)
             lines.append(f"{name}: {spread(counts)}; {filling:.1%} fill the canvas of {length}")
     return "\n".join(lines)

@@ -37,8 +37,6 @@ def _unread(config: RunConfig, task: Task, block_size: int | None) -> Iterator[t
         yield "sampling.tokens_per_step", ["sampling.steps"]
     if config.finetune == "full":
         yield "finetune full", ["lora.rank", "lora.alpha", "lora.targets"]
-    if config.model.adapter:
-        yield "model.adapter, which keeps its own", ["lora.rank", "lora.alpha", "lora.targets"]
     if config.model.path:
         yield "model.path", ["small_model"]
     if not config.validation.every:
