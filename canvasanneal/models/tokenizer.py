@@ -55,6 +55,10 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[Tensor]:
         return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._literal, texts)]
 
+    def encode_marked(self, texts: Sequence[str]) -> list[Tensor]:
+        """Texts that a chat template has written, whose special tokens are real ones."""
+        return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._marked, texts)]
+
     def encode_prompt(self, messages: Messages, tools: Tools = None) -> Tensor:
         """The conversation under the chat template, up to where the assistant's turn begins."""
         return self.encode_prompts([messages], [tools])[0]
