@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from canvasanneal import cli
 from canvasanneal.endpoints import read_key
+from canvasanneal.saved.run import trained_model
 from canvasanneal.serving.config import ServeConfig
 
 
@@ -15,9 +16,11 @@ def serve(config: ServeConfig) -> None:
         from canvasanneal.evaluation.subject import Subject
         from canvasanneal.serving.app import create_app
         from canvasanneal.serving.chat import Chat
+        from canvasanneal.tasks.loading import build_task
 
-        subject = Subject.find(config.model, config.sampling)
-        with Chat.load(subject, config.sampling, config.max_queue, config.max_context) as chat:
+        task = build_task(config.task) if config.task else None
+        subject = Subject.find(trained_model(config.run, config.model, config.checkpoint), config.sampling)
+        with Chat.load(subject, config.sampling, config.max_queue, config.max_context, task) as chat:
             print(f"Serving {chat.name} at {address(listener)}/v1", flush=True)
             web_server(create_app(chat, config.max_request_bytes, api_key), "info").run([listener])
 

@@ -90,9 +90,8 @@ class Choice:
             return 0
         if not opened.startswith(THINK):
             return len(text) if THINK.startswith(opened) and not is_whole else 0
-        return (
-            len(text) - len(split_thought(text)[1].lstrip()) if is_whole or END_THINK in text else len(text)
-        )
+        answer = split_thought(text)[1] if is_whole or END_THINK in text else ""
+        return len(text) - len(answer.lstrip())
 
 
 def _settled(text: str, markers: list[str]) -> str:

@@ -5,13 +5,15 @@ from canvasanneal.endpoints import check_url
 from canvasanneal.errors import require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.saved.config import RunChoice
+from canvasanneal.tasks.config import TaskConfig
 
 # The paper evaluates tool use at this length.
 _SAMPLING = SamplingConfig(length=512, steps=256)
 
 
 @dataclass(frozen=True)
-class ServeConfig:
+class ServeConfig(RunChoice):
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = _SAMPLING
     host: str = "127.0.0.1"
@@ -26,6 +28,8 @@ class ServeConfig:
     """The most tokens of prompt and reply, unless the model allows fewer. A cache reserves it per row."""
     max_request_bytes: int = 1_000_000
     """A larger request is answered with 413."""
+    task: TaskConfig | None = None
+    """The task whose instructions go before the user's words, as in training. By default there are none."""
 
     def __post_init__(self) -> None:
         require(self.host, "host is empty; give an address such as 127.0.0.1")

@@ -127,9 +127,8 @@ class Endpoint:
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
         thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or ""
-        has_failed = getattr(choice, "error", None) or getattr(
-            reply, "error", None
-        )  # midway, with status 200
+        # A gateway whose provider fails midway still answers with status 200.
+        has_failed = getattr(choice, "error", None) or getattr(reply, "error", None)
         ending = "error" if has_failed else getattr(choice, "finish_reason", None)
         outcome = read_reply(
             self._task, example, hide_key(content, self._key), ending, hide_key(str(thought), self._key)

@@ -86,7 +86,7 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
     """The harness would resume under any settings, and so mix two runs into one score."""
     sampling = asdict(config.sampling)
     settings = {
-        "the model's weights": subject.weights_sha256(),
+        "weights_sha256": subject.weights_sha256(),
         "judge_model": judge.model,
         **{
             n: getattr(config, n)
