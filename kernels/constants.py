@@ -1,4 +1,9 @@
 """Numbers on which every back end must agree. The others read them here too, so this imports no Triton."""
 
+from typing import Literal, get_args
+
 SPAN = 4096  # tokens of the vocabulary that are reduced together
 TINY = 1e-20  # added to a sum of sigmoids, which can all round to 0
+
+Remasking = Literal["low_confidence", "entropy", "margin", "random"]
+REMASKINGS = get_args(Remasking)  # in the order of the enum in csrc/sampling.cpp

@@ -12,7 +12,7 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.ops.backends import implementation
 from canvasanneal.ops.registry import check_floats, check_shapes, optional_gradient
-from canvasanneal.ops.vocabulary import check_integers, check_values, default_chunk_bytes, operator, products
+from canvasanneal.ops.vocabulary import check_int64, check_integers, check_tensors, check_values, default_chunk_bytes, operator, products
 
 IGNORED = -100
 
@@ -22,6 +22,7 @@ def token_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
 
     A target of -100 gives 0 and no gradient, whatever its row holds.
     """
+    check_tensors("token_logprobs", logits=logits, targets=targets)
     check_floats("token_logprobs", logits)
     check_integers("token_logprobs", targets=targets)
     if logits.ndim == 0 or logits.shape[-1] == 0 or logits.shape[:-1] != targets.shape:
@@ -46,12 +47,14 @@ def linear_logprobs(
     A row's G targets share one product. Logits exist `chunk_bytes` at a time; if one chunk holds them all
     they are kept for the backward pass, which otherwise computes them again.
     """
+    check_tensors("linear_logprobs", hidden=hidden, weight=weight, targets=targets)
     targets_TG = targets[:, None] if targets.ndim == 1 else targets
     check_floats("linear_logprobs", hidden, weight)
     check_integers("linear_logprobs", targets=targets)
     if check_shapes("linear_logprobs", hidden_TD=hidden, weight_VD=weight, targets_TG=targets_TG)["V"] == 0:
         raise InputError("linear_logprobs: weight has no rows")
     chunk_bytes = chunk_bytes or default_chunk_bytes(hidden.device)
+    check_int64("linear_logprobs", chunk_bytes=chunk_bytes)
     columns = chunk_bytes // (max(hidden.shape[0], 1) * hidden.element_size())
     columns = max(columns // 128, 1) * 128  # aligned rows suit the matrix units
     return _linear_logprobs(hidden, weight, targets_TG.long(), columns)[0].view(targets.shape)

@@ -1,19 +1,29 @@
-"""Drawing tokens and committing the most confident: the end of a denoising step.
+"""Drawing tokens and committing the best draws: the end of a denoising step.
 
 Shapes: B canvases of L positions, R = A·B rows of logits, V vocabulary, D hidden. Nothing waits for a GPU.
 """
 
 import hashlib
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.kernels.constants import REMASKINGS, Remasking
 from canvasanneal.ops.backends import implementation
 from canvasanneal.ops.registry import check_floats, check_shapes
-from canvasanneal.ops.vocabulary import check_integers, check_values, default_chunk_bytes, operator, products
+from canvasanneal.ops.vocabulary import (
+    check_int64,
+    check_integers,
+    check_tensors,
+    check_values,
+    default_chunk_bytes,
+    operator,
+    products,
+)
 
 
 def unmask_topk(
@@ -24,22 +34,38 @@ def unmask_topk(
     mask_id: int,
     temperature: float = 0.0,
     seed: int = 0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    remasking: Remasking = "low_confidence",
 ) -> Tensor:
-    """One step of low-confidence remasking: [B, L, V] logits and [B, L] tokens give new tokens.
+    """One step of remasking: [B, L, V] logits and [B, L] tokens give new tokens.
 
-    Each masked position draws a token, never `mask_id`. A row keeps its `k` (an int, or [B]) most confident
-    draws, or all if fewer are masked. Confidence is the draw's untempered softmax probability; ties go to
-    the lower position. Logits of filled positions are not read.
+    Each masked position draws a token, never `mask_id`. A row keeps its `k` (an int, or [B]) draws of the
+    highest score, or all if fewer are masked; ties go to the lower position. By default the score is the
+    draw's untempered probability: see `draw`. Logits of filled positions are not read.
     """
+    op = "unmask_topk"
+    check_tensors(op, logits=logits, tokens=tokens)
     device = tokens.device
-    k_B = torch.as_tensor(k, device=device) if isinstance(k, Sized) else torch.full((), k, device=device)
+    try:
+        k_B = torch.as_tensor(k, device=device) if isinstance(k, Sized) else torch.full((), k, device=device)
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{op}: k must be a 64-bit integer, or one for each row, not {k!r}") from error
     k_B = k_B.expand(tokens.shape[:1]) if k_B.ndim == 0 else k_B
-    check_shapes("unmask_topk", logits_BLV=logits, tokens_BL=tokens, k_B=k_B)
-    check_floats("unmask_topk", logits)
-    check_integers("unmask_topk", tokens=tokens, k=k_B)
-    signed_seed = seed if seed < 2**63 else seed - 2**64
-    new_BL = _unmask_topk(logits.detach(), tokens.long(), k_B.long(), mask_id, temperature, signed_seed)
-    return new_BL.to(tokens.dtype)
+    vocab = check_shapes(op, logits_BLV=logits, tokens_BL=tokens, k_B=k_B)["V"]
+    check_floats(op, logits)
+    check_integers(op, tokens=tokens, k=k_B)
+    if vocab - 1 > torch.iinfo(tokens.dtype).max:
+        raise InputError(f"{op}: tokens of {tokens.dtype} cannot hold the ids of a vocabulary of {vocab}")
+    if isinstance(seed, Integral) and 2**63 <= seed < 2**64:
+        seed = int(seed) - 2**64
+    check_int64(op, mask_id=mask_id, seed=seed, top_k=1 if top_k is None else top_k)
+    for name, value in ("temperature", temperature), ("top_p", top_p):
+        if not isinstance(value, (Real, Tensor)):
+            raise InputError(f"{op}: {name} must be a number, not {value!r}")
+    _check_remasking(remasking)
+    settings = mask_id, temperature, seed, top_p, top_k, remasking
+    return _unmask_topk(logits.detach(), tokens.long(), k_B.long(), *settings).to(tokens.dtype)
 
 
 def draw(
@@ -48,17 +74,29 @@ def draw(
     *,
     mask_id: int,
     temperature: float | Tensor,
+    top_p: float | Tensor = 1.0,
+    top_k: int | Tensor | None = None,
+    remasking: Remasking = "low_confidence",
     active_R: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row, never `mask_id`, and its fp32 log-probability, untempered and tempered.
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: a token, never `mask_id`; its score; its tempered log-probability; the row's entropy.
 
-    A draw depends only on its row's logits, int64 key and temperature (a number, or [R]; 0 takes the first
-    best token, and is untempered). An inactive row is not read, and gives `mask_id` and -inf. A row with no
-    softmax (it holds NaN or +inf, or only -inf) gives a token in range and NaN.
+    A draw depends only on its row's logits, int64 key and settings, each a number or [R]. Temperature 0 takes
+    the first best token, and is untempered. Otherwise the draw is among the `top_k` best tokens (0 in a
+    tensor is all), and of those the fewest that hold `top_p` of their tempered mass. A token that ties with
+    the last one kept is kept too. The three fp32 results are of the whole softmax, whatever was cut.
+
+    The entropy and the score are untempered. By `remasking`, the score is the token's log-probability, minus
+    the entropy, the lead in probability of the best token that can be drawn over the next, or uniform noise.
+
+    An inactive row is not read, and gives `mask_id`, -inf, -inf and 0. A row with nothing to draw from (it
+    holds NaN or +inf, or only -inf beside the mask) gives a token in range and NaN.
     """
     check_shapes("draw", logits_RV=logits_RV)
     check_floats("draw", logits_RV)
-    return _draw(logits_RV.detach()[None], *_per_row(logits_RV, keys_R, temperature, active_R), mask_id)
+    _check_remasking(remasking)
+    per_row = _per_row(logits_RV, keys_R, temperature, top_p, top_k, active_R)
+    return _draw(logits_RV.detach()[None], *per_row, mask_id, remasking)
 
 
 def head_draw(
@@ -68,66 +106,106 @@ def head_draw(
     *,
     mask_id: int,
     temperature: float | Tensor,
+    top_p: float | Tensor = 1.0,
+    top_k: int | Tensor | None = None,
+    remasking: Remasking = "low_confidence",
     active_R: Tensor | None = None,
     chunk_bytes: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`draw` from `hidden @ weight.T`, holding `chunk_bytes` of logits at a time."""
     check_shapes("head_draw", hidden_RD=hidden_RD, weight_VD=weight_VD)
     check_floats("head_draw", hidden_RD, weight_VD)
+    _check_remasking(remasking)
     chunk_bytes = chunk_bytes or default_chunk_bytes(hidden_RD.device)
     chunk_rows = max(chunk_bytes // (weight_VD.shape[0] * weight_VD.element_size()), 1)
-    per_row = _per_row(hidden_RD, keys_R, temperature, active_R)
-    return _head_draw(hidden_RD.detach(), weight_VD.detach(), *per_row, mask_id, chunk_rows)
+    per_row = _per_row(hidden_RD, keys_R, temperature, top_p, top_k, active_R)
+    return _head_draw(hidden_RD.detach(), weight_VD.detach(), *per_row, mask_id, remasking, chunk_rows)
 
 
 def commit(
     tokens_BL: Tensor,
     drawn_BL: Tensor,
-    log_confidence_BL: Tensor,
+    score_BL: Tensor,
     k_B: Tensor,
     *,
     mask_id: int,
     threshold: float | None = None,
 ) -> Tensor:
-    """New int64 tokens, in which each row's k most confident masked positions hold their draws.
+    """New int64 tokens, in which each row's k masked positions of the highest score hold their draws.
 
     Ties go to the lower position and NaN counts as -inf. With a `threshold`, a probability, each row with
-    k > 0 instead commits its best position and all that reach the threshold.
+    k > 0 instead commits its best position and all whose score reaches the threshold's logarithm.
     """
-    check_shapes("commit", tokens_BL=tokens_BL, drawn_BL=drawn_BL, confidence_BL=log_confidence_BL, k_B=k_B)
+    check_shapes("commit", tokens_BL=tokens_BL, drawn_BL=drawn_BL, score_BL=score_BL, k_B=k_B)
     return _commit(
-        tokens_BL.long(), drawn_BL.long(), log_confidence_BL.float(), k_B.long(), mask_id, threshold
+        tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long(), mask_id, threshold
     )
 
 
+def _check_remasking(remasking: str) -> None:
+    if remasking not in REMASKINGS:
+        raise InputError(f"remasking must be one of {', '.join(REMASKINGS)}, not {remasking!r}")
+
+
 def _per_row(
-    rows_RX: Tensor, keys_R: Tensor, temperature: float | Tensor, active_R: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+    rows_RX: Tensor,
+    keys_R: Tensor,
+    temperature: float | Tensor,
+    top_p: float | Tensor,
+    top_k: int | Tensor | None,
+    active_R: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """Keys, temperatures, top-p, top-k and which rows are active, as the back ends take them."""
+    if not isinstance(temperature, Tensor) and not 0 <= temperature <= 1e38:
+        raise InputError(f"temperature must be from 0 to 1e38, not {temperature}")
+    if not isinstance(top_p, Tensor) and not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p}")
+    if not isinstance(top_k, Tensor | None) and top_k < 1:
+        raise InputError(f"top_k must be at least 1, or None, not {top_k}")
     shape, device = rows_RX.shape[:1], rows_RX.device
-    if not isinstance(temperature, Tensor):
-        if not 0 <= temperature < math.inf:
-            raise InputError(f"temperature must be finite and at least 0, not {temperature}")
-        temperature = torch.full(shape, temperature, dtype=torch.float32, device=device)
-    temperature_R = temperature.expand(shape) if temperature.ndim == 0 else temperature
-    if active_R is None:
-        active_R = torch.ones(shape, dtype=torch.bool, device=device)
-    check_shapes("draw", rows_RX=rows_RX, keys_R=keys_R, temperature_R=temperature_R, active_R=active_R)
-    return keys_R.long(), temperature_R.float(), active_R.bool()
+
+    def spread(value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.full(shape, value, dtype=dtype, device=device)
+        return (value.expand(shape) if value.ndim == 0 else value).to(dtype)
+
+    per_row = {
+        "keys_R": keys_R.long(),
+        "temperature_R": spread(temperature, torch.float32),
+        "top_p_R": spread(top_p, torch.float32),
+        "top_k_R": spread(0 if top_k is None else top_k, torch.int64),
+        "active_R": spread(True if active_R is None else active_R, torch.bool),
+    }
+    check_shapes("draw", rows_RX=rows_RX, **per_row)
+    return tuple(per_row.values())
 
 
-def _empty_draws(keys_R: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    log_confidence_R = keys_R.new_empty(keys_R.shape, dtype=torch.float32)
-    return keys_R.new_empty(keys_R.shape), log_confidence_R, torch.empty_like(log_confidence_R)
+def _empty_draws(keys_R: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    score_R = keys_R.new_empty(keys_R.shape, dtype=torch.float32)
+    return keys_R.new_empty(keys_R.shape), score_R, torch.empty_like(score_R), torch.empty_like(score_R)
+
+
+def _run_draw(
+    logits_ABV: Tensor, per_row: Iterable[Tensor], mask_id: int, remasking: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if logits_ABV.shape[-1] <= (mask_id == 0):
+        raise InputError("the vocabulary must hold a token other than the mask")
+    backend = implementation("sampling", logits_ABV.device)
+    return backend.draw(logits_ABV, *(x_R.contiguous() for x_R in per_row), mask_id, remasking)
 
 
 @operator(lambda logits, keys, *_: _empty_draws(keys))
 def _draw(
-    logits_ABV: Tensor, keys_R: Tensor, temperature_R: Tensor, active_R: Tensor, mask_id: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    if logits_ABV.shape[-1] <= (mask_id == 0):
-        raise InputError("the vocabulary must hold a token other than the mask")
-    per_row = (tensor.contiguous() for tensor in (keys_R, temperature_R, active_R))
-    return implementation("sampling", logits_ABV.device).draw(logits_ABV, *per_row, mask_id)
+    logits_ABV: Tensor,
+    keys_R: Tensor,
+    temperature_R: Tensor,
+    top_p_R: Tensor,
+    top_k_R: Tensor,
+    active_R: Tensor,
+    mask_id: int,
+    remasking: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _run_draw(logits_ABV, (keys_R, temperature_R, top_p_R, top_k_R, active_R), mask_id, remasking)
 
 
 @operator(lambda hidden, weight, keys, *_: _empty_draws(keys))
@@ -136,54 +214,63 @@ def _head_draw(
     weight_VD: Tensor,
     keys_R: Tensor,
     temperature_R: Tensor,
+    top_p_R: Tensor,
+    top_k_R: Tensor,
     active_R: Tensor,
     mask_id: int,
+    remasking: str,
     chunk_rows: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    tokens_R, log_confidence_R, logprob_R = _empty_draws(keys_R)
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    per_row = keys_R, temperature_R, top_p_R, top_k_R, active_R
+
+    def chunk(hidden_CD: Tensor, per_row: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        with products(hidden_RD.device) as product:
+            return _run_draw(product.linear(hidden_CD, weight_VD, None)[None], per_row, mask_id, remasking)
+
+    skips = hidden_RD.is_cpu and not active_R.all()  # only here is it free to learn which rows need the product
+    if not skips and 0 < len(keys_R) <= chunk_rows:
+        return chunk(hidden_RD, per_row)
+    results = _empty_draws(keys_R)
     chunks: list[slice] | tuple[Tensor, ...]
-    if hidden_RD.is_cpu and not active_R.all():  # only here is it free to learn which rows need the product
+    if skips:
         chunks = active_R.nonzero()[:, 0].split(chunk_rows)
-        tokens_R.fill_(mask_id)
-        log_confidence_R.fill_(-math.inf)
-        logprob_R.fill_(-math.inf)
+        for result_R, inactive in zip(results, (mask_id, -math.inf, -math.inf, 0), strict=True):
+            result_R.fill_(inactive)
     else:
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(keys_R), chunk_rows)]
-    with products(hidden_RD.device) as product:
-        for rows in chunks:
-            per_row = keys_R[rows], temperature_R[rows], active_R[rows]
-            tokens_R[rows], log_confidence_R[rows], logprob_R[rows] = _draw(
-                product.linear(hidden_RD[rows], weight_VD, None)[None], *per_row, mask_id
-            )
-    return tokens_R, log_confidence_R, logprob_R
+    for rows in chunks:
+        parts = chunk(hidden_RD[rows], (x_R[rows] for x_R in per_row))
+        for result_R, part in zip(results, parts, strict=True):
+            result_R[rows] = part
+    return results
 
 
 @operator(lambda tokens, *_: tokens.new_empty(tokens.shape))
 def _commit(
     tokens_BL: Tensor,
     drawn_BL: Tensor,
-    log_confidence_BL: Tensor,
+    score_BL: Tensor,
     k_B: Tensor,
     mask_id: int,
     threshold: float | None,
 ) -> Tensor:
     log_threshold = None if threshold is None else math.log(threshold) if threshold > 0 else -math.inf
-    tensors = (tensor.contiguous() for tensor in (tokens_BL, drawn_BL, log_confidence_BL, k_B))
+    tensors = (tensor.contiguous() for tensor in (tokens_BL, drawn_BL, score_BL, k_B))
     return implementation("sampling", tokens_BL.device).commit(*tensors, mask_id, log_threshold)
 
 
 @operator(lambda logits, tokens, *_: tokens.new_empty(tokens.shape))
 def _unmask_topk(
-    logits_BLV: Tensor, tokens_BL: Tensor, k_B: Tensor, mask_id: int, temperature: float, seed: int
+    logits_BLV: Tensor, tokens_BL: Tensor, k_B: Tensor, mask_id: int, temperature: float, seed: int, top_p: float, top_k: int | None, remasking: str
 ) -> Tensor:
     check_values(k_B >= 0, "k must be at least 0")
     # Hashed, so that neighbouring seeds share no keys.
     first_key = int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=7).digest())
     keys_R = torch.arange(first_key, first_key + tokens_BL.numel(), device=tokens_BL.device)
     active_R = ((tokens_BL == mask_id) & (k_B[:, None] > 0)).flatten()
-    per_row = _per_row(keys_R[:, None], keys_R, temperature, active_R)
-    drawn_R, log_confidence_R, _ = _draw(logits_BLV, *per_row, mask_id)
-    check_values(~log_confidence_R.isnan(), "the logits of a masked position hold NaN or +inf, or only -inf")
-    return _commit(
-        tokens_BL, drawn_R.view_as(tokens_BL), log_confidence_R.view_as(tokens_BL), k_B, mask_id, None
+    per_row = _per_row(keys_R[:, None], keys_R, temperature, top_p, top_k, active_R)
+    drawn_R, score_R, *_ = _run_draw(logits_BLV, per_row, mask_id, remasking)
+    check_values(
+        ~score_R.isnan(), "the logits of a masked position hold NaN or +inf, or only -inf beside the mask's"
     )
+    return _commit(tokens_BL, drawn_R.view_as(tokens_BL), score_R.view_as(tokens_BL), k_B, mask_id, None)

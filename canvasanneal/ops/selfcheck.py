@@ -126,6 +126,8 @@ def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[.
     keys, mask_id = integers(2**62, 12), int(logits[0].argmax())
     for name, temperature in ("greedy draw", 0.0), ("draw", 0.7):
         yield name, partial(draw, mask_id=mask_id, temperature=temperature), (logits, keys)
+    truncated = partial(draw, mask_id=mask_id, temperature=0.7, top_p=0.8, top_k=5)
+    yield "truncated draw", truncated, (logits, keys)
     canvas = integers(2, 6, 32), integers(100, 6, 32) + 2, -normal(6, 32).detach().abs(), torch.arange(6)
     for name, threshold in ("commit", None), ("commit by threshold", 0.6):
         yield name, partial(commit, mask_id=0, threshold=threshold), canvas

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,20 @@ def products(device: torch.device) -> Iterator[ModuleType]:
 def default_chunk_bytes(device: torch.device) -> int:
     """Logits held at once. For 157,184 tokens in bf16 that is 1,707 rows on a GPU and 426 on a CPU."""
     return 2**29 if device.type == "cuda" else 2**27
+
+
+def check_tensors(op: str, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
+
+
+def check_int64(op: str, **numbers: Any) -> None:
+    for name, number in numbers.items():
+        if isinstance(number, Tensor):
+            check_integers(op, **{name: number})
+        elif not isinstance(number, Integral) or not -(2**63) <= int(number) < 2**63:
+            raise InputError(f"{op}: {name} must be a 64-bit integer, not {number!r}")
 
 
 def check_integers(op: str, **tensors: Tensor) -> None:

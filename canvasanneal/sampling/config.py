@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
 
 from canvasanneal.errors import require
-
-Remasking = Literal["low_confidence", "entropy", "margin", "random"]
+from canvasanneal.kernels.constants import REMASKINGS, Remasking
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class SamplingConfig:
                 hasattr(value, "__index__") and value >= 1, f"{name} is {value!r}: use a positive integer"
             )
         require(
-            0 <= self.temperature < math.inf, f"temperature is {self.temperature}: use a finite number from 0"
+            0 <= self.temperature <= 1e38, f"temperature is {self.temperature}: use a number from 0 to 1e38"
         )
         require(0 < self.top_p <= 1, f"top_p is {self.top_p}: use a number above 0 and at most 1")
         require(
-            self.remasking in get_args(Remasking),
-            f"remasking is {self.remasking!r}: choose from {', '.join(get_args(Remasking))}",
+            self.remasking in REMASKINGS,
+            f"remasking is {self.remasking!r}: choose from {', '.join(REMASKINGS)}",
         )
         require(
             self.threshold is None or self.remasking == "low_confidence",

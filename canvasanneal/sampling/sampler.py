@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import RunError, require
+from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.batcher import Batcher, digest
-from canvasanneal.sampling.config import Remasking, SamplingConfig
+from canvasanneal.sampling.config import SamplingConfig
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class Samples:
     For a block model, the number of the row's pass, from 0."""
     logprobs: Tensor
     """Each token's, in the pass that committed it, at the sampling temperature (untempered at 0). It is 0
-    where nothing was drawn: in a prefilled position, or after an early stop."""
+    where nothing was drawn: in a prefilled position, or after an early stop. `top_p` and `top_k` do not
+    renormalise it."""
+    entropy: Tensor
+    """Of the untempered softmax at each position, in that same pass, in nats; 0 where nothing was drawn."""
 
 
 def sample(
@@ -75,7 +79,7 @@ def sample(
         if values is not None:
             require(len(values) == len(prompts), f"there are {len(values)} {name} for {len(prompts)} prompts")
     if len(prompts) == 0:
-        return Samples(*torch.empty(2, 0, length, dtype=torch.int64), torch.empty(0, length))
+        return Samples(*torch.empty(2, 0, length, dtype=torch.int64), *torch.empty(2, 0, length))
     model.check_ids(prompts, "prompt")
     keys = _default_keys(prompts) if keys is None else keys
     width = min(max(map(len, prompts)) + length, model.max_length)

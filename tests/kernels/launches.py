@@ -96,9 +96,9 @@ def draw_and_commit():
     keys, temperature, active = (
         meta(12 * 32, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.bool)
     )
-    tokens, confidence, _ = (
-        x.view(12, 32) for x in sampling.draw(meta(1, 12 * 32, V), keys, temperature, active, V - 1)
-    )
+    for remasking in "margin", "random", "low_confidence":
+        drawn = sampling.draw(meta(1, 12 * 32, V), keys, temperature, temperature, keys, active, V - 1, remasking)
+    tokens, confidence, *_ = (x.view(12, 32) for x in drawn)
     for threshold in None, -0.1:
         sampling.commit(tokens, tokens, confidence, keys[:12], V - 1, threshold)
 
@@ -108,7 +108,7 @@ def sizes_of_one():
     x, ids, floats = meta(1, 1), meta(1, 1, dtype=torch.int64), meta(1, 1, dtype=torch.float32)
     picked, peak, mass = logprobs.reduce_rows(x[None], ids, 1)
     logprobs.write_gradient(x[None], ids, 1, peak, mass, picked, x[None])
-    sampling.draw(x[None], ids[0], floats[0], meta(1, dtype=torch.bool), 1)
+    sampling.draw(x[None], ids[0], floats[0], floats[0], ids[0], meta(1, dtype=torch.bool), 1, "entropy")
     sampling.commit(ids, ids, floats, ids[0], 1, None)
     swiglu.swiglu_backward(swiglu.swiglu(x, x), x, x)
     head = meta(1, 1, 2)
