@@ -85,5 +85,24 @@ def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
+def deal_rows(costs: Sequence[int], group_size: int, ranks: int) -> list[list[int]]:
+    """Rows for each rank, given what a row of each group costs. A group's rows are numbered together.
+
+    The rank with the least work takes rows of the costliest group left while it stays within an even share,
+    so that rows which can share a pass are parted only where the balance needs it.
+    """
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads, even = [(0, taker) for taker in range(ranks)], sum(costs) * group_size // ranks
+    for group in sorted(range(len(costs)), key=lambda group: -costs[group]):
+        cost, left = costs[group], range(group * group_size, (group + 1) * group_size)
+        while left:
+            load, taker = heapq.heappop(loads)
+            taken = left[: max(1, (even - load) // max(cost, 1))]
+            shares[taker] += taken
+            heapq.heappush(loads, (load + cost * len(taken), taker))
+            left = left[len(taken) :]
+    return [sorted(share) for share in shares]
+
+
 def my_share(costs: Sequence[float]) -> list[int]:
     return deal(costs, size())[rank()]

@@ -127,9 +127,7 @@ def _commit_kernel(
 ):  # fmt: skip
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     positions, start = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK), row * length
-    tokens, masked, score = _load_positions(
-        tokens_ptr + start, score_ptr + start, positions, length, mask_id
-    )
+    tokens, masked, score = _load_positions(tokens_ptr + start, score_ptr + start, positions, length, mask_id)
     rank = tl.zeros([BLOCK], tl.int32)
     for block in range(BLOCKS):
         rivals = block * BLOCK + tl.arange(0, BLOCK)[None, :]

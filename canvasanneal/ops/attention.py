@@ -42,7 +42,7 @@ def attention(
     sizes = check_shapes("attention", q_THK=q_THK, k_UGK=k_UGK, v_UGK=v_UGK, cu_q_N=cu_q, cu_k_N=cu_k)
     check_floats("attention", q_THK, k_UGK, v_UGK)
     check_dtype("attention", torch.int32, cu_q=cu_q, cu_k=cu_k)
-    if sizes["H"] % sizes["G"]:
+    if not sizes["G"] or sizes["H"] % sizes["G"]:
         raise InputError(f"attention: {sizes['G']} key heads do not divide {sizes['H']} query heads")
     if q_THK.is_cuda and attention_backend(q_THK.device, q_THK.dtype) != "sdpa":
         return flash.attention(q_THK, k_UGK, v_UGK, cu_q, cu_k, max_q, max_k)

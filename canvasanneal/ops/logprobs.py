@@ -12,7 +12,15 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.ops.backends import implementation
 from canvasanneal.ops.registry import check_floats, check_shapes, optional_gradient
-from canvasanneal.ops.vocabulary import check_int64, check_integers, check_tensors, check_values, default_chunk_bytes, operator, products
+from canvasanneal.ops.vocabulary import (
+    check_int64,
+    check_integers,
+    check_tensors,
+    check_values,
+    default_chunk_bytes,
+    operator,
+    products,
+)
 
 IGNORED = -100
 

@@ -137,9 +137,7 @@ def commit(
     k > 0 instead commits its best position and all whose score reaches the threshold's logarithm.
     """
     check_shapes("commit", tokens_BL=tokens_BL, drawn_BL=drawn_BL, score_BL=score_BL, k_B=k_B)
-    return _commit(
-        tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long(), mask_id, threshold
-    )
+    return _commit(tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long(), mask_id, threshold)
 
 
 def _check_remasking(remasking: str) -> None:
@@ -227,7 +225,9 @@ def _head_draw(
         with products(hidden_RD.device) as product:
             return _run_draw(product.linear(hidden_CD, weight_VD, None)[None], per_row, mask_id, remasking)
 
-    skips = hidden_RD.is_cpu and not active_R.all()  # only here is it free to learn which rows need the product
+    skips = (
+        hidden_RD.is_cpu and not active_R.all()
+    )  # only here is it free to learn which rows need the product
     if not skips and 0 < len(keys_R) <= chunk_rows:
         return chunk(hidden_RD, per_row)
     results = _empty_draws(keys_R)
@@ -261,7 +261,15 @@ def _commit(
 
 @operator(lambda logits, tokens, *_: tokens.new_empty(tokens.shape))
 def _unmask_topk(
-    logits_BLV: Tensor, tokens_BL: Tensor, k_B: Tensor, mask_id: int, temperature: float, seed: int, top_p: float, top_k: int | None, remasking: str
+    logits_BLV: Tensor,
+    tokens_BL: Tensor,
+    k_B: Tensor,
+    mask_id: int,
+    temperature: float,
+    seed: int,
+    top_p: float,
+    top_k: int | None,
+    remasking: str,
 ) -> Tensor:
     check_values(k_B >= 0, "k must be at least 0")
     # Hashed, so that neighbouring seeds share no keys.

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,7 +36,7 @@ class _Group:
 
 @dataclass(eq=False)
 class Row:
-    """One completion. `tokens`, `commit_step` and `logprobs` are set, on the CPU, when it is done."""
+    """One completion. Its tensors, which `Samples` explains, are set when it is done."""
 
     _group: _Group = field(repr=False)
     _member: int
@@ -43,6 +44,7 @@ class Row:
     tokens: Tensor | None = None
     commit_step: Tensor | None = None
     logprobs: Tensor | None = None
+    entropy: Tensor | None = None
     error: str | None = None
     """Why the row ended without a usable result."""
 
@@ -90,6 +92,7 @@ class Batcher:
         *,
         canvas: Tensor | None = None,
         group_size: int = 1,
+        members: Sequence[int] | None = None,
         seed: int = 0,
         key: int = 0,
         length: int | None = None,
@@ -98,7 +101,7 @@ class Batcher:
         top_p: float | None = None,
         top_k: int | None = None,
     ) -> list[Row]:
-        """Queue a group of rows. `seed`, `key` and a row's place in the group fix its noise."""
+        """Queue a group's rows, or only those `members`. `seed`, `key` and a row's place fix its noise."""
         given = {"length": length, "steps": steps, "temperature": temperature, "top_p": top_p, "top_k": top_k}
         own: dict = {name: value for name, value in given.items() if value is not None}
         config = replace(self.config, **own).fitted(self.model.block_size) if own else self.config
@@ -124,7 +127,7 @@ class Batcher:
             cells[start : start + config.length] = canvas.numpy(force=True)
         first_mask = start + int((cells[start:] == self.model.mask_id).argmax())
         group = _Group(cells, start, first_mask, config, digest(f"{int(seed)} {int(key)}".encode()))
-        rows = [Row(group, member) for member in range(group_size)]
+        rows = [Row(group, member) for member in (range(group_size) if members is None else members)]
         self._waiting.extend(rows)
         return rows
 
@@ -141,12 +144,13 @@ class Batcher:
         left_S, stopped_S = schedule.left_S - plan.k_S, np.zeros(len(plan.k_S), bool)
         # Only these two options make progress depend on the tokens, and so wait for the device.
         if thresholded or self.config.stop_early:
-            tokens_SW = self._state.tokens_SW.cpu().numpy()
-            block_SL = tokens_SW.take(plan.block_S[:, None] + np.arange(self.config.block_length))
+            slots, state = np.flatnonzero(schedule.left_S), self._state
+            tokens_BW = state.tokens_SW.index_select(0, upload(slots, state.tokens_SW.device)).cpu().numpy()
             if thresholded:
-                left_S = (block_SL == self.model.mask_id).sum(1) * (schedule.left_S > 0)
+                block_BL = schedule.block_start()[slots, None] + np.arange(self.config.block_length)
+                left_S[slots] = (np.take_along_axis(tokens_BW, block_BL, 1) == self.model.mask_id).sum(1)
             if self.config.stop_early:
-                stopped_S = self._text_is_complete(tokens_SW)
+                stopped_S[slots] = self._text_is_complete(slots, tokens_BW)
         stopped_S[schedule.advance(left_S)] = True
         if stopped_S.any():
             ended += self._retire(np.flatnonzero(stopped_S), plan.step_S)
@@ -192,7 +196,6 @@ class Batcher:
         if isinstance(schedule, BlockSchedule):
             self._runner.extend_cache(self.model, schedule.pool.reached, schedule.pool.size)
         self._runner.follow(self.model)
-        state = self._state
         tokens_BW, facts = np.full((len(rows), schedule.width), self.model.eos_id), []
         leaders: dict[_Group, int | None] = {}
         for index, row in enumerate(rows):
@@ -206,16 +209,7 @@ class Batcher:
         schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW)
         schedule.leader_S[:] = schedule.slot_S
         schedule.leader_S[slots] = leader_B  # a group's rows are equal until their first draw
-        device, temperature_B = (
-            state.tokens_SW.device,
-            np.array([row._group.config.temperature for row in rows], np.float32),
-        )
-        slots_B = upload(slots, device)
-        state.tokens_SW.index_copy_(0, slots_B, upload(tokens_BW, device))
-        state.temperature_S.index_copy_(0, slots_B, upload(temperature_B, device))
-        state.commit_step_SW.index_fill_(0, slots_B, -1)
-        state.logprobs_SW.index_fill_(0, slots_B, 0)
-        state.failed_at_S.index_fill_(0, slots_B, -1)
+        self._runner.seat(slots, tokens_BW, [row._group.config for row in rows], self.model.vocab_size)
         full = slots[schedule.left_S[slots] == 0]
         return self._retire(full, schedule.step_S) if len(full) else []
 
@@ -231,29 +225,28 @@ class Batcher:
         for part_SX in cache.view(2 * len(cache), len(schedule.slot_S), -1):  # in parts, to bound the copy
             part_SX.index_copy_(0, follower_B, part_SX.index_select(0, leader_B))
 
-    def _text_is_complete(self, tokens_SW: Ints) -> np.ndarray:
-        """Which running rows have an end token with no mask before it."""
+    def _text_is_complete(self, slots: Ints, tokens_BW: Ints) -> np.ndarray:
+        """Which of these rows have an end token with no mask before it."""
         schedule, cell_W = self._schedule, np.arange(self._schedule.width)
-        canvas_SW = (cell_W >= schedule.start_S[:, None]) & (cell_W < schedule.end_S[:, None])
-        stop_SW = np.isin(tokens_SW, self.model.stop_ids) & canvas_SW
-        first_S = (stop_SW | ((tokens_SW == self.model.mask_id) & canvas_SW)).argmax(1)
-        return stop_SW[schedule.slot_S, first_S]
+        canvas_BW = (cell_W >= schedule.start_S[slots, None]) & (cell_W < schedule.end_S[slots, None])
+        stop_BW = np.isin(tokens_BW, self.model.stop_ids) & canvas_BW
+        first_B = (stop_BW | ((tokens_BW == self.model.mask_id) & canvas_BW)).argmax(1)
+        return stop_BW[np.arange(len(slots)), first_B]
 
     def _retire(self, slots: Ints, step_S: Ints) -> list[Row]:
         state = self._state
         slots_B = upload(slots, state.tokens_SW.device)
-        tokens_BW, commit_step_BW, logprobs_BW, failed_at_B = (
-            tensor.index_select(0, slots_B).cpu().numpy()
-            for tensor in (state.tokens_SW, state.commit_step_SW, state.logprobs_SW, state.failed_at_S)
+        records = state.tokens_SW, state.commit_step_SW, state.logprobs_SW, state.entropy_SW
+        *results, failed_at_B = (
+            x.index_select(0, slots_B).cpu().numpy() for x in (*records, state.failed_at_S)
         )
-        unfilled_BW = tokens_BW == self.model.mask_id  # left by an early stop
-        tokens_BW = np.where(unfilled_BW, self.model.eos_id, tokens_BW)
-        commit_step_BW = np.where(unfilled_BW, step_S[slots, None], commit_step_BW)
+        unfilled_BW = results[0] == self.model.mask_id  # left by an early stop
+        for x_BW, filling in zip(results, (self.model.eos_id, step_S[slots, None], 0, 0), strict=True):
+            np.copyto(x_BW, filling, where=unfilled_BW)
         rows = self._vacate(slots)
         for index, row in enumerate(rows):
-            row.tokens, row.commit_step, row.logprobs = (
-                torch.from_numpy(x_BW[index, row._group.canvas])
-                for x_BW in (tokens_BW, commit_step_BW, logprobs_BW)
+            row.tokens, row.commit_step, row.logprobs, row.entropy = (
+                torch.from_numpy(x_BW[index, row._group.canvas]) for x_BW in results
             )
             row.error = _failure(failed_at_B[index])
         return rows

@@ -1,11 +1,14 @@
-"""How many tokens are denoised at once when the user has not said."""
+"""What denoising costs: how many tokens fit at once, and how many a row runs."""
 
 import math
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from canvasanneal.models.policy import Policy
+from canvasanneal.sampling.config import SamplingConfig
 
 # Past these a larger batch is no faster.
 _MOST_TOKENS = {"cuda": 65536, "cpu": 16384}
@@ -34,3 +37,23 @@ def batch_tokens_on(model: Policy, cached: bool, device: torch.device, total: in
     """The default on a device of `total` bytes, where the model need not be yet."""
     spare = total - sum(weight.nbytes for weight in model.parameters())
     return max(1, min(_MOST_TOKENS[device.type], spare // 3 // bytes_per_token(model, cached)))
+
+
+def tokens_run(model: Policy, config: SamplingConfig, prompt: int, canvas_N: Tensor) -> int:
+    """By one row's steps, under fitted settings: the most, if it has a threshold or may stop early.
+
+    A block model's prompt, which the rows of a group share, is left out.
+    """
+    size, width = config.block_length, prompt + len(canvas_N)
+    before = prompt % size if model.block_size else 0
+    masked = np.pad(canvas_N.numpy(force=True) == model.mask_id, (before, 0))
+    masks_B = np.pad(masked, (0, -len(masked) % size), constant_values=True).reshape(-1, size).sum(1)
+    if config.tokens_per_step and config.threshold is None:
+        steps_B = -(-masks_B // config.tokens_per_step)
+    else:
+        steps_B = np.minimum(masks_B, config.steps_per_block)
+    opens_B = steps_B > 0
+    if model.block_size:
+        return int((steps_B + opens_B).sum()) * size  # a finished block runs once more, to be stored
+    windows = {None: width, "prefix": len(canvas_N) - size * np.arange(len(masks_B)), "dual": size}
+    return int((opens_B * width + (steps_B - opens_B) * windows[config.cache]).sum())

@@ -17,7 +17,7 @@ from canvasanneal.ops import attention_backend, block_attention_backend
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.schedule import Ints
-from canvasanneal.sampling.step import Longest, Plan, State, denoise
+from canvasanneal.sampling.step import Fixed, Longest, Plan, State, denoise
 
 _MAX_GRAPHS = 256
 
@@ -32,7 +32,23 @@ class Runner:
 
     def run(self, model: Policy, plan: Plan[Ints], longest: Longest) -> None:
         flat = upload(np.concatenate(plan), self.state.tokens_SW.device)
-        denoise(model, self.state, Plan(*flat.split([len(part) for part in plan])), longest)
+        denoise(model, self.state, Plan(*flat.split_with_sizes([len(part) for part in plan])), longest)
+
+    def seat(self, slots: Ints, tokens_BW: Ints, configs: list[SamplingConfig], vocab_size: int) -> None:
+        """Give slots their new rows, each with its own settings for drawing."""
+        state, device = self.state, self.state.tokens_SW.device
+        slots_B = upload(slots, device)
+        for record, values in (
+            (state.tokens_SW, tokens_BW),
+            (state.temperature_S, np.array([config.temperature for config in configs], np.float32)),
+            (state.top_p_S, np.array([config.top_p for config in configs], np.float32)),
+            (state.top_k_S, np.array([min(config.top_k or 0, vocab_size) for config in configs], np.int64)),
+        ):
+            record.index_copy_(0, slots_B, upload(values, device))
+        for record in state.commit_step_SW, state.failed_at_S:
+            record.index_fill_(0, slots_B, -1)
+        for record in state.logprobs_SW, state.entropy_SW:
+            record.index_fill_(0, slots_B, 0)
 
     def follow(self, model: Policy) -> None:
         """Take note of where the model's weights, and the cache, are now."""
@@ -77,12 +93,12 @@ class GraphRunner(Runner):
             # A bucket's first step runs directly: it compiles the kernels, and many buckets never recur.
             with torch.inference_mode(False):
                 buffer, replay = flat.clone(), None
-            denoise(model, self.state, Plan(*buffer.split(sizes)), longest)
+            denoise(model, self.state, Plan(*buffer.split_with_sizes(sizes)), longest)
         else:
             buffer, replay = self._graphs.pop(key)
             buffer.copy_(flat)
             replay = replay or self._capture(
-                partial(denoise, model, self.state, Plan(*buffer.split(sizes)), longest)
+                partial(denoise, model, self.state, Plan(*buffer.split_with_sizes(sizes)), longest)
             )
             replay()
         self._graphs[key] = buffer, replay  # most recently used last
@@ -136,14 +152,14 @@ def attention_name(model: Policy) -> str:
 
 def borrow_runner(model: Policy, config: SamplingConfig, slots: int, width: int) -> Runner:
     """A runner with at least that much room: the one last returned, with its graphs, if it fits."""
-    fixed = (config.block_length, config.threshold, config.cache is not None)
+    fixed, cached = Fixed(config.block_length, config.threshold, config.remasking), config.cache is not None
     if runner_name(model, config) == "eager":
-        return Runner(State.allocate(model, slots, width, *fixed))
-    if model in _idle and _fits(_idle[model].state, model, fixed, slots, width):
+        return Runner(State.allocate(model, slots, width, fixed, cached))
+    if model in _idle and _fits(_idle[model].state, model, fixed, cached, slots, width):
         return _idle.pop(model)
     release_graphs(model)
     with torch.inference_mode(False):  # the next rollout may run outside it, and writes to these buffers
-        return GraphRunner(State.allocate(model, slots, -(-width // 64) * 64, *fixed))
+        return GraphRunner(State.allocate(model, slots, -(-width // 64) * 64, fixed, cached))
 
 
 def return_runner(model: Policy, runner: Runner) -> None:
@@ -162,9 +178,10 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def _fits(state: State, model: Policy, fixed: tuple[Any, ...], slots: int, width: int) -> bool:
+def _fits(state: State, model: Policy, fixed: Fixed, cached: bool, slots: int, width: int) -> bool:
     return (
-        (state.block_length, state.threshold, state.cache is not None and not model.block_size) == fixed
+        state.fixed == fixed
+        and (state.cache is not None and not model.block_size) == cached
         and state.tokens_SW.shape[0] > slots
         and state.tokens_SW.shape[1] >= width
         and state.tokens_SW.device == model.device

@@ -11,7 +11,7 @@ from torch import Tensor
 from canvasanneal.errors import RunError, require
 from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.policy import Policy
-from canvasanneal.sampling.batcher import Batcher, digest
+from canvasanneal.sampling.batcher import Batcher, Row, digest
 from canvasanneal.sampling.config import SamplingConfig
 
 
@@ -52,12 +52,14 @@ def sample(
     top_p: float = 1.0,
     top_k: int | None = None,
     remasking: Remasking = "low_confidence",
+    rows: Sequence[int] | None = None,
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
 
     `SamplingConfig` explains the settings. A row's noise follows from `seed`, its prompt's key, its place in
     the group, the step and the position. A key defaults to a hash of the prompt and of how many equal
-    prompts precede it, so that a row's tokens do not depend on what else is sampled.
+    prompts precede it, so that a row's tokens do not depend on what else is sampled. `rows` picks some of
+    the result's rows, in any order, and samples only those.
     """
     config = SamplingConfig(
         length,
@@ -78,21 +80,31 @@ def sample(
     for name, values in (("canvases", canvases), ("keys", keys)):
         if values is not None:
             require(len(values) == len(prompts), f"there are {len(values)} {name} for {len(prompts)} prompts")
-    if len(prompts) == 0:
+    total = len(prompts) * group_size
+    rows = range(total) if rows is None else [int(row) for row in rows]
+    require(all(0 <= row < total for row in rows), f"rows must lie in [0, {total}), prompts times group_size")
+    if not rows:
         return Samples(*torch.empty(2, 0, length, dtype=torch.int64), *torch.empty(2, 0, length))
     model.check_ids(prompts, "prompt")
     keys = _default_keys(prompts) if keys is None else keys
-    width = min(max(map(len, prompts)) + length, model.max_length)
-    with Batcher(model, config, len(prompts) * group_size, width) as batcher:
-        rows = []
-        for index, prompt in enumerate(prompts):
+    members: dict[int, list[int]] = {}
+    for row in sorted(set(rows)):
+        members.setdefault(row // group_size, []).append(row % group_size)
+    width = min(max(len(prompts[index]) for index in members) + length, model.max_length)
+    with Batcher(model, config, len(rows), width) as batcher:
+        made: dict[int, Row] = {}
+        for index, own in members.items():
             canvas = None if canvases is None else canvases[index]
-            rows += batcher.add(prompt, canvas=canvas, group_size=group_size, seed=seed, key=keys[index])
+            added = batcher.add(prompts[index], canvas=canvas, members=own, seed=seed, key=keys[index])
+            made.update(zip((index * group_size + member for member in own), added, strict=True))
         while batcher:
-            for row in batcher.step():
-                if row.error:
-                    raise RunError(f"{row.error}, for prompt {rows.index(row) // group_size}")
-    return Samples(*(torch.stack([getattr(row, field.name) for row in rows]) for field in fields(Samples)))
+            for ended in batcher.step():
+                if ended.error:
+                    place = next(place for place in made if made[place] is ended)
+                    raise RunError(f"{ended.error}, for prompt {place // group_size}")
+    return Samples(
+        *(torch.stack([getattr(made[row], field.name) for row in rows]) for field in fields(Samples))
+    )
 
 
 def _default_keys(prompts: Sequence[Tensor]) -> list[int]:

@@ -15,6 +15,10 @@ from canvasanneal.sampling.step import Longest, Plan
 
 Ints = NDArray[np.int64]
 
+# Significant bits of a padded size. One more halves the filler, and about doubles the graphs.
+_TOKEN_BITS, _READ_BITS = 6, 3
+_QUERY_TILE = 128  # flash attention runs a block for each so many queries of the longest sequence
+
 
 class Schedule:
     """For a bidirectional model, whose rows run whole unless an approximate cache is asked for."""
@@ -104,9 +108,9 @@ class Schedule:
         first_S, last_S = self._window(block_S)
         tokens_S, reads_S, draws_S = (last_S - first_S) * runs_S, self.left_S * runs_S, self.left_S.copy()
         if padded:  # at least one filler token, so that the spare slot's reads have a key
-            tokens_S[-1] = _bucket(tokens_S.sum() + 1, bits=5, least=32) - tokens_S.sum()
-            size = _bucket(draws_S.sum(), bits=2, least=32)
-            reads_S[-1], draws_S[-1] = size - reads_S.sum(), size - draws_S.sum()
+            tokens_S[-1] = _bucket(tokens_S.sum() + 1, _TOKEN_BITS, least=32) - tokens_S.sum()
+            for count_S in reads_S, draws_S:
+                count_S[-1] = _bucket(count_S.sum(), _READ_BITS, least=32) - count_S.sum()
         token_bounds, token_slot_T, offset_T = self._spread(tokens_S)
         read_bounds, read_slot_R, rank_R = self._spread(reads_S)
         _, slot_N, rank_N = self._spread(draws_S)
@@ -137,11 +141,18 @@ class Schedule:
         self, plan: Plan[Ints], slot_T: Ints, runs_S: Ints, padded: bool
     ) -> tuple[Plan[Ints], Longest]:
         """The plan, completed with where its keys go and which of them each token sees."""
-        tokens, reads = (int(np.diff(bounds).max()) for bounds in (plan.token_bounds, plan.read_bounds))
+        tokens_S = plan.token_bounds[1:] - plan.token_bounds[:-1]
+        tokens, reads = int(tokens_S.max()), self.block_length
         if padded:
-            tokens, reads = 1 << (tokens - 1).bit_length(), len(plan.rank_R)
-        if not self.cache:
+            tokens, reads = (
+                1 << (tokens - 1).bit_length(),
+                max(reads, _unit(len(plan.rank_R), _READ_BITS, 32)),
+            )
+        if not self.cache and not padded:
             return plan, Longest(tokens, reads, tokens)
+        if not self.cache:
+            tokens = _bucket(int(tokens_S[:-1].max()), 8, least=_QUERY_TILE)
+            return _only_running(plan, np.flatnonzero(runs_S), tokens), Longest(tokens, reads, tokens)
         # A slot is two ranges of keys: its row, and the cells after it, which no query reads.
         origin_S, used_S = self.slot_S * self.width, self.end_S * runs_S
         used_S[-1] = padded
@@ -162,11 +173,25 @@ class Schedule:
 
     def _spread(self, count_S: Ints) -> tuple[Ints, Ints, Ints]:
         """Lay out so many items for each slot: the slots' bounds, and each item's slot and rank in it."""
-        bounds = np.concatenate([[0], count_S.cumsum()])
+        bounds = np.zeros(len(count_S) + 1, np.int64)
+        count_S.cumsum(out=bounds[1:])
         slot = self.slot_S.repeat(count_S)
         rank = np.arange(len(slot)) - bounds[slot]
         rank[bounds[-2] :] = 0  # every filler is the spare slot's first cell
         return bounds, slot, rank
+
+
+def _only_running(plan: Plan[Ints], slots: Ints, longest: int) -> Plan[Ints]:
+    """A padded plan whose sequences are the slots that run, then the filler in pieces no longer than those.
+
+    Attention's grid covers every sequence at the longest's length, however many slots lie idle.
+    """
+    (filler, tokens), (filler_reads, reads) = plan.token_bounds[-2:], plan.read_bounds[-2:]
+    most_pieces = -(-_unit(tokens, _TOKEN_BITS, 32) // longest)
+    piece_P = np.arange(_bucket(len(slots) + most_pieces, 2, least=8) - len(slots) + 1)
+    token_bounds = np.append(plan.token_bounds[slots], np.minimum(filler + piece_P * longest, tokens))
+    read_bounds = np.append(plan.read_bounds[slots], np.where(piece_P, reads, filler_reads))
+    return plan._replace(token_bounds=token_bounds, read_bounds=read_bounds, key_bounds=token_bounds)
 
 
 def mix(key: Ints, counter: Ints) -> Ints:
@@ -177,7 +202,11 @@ def mix(key: Ints, counter: Ints) -> Ints:
     return ((z ^ (z >> np.uint64(31))) >> np.uint64(2)).astype(np.int64)
 
 
+def _unit(size: int, bits: int, least: int) -> int:
+    return max(least, 1 << max(int(size).bit_length() - bits, 0))
+
+
 def _bucket(size: int, bits: int, least: int) -> int:
     """Round up to so many significant bits, and to a multiple of `least`."""
-    unit = max(least, 1 << max(int(size).bit_length() - bits, 0))
+    unit = _unit(size, bits, least)
     return -(-size // unit) * unit

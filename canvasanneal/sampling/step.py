@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.packing import Batch, Packed, Ranges, Spanned
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops.sampling import commit
@@ -53,33 +54,44 @@ class Longest(NamedTuple):
     keys: int
 
 
-@dataclass(frozen=True)
-class State:
-    """Everything that a step changes, and the settings that are fixed into it."""
+class Fixed(NamedTuple):
+    """The settings that all rows share, and that a graph holds as constants."""
 
     block_length: int
     threshold: float | None
+    remasking: Remasking
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that a step reads or changes, besides its plan."""
+
+    fixed: Fixed
     tokens_SW: Tensor
     commit_step_SW: Tensor
+    """This and the next two describe a cell's latest draw: once it is filled, the one that was committed."""
     logprobs_SW: Tensor
+    entropy_SW: Tensor
     temperature_S: Tensor
+    top_p_S: Tensor
+    top_k_S: Tensor
     failed_at_S: Tensor
     """The first step at which a row's logits were not finite, or -1."""
     cache: Tensor | None
 
     @classmethod
-    def allocate(
-        cls, model: Policy, slots: int, width: int, block_length: int, threshold: float | None, cached: bool
-    ) -> "State":
+    def allocate(cls, model: Policy, slots: int, width: int, fixed: Fixed, cached: bool) -> "State":
         shape, device = (slots + 1, width), model.device
         cache_shape = model.cache_shape((slots + 1) * width) if cached else None
         return cls(
-            block_length,
-            threshold,
+            fixed,
             tokens_SW=torch.full(shape, model.eos_id, device=device),
             commit_step_SW=torch.full(shape, -1, device=device),
             logprobs_SW=torch.zeros(shape, device=device, dtype=torch.float32),
+            entropy_SW=torch.zeros(shape, device=device, dtype=torch.float32),
             temperature_S=torch.zeros(slots + 1, device=device, dtype=torch.float32),
+            top_p_S=torch.ones(slots + 1, device=device, dtype=torch.float32),
+            top_k_S=torch.zeros(slots + 1, device=device, dtype=torch.int64),
             failed_at_S=torch.full((slots + 1,), -1, device=device),
             cache=None if cache_shape is None else torch.empty(cache_shape, dtype=model.dtype, device=device),
         )
@@ -93,34 +105,41 @@ def denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -
 
 
 def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -> None:
-    tokens = state.tokens_SW.view(-1)
-    cells_SL = plan.block_S[:, None] + torch.arange(state.block_length, device=tokens.device)
+    tokens, (block_length, threshold, remasking) = state.tokens_SW.view(-1), state.fixed
+    cells_SL = plan.block_S[:, None] + torch.arange(block_length, device=tokens.device)
     before_SL = tokens.take(cells_SL)
     masks_first_SL = (before_SL != model.mask_id).to(torch.uint8).argsort(dim=1, stable=True)
     column_R = masks_first_SL.take(plan.rank_R)
     read_R = torch.maximum(plan.base_R + column_R, plan.floor_R)
-    batch = _batch(model, state, plan, longest, tokens.index_select(0, plan.cells_T), read_R)
-    column_N = column_R.index_select(0, plan.pick_N)
-    temperature_N = state.temperature_S.index_select(0, plan.slot_N)
-    drawn_N, confidence_N, logprob_N = model.draw(batch, plan.pick_N, plan.key_N + column_N, temperature_N)
+    batch = _batch(model, state, plan, longest, tokens.take(plan.cells_T), read_R)
+    column_N, slot_N = column_R.take(plan.pick_N), plan.slot_N
+    drawn_N, score_N, logprob_N, entropy_N = model.draw(
+        batch,
+        plan.pick_N,
+        plan.key_N + column_N,
+        state.temperature_S.take(slot_N),
+        top_p=state.top_p_S.take(slot_N),
+        top_k=state.top_k_S.take(slot_N),
+        remasking=remasking,
+    )
 
-    place_N = plan.slot_N * state.block_length + column_N
-    drawn_SL = before_SL.flatten().index_copy(0, place_N, drawn_N).view_as(before_SL)
-    confidence_SL, logprob_SL = (
-        x_N.new_zeros(before_SL.numel()).index_copy_(0, place_N, x_N).view_as(before_SL)
-        for x_N in (confidence_N, logprob_N)
-    )
-    after_SL = commit(
-        before_SL, drawn_SL, confidence_SL, plan.k_S, mask_id=model.mask_id, threshold=state.threshold
-    )
-    committed_SL, cells = after_SL != before_SL, cells_SL.flatten()
-    tokens.index_copy_(0, cells, after_SL.flatten())
-    for record_SW, new_SL in (state.commit_step_SW, plan.step_S[:, None]), (state.logprobs_SW, logprob_SL):
-        record_SW.view(-1).index_copy_(
-            0, cells, new_SL.where(committed_SL, record_SW.take(cells_SL)).flatten()
-        )
-    failing_S = confidence_SL.isnan().any(1) & (state.failed_at_S < 0)
-    state.failed_at_S.copy_(torch.where(failing_S, plan.step_S, state.failed_at_S))
+    place_N = torch.add(column_N, slot_N, alpha=block_length)
+    drawn_SL = _put(before_SL.clone(), place_N, drawn_N)
+    score_SL = _put(score_N.new_zeros(before_SL.shape), place_N, score_N)
+    after_SL = commit(before_SL, drawn_SL, score_SL, plan.k_S, mask_id=model.mask_id, threshold=threshold)
+    tokens.index_copy_(0, cells_SL.view(-1), after_SL.view(-1))
+    cell_N = cells_SL.take(place_N)
+    _put(state.commit_step_SW, cell_N, plan.step_S.take(slot_N))
+    _put(state.logprobs_SW, cell_N, logprob_N)
+    _put(state.entropy_SW, cell_N, entropy_N)
+    failing_S = score_SL.isnan().any(1) & (state.failed_at_S < 0)
+    torch.where(failing_S, plan.step_S, state.failed_at_S, out=state.failed_at_S)
+
+
+def _put(table: Tensor, place_N: Tensor, values_N: Tensor) -> Tensor:
+    """As `Tensor.put_`, which torch's deterministic mode refuses."""
+    table.view(-1).index_copy_(0, place_N, values_N)
+    return table
 
 
 def _batch(

@@ -97,7 +97,9 @@ def draw_and_commit():
         meta(12 * 32, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.bool)
     )
     for remasking in "margin", "random", "low_confidence":
-        drawn = sampling.draw(meta(1, 12 * 32, V), keys, temperature, temperature, keys, active, V - 1, remasking)
+        drawn = sampling.draw(
+            meta(1, 12 * 32, V), keys, temperature, temperature, keys, active, V - 1, remasking
+        )
     tokens, confidence, *_ = (x.view(12, 32) for x in drawn)
     for threshold in None, -0.1:
         sampling.commit(tokens, tokens, confidence, keys[:12], V - 1, threshold)

@@ -8,6 +8,7 @@ from scipy.stats import chi2_contingency, chisquare
 
 from canvasanneal import ops
 from canvasanneal.errors import InputError
+from canvasanneal.kernels.constants import REMASKINGS
 from canvasanneal.ops.backends import backend_for, use_backend
 from canvasanneal.ops.sampling import commit, draw, head_draw
 from tests.ops.vocabulary import DTYPES, KERNELS, far_apart_rows, integers, normal, only
@@ -122,7 +123,7 @@ def test_seeds_rows_and_positions_are_independent():
 def test_a_draw_depends_only_on_its_key_logits_and_temperature(device):
     logits, keys = normal(12, 9000), integers(2**63 - 1, 12) * torch.tensor([1, -1]).repeat(6)
     temperature = torch.tensor([0, 1e-42, 0.3, 0.9, 1, 2.5]).repeat(2)
-    tokens, log_confidence, logprob = draw(
+    tokens, log_confidence, logprob, _ = draw(
         logits.to(device), keys.to(device), mask_id=MASK, temperature=temperature.to(device)
     )
     with use_backend("reference"):
@@ -137,20 +138,22 @@ def test_a_draw_depends_only_on_its_key_logits_and_temperature(device):
     torch.testing.assert_close(logprob.cpu(), tempered.float(), rtol=2e-6, atol=4e-6)
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize(
+    ("temperature", "options"), [(0, {}), (0.7, {}), (0.7, {"top_p": 0.5, "top_k": 9})], ids=str
+)
 @pytest.mark.parametrize("mask_id", [0, 4500])
-def test_rows_without_a_softmax(device, temperature, mask_id):
+def test_rows_without_a_softmax(device, temperature, options, mask_id):
     logits = normal(8, 5000)
     logits[0, 4999], logits[1, 9], logits[2] = math.nan, math.inf, -math.inf
     logits[3, mask_id], logits[4, mask_id], logits[5] = math.nan, math.inf, math.nan
     logits[6, mask_id] = 1e4  # every other token underflows beside it, and yet one is drawn
     logits[7], logits = math.nan, logits.to(device)
     active = keys_for(logits) < 7
-    tokens, confidence, logprob = draw(
-        logits, keys_for(logits), mask_id=mask_id, temperature=temperature, active_R=active
+    tokens, confidence, logprob, entropy = draw(
+        logits, keys_for(logits), mask_id=mask_id, temperature=temperature, active_R=active, **options
     )
     assert ((tokens >= 0) & (tokens < 5000) & (tokens != mask_id))[:7].all()
-    assert confidence[:6].isnan().all() and logprob[:6].isnan().all()
+    assert confidence[:6].isnan().all() and logprob[:6].isnan().all() and entropy[:6].isnan().all()
     assert logprob[6].item() == pytest.approx(confidence[6].item() / (temperature or 1))
     assert confidence[6].item() == pytest.approx(logits[6, tokens[6]].item() - 1e4)
     assert (tokens[7], confidence[7], logprob[7]) == (mask_id, -math.inf, -math.inf)
@@ -162,6 +165,22 @@ def test_unmask_refuses_nan_only_where_it_would_draw():
     assert ops.unmask_topk(logits, torch.tensor([[1, MASK]]), 1, mask_id=MASK)[0, 1] != MASK
     with pytest.raises(InputError, match="NaN"):
         ops.unmask_topk(logits, torch.tensor([[MASK, MASK]]), 1, mask_id=MASK)
+
+
+@pytest.mark.parametrize("remasking", REMASKINGS)
+def test_a_position_where_only_the_mask_is_possible_is_refused(device, remasking):
+    logits = torch.full((1, 9), -math.inf, device=device).index_fill_(1, torch.tensor(MASK, device=device), 0)
+    assert draw(logits, keys_for(logits), mask_id=MASK, temperature=1, remasking=remasking)[1].isnan()
+    if device == "cpu":
+        with pytest.raises(InputError, match="only -inf"):
+            ops.unmask_topk(logits[None], torch.tensor([[MASK]]), 1, mask_id=MASK, remasking=remasking)
+
+
+def test_int16_tokens_serve_as_long_as_they_hold_every_id():
+    logits, tokens = torch.arange(2.0**15 + 1).view(1, 1, -1), torch.zeros(1, 1, dtype=torch.int16)
+    assert ops.unmask_topk(logits[..., :-1], tokens, 1, mask_id=0).item() == 2**15 - 1
+    with pytest.raises(InputError, match="int16 cannot hold the ids of a vocabulary of 32769"):
+        ops.unmask_topk(logits, tokens, 1, mask_id=0)
 
 
 @pytest.mark.parametrize("threshold", [None, 0.5, 0.0])
@@ -208,6 +227,21 @@ def test_empty_input(device, shape):
         ({"k": -1}, "k must be at least 0"),
         ({"temperature": -0.1}, "temperature"),
         ({"temperature": math.nan}, "temperature"),
+        ({"temperature": 1e39}, "temperature"),
+        ({"temperature": "1"}, "temperature must be a number"),
+        ({"seed": 2**70}, "seed must be a 64-bit integer"),
+        ({"seed": 0.5}, "seed must be a 64-bit integer"),
+        ({"mask_id": -(2**70)}, "mask_id must be a 64-bit integer"),
+        ({"k": 2**70}, "k must be a 64-bit integer"),
+        ({"k": [1, 2**70]}, "k must be a 64-bit integer"),
+        ({"k": None}, "k must be a 64-bit integer"),
+        ({"tokens": [[MASK] * 3] * 2}, "tokens must be a tensor, not list"),
+        ({"top_p": 0}, "top_p"),
+        ({"top_p": 1.1}, "top_p"),
+        ({"top_p": math.nan}, "top_p"),
+        ({"top_k": 0}, "top_k"),
+        ({"top_k": 2.5}, "top_k"),
+        ({"remasking": "best"}, "remasking must be one of"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

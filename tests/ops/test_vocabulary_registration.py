@@ -13,7 +13,13 @@ from tests.ops.vocabulary import integers, normal
 
 HIDDEN, WEIGHT = normal(4, 8).requires_grad_(), normal(300, 8, seed=1).requires_grad_()
 LOGITS, CANVAS, K = normal(2, 3, 300)[:, 1:], integers(2, 2, 2), torch.tensor([1, 2])
-PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.tensor([True, False, True, True])
+PER_ROW = (
+    torch.arange(4),
+    torch.full((4,), 0.7),
+    torch.full((4,), 0.9),
+    torch.arange(4),
+    torch.tensor([True, False, True, True]),
+)
 
 
 @pytest.mark.parametrize(
@@ -22,9 +28,9 @@ PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.tensor([True, False, Tru
         ("token_logprobs", (LOGITS.clone().requires_grad_(), integers(300, 4, 1))),
         ("linear_logprobs", (HIDDEN, WEIGHT, integers(300, 3, 4).T, 384)),
         ("linear_logprobs", (HIDDEN, WEIGHT.detach(), integers(300, 4, 3), 128)),
-        ("unmask_topk", (LOGITS, CANVAS.T, K, 1, 0.7, 5)),
-        ("draw", (LOGITS, *PER_ROW, 1)),
-        ("head_draw", (HIDDEN.detach(), WEIGHT.detach(), *PER_ROW, 1, 2)),
+        ("unmask_topk", (LOGITS, CANVAS.T, K, 1, 0.7, 5, 0.9, 3, "margin")),
+        ("draw", (LOGITS, *PER_ROW, 1, "entropy")),
+        ("head_draw", (HIDDEN.detach(), WEIGHT.detach(), *PER_ROW, 1, "random", 2)),
         ("commit", (CANVAS.T, CANVAS + 5, -normal(2, 2).abs(), K, 1, 0.5)),
     ],
 )
@@ -42,7 +48,14 @@ def test_one_compiled_graph_serves_every_size_and_seed():
             + ops.linear_logprobs(hidden, weight, targets).sum()
         )
         return loss, ops.unmask_topk(
-            logits[None], targets[None, :, 0] % 2, 2, mask_id=1, temperature=0.9, seed=seed
+            logits[None],
+            targets[None, :, 0] % 2,
+            2,
+            mask_id=1,
+            temperature=0.9,
+            seed=seed,
+            top_p=0.9,
+            top_k=50,
         )
 
     compiled = torch.compile(step, fullgraph=True, dynamic=True)

@@ -1,4 +1,4 @@
-"""Greedy low-confidence remasking, one row at a time, on a transformers model."""
+"""Greedy remasking, one row at a time, on a transformers model."""
 
 from contextlib import ExitStack
 
@@ -7,8 +7,29 @@ import torch
 from tests.models.checkpoints import MASK
 
 
+def _greedy(logits, mask, remasking):
+    """Each position's confidence by that rule, and its best token."""
+    probability = logits.double().softmax(1)
+    entropy = -(probability * probability.log()).sum(1)
+    probability[:, mask] = 0
+    first, second = probability.topk(2).values.T
+    return {"low_confidence": first, "entropy": -entropy, "margin": first - second}[
+        remasking
+    ], probability.argmax(1)
+
+
 @torch.no_grad()
-def naive_sample(source, prompt, canvas, steps, block_length, cache=None, threshold=None, stop_ids=()):
+def naive_sample(
+    source,
+    prompt,
+    canvas,
+    steps,
+    block_length,
+    cache=None,
+    threshold=None,
+    stop_ids=(),
+    remasking="low_confidence",
+):
     """Every step is a full forward pass. A cache is imitated by freezing keys and values outside a window."""
     ids, start = torch.cat([prompt, canvas]), len(prompt)
     commit_step = torch.full_like(ids, -1)
@@ -35,9 +56,7 @@ def naive_sample(source, prompt, canvas, steps, block_length, cache=None, thresh
                 if cache and step > 0:
                     fresh[: max(first - (source.family == "dream"), 0)] = False
                     fresh[last:] = cache == "prefix"
-                probability = source.logits(ids).double().softmax(1)
-                probability[:, MASK] = 0
-                confidence, best = probability.max(1)
+                confidence, best = _greedy(source.logits(ids), MASK, remasking)
                 masked.sort(key=lambda i, confidence=confidence: -confidence[i])
                 if threshold is None:
                     count = opened // per_block + (step < opened % per_block)
@@ -52,16 +71,16 @@ def naive_sample(source, prompt, canvas, steps, block_length, cache=None, thresh
 
 
 @torch.no_grad()
-def naive_block_sample(logits_of, model, prompt, canvas, tokens_per_step=None, threshold=None):
+def naive_block_sample(
+    logits_of, model, prompt, canvas, tokens_per_step=None, threshold=None, remasking="low_confidence"
+):
     """The tokens of a block model and the pass that committed each, with no cache."""
     size, mask, end = model.block_size, model.mask_id, len(prompt) + len(canvas)
     ids = torch.cat([prompt, canvas, torch.full((-end % size,), mask)])
     commit_pass, number = torch.full_like(ids, -1), 0
     for last in range(size, len(ids) + 1, size):
         while masked := [i for i in range(last) if ids[i] == mask]:
-            probability = logits_of(ids[:last]).double().softmax(1)
-            probability[:, mask] = 0
-            confidence, best = probability.max(1)
+            confidence, best = _greedy(logits_of(ids[:last]), mask, remasking)
             masked.sort(key=lambda i, confidence=confidence: -confidence[i])
             for i in masked[: tokens_per_step or max(1, sum(confidence[i] >= threshold for i in masked))]:
                 ids[i], commit_pass[i] = best[i], number

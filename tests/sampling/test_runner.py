@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import product
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
@@ -19,6 +20,7 @@ from canvasanneal.models.lora import add_lora
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.sampling import runner
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.sampling.schedule import Schedule
 from canvasanneal.sampling.step import denoise
 from tests.kernels.sanitizer import DEVICE, poisoned_memory, sanitized_launches
 from tests.models.checkpoints import BLOCK_FAMILIES, FAMILIES, random_ids
@@ -140,6 +142,45 @@ def test_a_model_on_the_triton_kernels_samples_and_learns_as_on_a_cpu(checkpoint
     with use_backend("triton"), poisoned_memory(), sanitized_launches():
         got = run(DEVICE)
     torch.testing.assert_close(got, run("cpu"), rtol=1e-3, atol=1e-3, check_device=False)
+
+
+def test_a_rollout_after_a_large_evaluation_pays_for_its_own_rows_alone(checkpoint, monkeypatch):
+    monkeypatch.setattr(runner, "_can_capture", lambda model: True)
+    monkeypatch.setattr(runner.GraphRunner, "_capture", lambda self, step: step)
+    model, attention, grids = checkpoint("llada").load(), ops.attention, []
+
+    def watched(q, k, v, cu_q, cu_k, max_q, max_k):
+        grids.append((len(cu_q), max_q))
+        return attention(q, k, v, cu_q, cu_k, max_q, max_k)
+
+    def rollout():
+        grids.clear()
+        return ca.sample(model, PROMPTS, 8, 2, 8, 0.8, group_size=2).tokens.tolist(), list(grids)
+
+    monkeypatch.setattr(ops, "attention", watched)
+    fresh = rollout()
+    ca.sample(model, random_ids(*[40] * 100), 8, 1, 8)
+    assert rollout() == fresh
+
+
+def test_a_long_filler_is_cut_into_sequences_no_longer_than_the_rows():
+    rows, width, config = 300, 120, SamplingConfig(length=32, steps=16)
+    schedule, slots = Schedule(rows, width, config, shift=0, budget=rows * width), np.arange(rows)
+    assert all(schedule.reserve(slot, slot, width - 32, width) for slot in slots)
+    schedule.admit(
+        slots, np.full(rows, width - 32), 16, slots, np.tile(np.arange(width) >= width - 32, (rows, 1))
+    )
+    plan, longest = schedule.plan(padded=True)
+    tokens, reads = np.diff(plan.token_bounds), np.diff(plan.read_bounds)
+    assert tokens[:rows].tolist() == [width] * rows and tokens[rows:].sum() > 2 * longest.tokens
+    assert (tokens.sum(), reads.sum()) == (len(plan.cells_T), len(plan.rank_R))
+    assert tokens.max() <= longest.tokens == 128 and reads.max() <= longest.reads and tokens[reads > 0].all()
+
+
+def test_graphs_follow_each_calls_truncation_and_remasking(checkpoint, captures):
+    model = checkpoint("llada").load()
+    for options in {}, {"top_p": 0.5}, {"top_k": 2}, {"remasking": "entropy"}:
+        assert_graphs_equal_eager(model, **options)
 
 
 def test_graphs_survive_an_update_and_are_dropped_when_weights_move(checkpoint, captures):

@@ -5,7 +5,7 @@ One launch runs many scenarios, since starting DeepSpeed costs more than any of 
 
 import json
 import sys
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +13,7 @@ import torch
 
 from canvasanneal import distributed, ops
 from canvasanneal.models.transformer import Transformer
+from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.training.config import EngineConfig
 from tests.models.checkpoints import write_checkpoint
 from tests.training.engine_check import check_engine
@@ -26,6 +27,7 @@ SPARSE = {
     "task": {"eval_limit": 1},
     "warmup": {"steps": 2, "batch_size": 1, "learning_rate": 1e-4},
 }
+ONE_PROMPT = {"batch_size": 1, "evaluate": False, "sampling": {"top_p": 0.95, "remasking": "random"}}
 # A rank has no group to plan, retry or score.
 GUIDED = {
     guidance: {
@@ -117,6 +119,16 @@ def blocks(model, folder):
         run(folder.parent / "llada2", folder / name, changes, engine={"zero_stage": stage})
 
 
+def one_prompt(model, folder):
+    """Each rank samples some of the one group's rows, in every round."""
+    with patch.object(Batcher, "add", autospec=True, side_effect=Batcher.add) as add:
+        run(model, folder / "one_prompt", ONE_PROMPT)
+    mine = [(call.kwargs["key"], row) for call in add.call_args_list for row in call.kwargs["members"]]
+    rounds = distributed.gather([(key, row) for key, row in mine if key < 2])
+    assert all({key for key, _ in share} == {0, 1} for share in rounds)
+    assert sorted(chain(*rounds)) == list(product(range(2), range(4)))
+
+
 def lopsided(model, folder):
     """Each rank has experts of its own; or the last has only tied rewards; or all its rows end at once."""
     route, draw, rank = ops.route, Transformer.draw, distributed.rank()
@@ -124,8 +136,8 @@ def lopsided(model, folder):
     def own_experts(logits, top_k):
         return route(logits + 50 * (torch.arange(4) // 2 == rank), top_k)
 
-    def end_at_once(policy, *arguments):
-        tokens, *logs = draw(policy, *arguments)
+    def end_at_once(policy, *arguments, **options):
+        tokens, *logs = draw(policy, *arguments, **options)
         return tokens.fill_(policy.eos_id) if rank else tokens, *logs
 
     early = {"sampling": {"stop_early": True}, "curriculum": {"p_pure": 1}, "objective": {"kl_weight": 0}}

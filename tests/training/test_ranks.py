@@ -6,12 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from canvasanneal.distributed import deal
+from canvasanneal.distributed import deal, deal_rows
 from tests.models.checkpoints import write_checkpoint
-from tests.training.scenarios import BLOCKS, GUIDED, LORA, SPARSE
+from tests.training.scenarios import BLOCKS, GUIDED, LORA, ONE_PROMPT, SPARSE
 from tests.training.support import ROOT, assert_identical, assert_same_training, flat, rows, run, state
 
 LOOPBACK = ["--master-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
@@ -29,7 +30,7 @@ SCENARIOS = {
         "stop",
         "fail",
     ],
-    3: ["stages", "go_on"],
+    3: ["stages", "one_prompt", "go_on"],
 }
 
 
@@ -105,6 +106,11 @@ def test_engine_options_leave_the_training_unchanged(jobs, plain, name, expected
     assert_same_training(after(jobs, 2, "options") / name, plain / expected)
 
 
+def test_three_ranks_share_the_rows_of_a_single_prompt(jobs, warm, tmp_path):
+    run(warm, tmp_path, ONE_PROMPT)
+    assert_same_training(after(jobs, 3, "one_prompt") / "one_prompt", tmp_path)
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
     folder = after(jobs, 2, "blocks")
@@ -147,3 +153,19 @@ def test_an_error_on_one_rank_ends_the_whole_job(jobs):
 def test_groups_are_dealt_by_expected_work():
     assert deal([9, 1, 1, 4, 3], 2) == [[0], [1, 2, 3, 4]]
     assert deal([5, 7], 3) == [[1], [0], []]
+
+
+def test_rows_are_dealt_evenly_and_groups_are_parted_only_for_that():
+    assert deal_rows([5], 6, 3) == [[0, 1], [2, 3], [4, 5]]
+    assert deal_rows([5, 5], 3, 2) == [[0, 1, 2], [3, 4, 5]]
+    assert deal_rows([1, 3], 3, 2) == [[3, 4], [0, 1, 2, 5]]
+    assert deal_rows([], 3, 2) == [[], []]
+    rng = np.random.default_rng(0)
+    for groups, size, ranks in rng.integers(1, 20, (200, 3)).tolist():
+        costs = rng.integers(0, 100, groups)
+        shares = deal_rows(costs.tolist(), size, ranks)
+        assert sorted(row for share in shares for row in share) == list(range(groups * size))
+        assert (
+            max(costs.repeat(size)[share].sum() for share in shares)
+            <= costs.sum() * size / ranks + costs.max()
+        )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from canvasanneal.errors import InputError
 from canvasanneal.ops.native import products
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.strides import dense_rows
@@ -27,10 +26,7 @@ def _launch(kernel: str, inputs: Sequence[Tensor], cu_q: Tensor, cu_k: Tensor, *
     sequences = cu_q.contiguous(), cu_k.contiguous(), cu_q.shape[0] - 1
     call(kernel, inputs[0].dtype, *map(Heads, inputs), *sequences, *map(Heads, outputs), valid)
     if not valid:
-        queries, keys = len(inputs[0]), len(inputs[-1])
-        raise InputError(
-            f"attention: cu_q must rise from 0 to the {queries} queries, and cu_k to the {keys} keys"
-        )
+        raise reference.bounds_error(len(inputs[0]), len(inputs[-1]))
 
 
 def attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, cu_q: Tensor, cu_k: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ import ctypes
 
 from torch import Tensor
 
-from canvasanneal.errors import InputError
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.norm import rms_norm_backward
 from canvasanneal.ops.native.strides import dense_rows
+from canvasanneal.ops.reference.rope import position_error
 
 
 def qk_norm_rope(
@@ -24,7 +24,7 @@ def qk_norm_rope(
     tables = positions_T.contiguous(), cos_PJ.contiguous(), sin_PJ.contiguous(), *cos_PJ.shape
     call("qk_norm_rope", x_THK.dtype, *inputs, *tables, *x_THK.shape, float(eps), turn, out_THK, valid)
     if not valid:
-        raise InputError(f"qk_norm_rope: positions_T must lie in [0, {len(cos_PJ)}), the rows of the tables")
+        raise position_error(len(cos_PJ))
     return out_THK
 
 

@@ -11,14 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from canvasanneal.errors import InputError
+
 _MAX_SCORES = 1 << 22  # of one batch: the backward pass holds them all
 
 
-def _batches(cu_q: Tensor, cu_k: Tensor, heads: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def bounds_error(queries: int, keys: int) -> InputError:
+    return InputError(
+        f"attention: cu_q must rise from 0 to the {queries} queries, and cu_k to the {keys} keys"
+    )
+
+
+def _batches(
+    q_THK: Tensor, k_UGK: Tensor, cu_q: Tensor, cu_k: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Sequences with equally many keys, as (query rows_BQ, which of those are not padding, key rows_BL)."""
+    q_bounds, k_bounds, heads = cu_q.tolist(), cu_k.tolist(), q_THK.shape[1]
+    for bounds, end in (q_bounds, len(q_THK)), (k_bounds, len(k_UGK)):
+        if bounds[:1] != [0] or bounds[-1] != end or bounds != sorted(bounds):
+            raise bounds_error(len(q_THK), len(k_UGK))
     by_length = defaultdict(list)
-    for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
-        if q1 > q0 and k1 > k0:
+    for (q0, q1), (k0, k1) in zip(pairwise(q_bounds), pairwise(k_bounds), strict=True):
+        if q1 > q0 and k1 > k0 and q_THK.numel():
             by_length[k1 - k0].append((q0, q1, k0))
     for keys, spans in by_length.items():
         queries = max(q1 - q0 for q0, q1, _ in spans)
@@ -40,10 +54,14 @@ def _take(x_THK: Tensor, rows_BQ: Tensor) -> Tensor:
 
 def attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, cu_q: Tensor, cu_k: Tensor) -> Tensor:
     out_THK = q_THK.new_zeros(q_THK.shape)
-    for rows_BQ, real_BQ, keys_BL in _batches(cu_q, cu_k, q_THK.shape[1]):
-        out_BHQK = scaled_dot_product_attention(
-            _take(q_THK, rows_BQ), _take(k_UGK, keys_BL), _take(v_UGK, keys_BL), enable_gqa=True
-        )
+    for rows_BQ, real_BQ, keys_BL in _batches(q_THK, k_UGK, cu_q, cu_k):
+        q_BHQK, k_BGLK = _take(q_THK, rows_BQ), _take(k_UGK, keys_BL)
+        out_BHQK = scaled_dot_product_attention(q_BHQK, k_BGLK, _take(v_UGK, keys_BL), enable_gqa=True)
+        # Torch takes a query whose scores are all NaN for one without keys, and gives it zeros.
+        spoilt_BG11 = k_BGLK.sum(3, keepdim=True, dtype=torch.float32).isnan().any(2, keepdim=True)
+        spoilt_BH11 = spoilt_BG11.repeat_interleave(q_BHQK.shape[1] // k_BGLK.shape[1], 1)
+        spoilt_BHQ1 = spoilt_BH11 | ~q_BHQK.sum(3, keepdim=True, dtype=torch.float32).isfinite()
+        out_BHQK.masked_fill_(spoilt_BHQ1, torch.nan)
         out_THK.index_copy_(0, rows_BQ[real_BQ], out_BHQK.transpose(1, 2)[real_BQ])
     return out_THK
 
@@ -53,7 +71,7 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq_THK, dk_UGK, dv_UGK = (x.new_zeros(x.shape) for x in (q_THK, k_UGK, v_UGK))
     _, heads, width = q_THK.shape
-    for rows_BQ, real_BQ, keys_BL in _batches(cu_q, cu_k, heads):
+    for rows_BQ, real_BQ, keys_BL in _batches(q_THK, k_UGK, cu_q, cu_k):
         # M: the queries of all heads that share a key head.
         k_BGLK, v_BGLK = (_take(x, keys_BL).float().contiguous() for x in (k_UGK, v_UGK))
         folded = *k_BGLK.shape[:2], -1, width

@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
+from canvasanneal.errors import InputError
 from canvasanneal.ops.reference.norm import rms_norm, rms_norm_backward
+
+
+def position_error(rows: int) -> InputError:
+    return InputError(f"qk_norm_rope: positions_T must lie in [0, {rows}), the rows of the tables")
 
 
 def _rotate(x_THK: Tensor, cos_TJ: Tensor, sin_TJ: Tensor) -> Tensor:
@@ -18,6 +23,8 @@ def _rotate(x_THK: Tensor, cos_TJ: Tensor, sin_TJ: Tensor) -> Tensor:
 def qk_norm_rope(
     x_THK: Tensor, weight_K: Tensor | None, positions_T: Tensor, cos_PJ: Tensor, sin_PJ: Tensor, eps: float
 ) -> Tensor:
+    if positions_T.is_cpu and ((positions_T < 0) | (positions_T >= len(cos_PJ))).any():  # a GPU never waits
+        raise position_error(len(cos_PJ))
     if weight_K is not None:
         x_THK = rms_norm(x_THK, weight_K, eps)
     return _rotate(x_THK, cos_PJ[positions_T], sin_PJ[positions_T]).to(x_THK.dtype).contiguous()

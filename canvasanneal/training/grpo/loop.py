@@ -22,7 +22,7 @@ def anneal(
             starts = actor.starts(number)
             ratios = guidance.mask_ratios(policy, starts)  # draw m (Eq. 10 and 11)
             starts = [guidance.write(*pair) for pair in zip(starts, ratios, strict=True)]  # Eq. 7 and 8
-            rollouts = actor.sample(policy, actor.my_share(starts))
+            rollouts = actor.sample(policy, actor.my_share(starts), together=True)
             rollouts = guidance.revise(policy, actor, rollouts)
             rollouts = learner.with_frozen_scores(policy, rollouts)  # under the old and reference policies
         rollouts = actor.gather(rollouts.graded())
