@@ -1,4 +1,4 @@
-"""That each part of a round is handed what Algorithm 1 hands it. The parts themselves are tested elsewhere."""
+"""That each part of a round is handed what Algorithm 1 hands it. The parts are tested elsewhere."""
 
 from unittest.mock import patch
 
