@@ -2,9 +2,15 @@
 
 import csv
 import json
+import resource
+import sys
+import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -67,6 +73,34 @@ def test_tokenising(tenfold, effort):
         return partial(encode_problems, examples, task, policy, 256, PromptConfig())
 
     tenfold("tokenise prompts", "rows", ROWS[effort] // 5, prepare)
+
+
+def test_peak_memory_of_a_tasks_prompts(report, effort, tmp_path):
+    """In a fresh process, and by the system's count, which includes the tokenizer's own memory."""
+    sizes = ROWS[effort], 10 * ROWS[effort]
+    files = [_write(tmp_path / f"{count}.jsonl", _rows(count)) for count in sizes]
+    with ThreadPoolExecutor() if effort == "smoke" else ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        for count, (seconds, grown, kept) in zip(sizes, pool.submit(_prepare, files).result(), strict=True):
+            row = {"Rows": f"{count:,}", "CPU s": f"{seconds:.1f}", "Peak growth, MB": f"{grown / 1e6:.0f}"}
+            report("Reading and tokenising GSM8K-sized rows", row | {"Token ids, MB": f"{kept / 1e6:.0f}"})
+
+
+def _prepare(files):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def token_bytes(examples):
+        problems = encode_problems(examples, task, policy, 256, PromptConfig())
+        return sum(problem.prompt.nbytes for problem in problems)
+
+    task, policy = get_task("gsm8k"), build_small_model(SmallModelConfig(), 0)
+    token_bytes(task.read(files[0])[:1])  # imports
+    before, results = psutil.Process().memory_info().rss, []
+    for file in files:
+        start = time.process_time()
+        kept = token_bytes(task.read(file))
+        results.append((time.process_time() - start, peak() - before, kept))
+    return results
 
 
 def test_scoring(tenfold, effort):

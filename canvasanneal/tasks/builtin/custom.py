@@ -142,7 +142,11 @@ class Custom(Task):
         if not row.lists(*names):
             raise row.missing(names, "name the column of prompts with task.prompt_column")
         name = next(name for name in names if row.lists(name))  # an empty prompt is not made up for
-        if (messages := read_messages(row, name)) is None:
+        if self.settings.rewards or row.lists(self.settings.answer_column or "answer"):
+            messages = read_messages(row, name)
+        else:
+            name, messages = self._demonstration(row, name)
+        if messages is None:
             return row.text(name), None
         reply = messages.pop() if messages[-1]["role"] == "assistant" else None
         is_asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
@@ -154,6 +158,17 @@ class Custom(Task):
         if reply and not spelled(reply).strip():
             raise row.error(name, "a last assistant message that is not empty")
         return messages, reply
+
+    def _demonstration(self, row: DataRow, name: str) -> tuple[str, list[Message] | None]:
+        """With no gold answer, the reply may stand in `completion`, or in `messages` beside the prompt."""
+
+        def turns(name: str, role: str) -> list[Message]:
+            return read_messages(row, name) or [{"role": role, "content": row.text(name)}]
+
+        if row.has("completion"):
+            return "completion", turns(name, "user") + turns("completion", "assistant")
+        name = "messages" if row.has("messages") and not self.settings.prompt_column else name
+        return name, read_messages(row, name)
 
     def _gold(self, row: DataRow, reply: Message | None) -> str | None:
         name = self.settings.answer_column or "answer"
