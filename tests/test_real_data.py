@@ -68,7 +68,8 @@ def lines(path):
 
 
 def run(command, flags, *more):
-    command.main([*f"{TINY} {flags}".split(), *more])
+    reserve = "--curriculum.reserve 4" if command is train else ""
+    command.main([*f"{TINY} {reserve} {flags}".split(), *more])
 
 
 def test_weighted_sources_have_their_own_rewards_and_accuracies():

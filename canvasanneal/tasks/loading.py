@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import logging
+import time
 from dataclasses import replace
 
 from canvasanneal.errors import InputError, require
@@ -16,6 +17,7 @@ from canvasanneal.tasks.mixture import Mixture
 
 GENERATED = "generated"
 _MOST_SET_ASIDE = 256
+_SILENT_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +45,7 @@ def load_examples(config: TaskConfig, split: Split) -> list[Example]:
             return _divide(task, _load(task, config.train_data, "train"))[1][: config.eval_limit]
         return _load(task, config.eval_data, "eval")[: config.eval_limit]
     if config.traces is None:
-        examples = training_problems(task, config)
-        return [
-            example if example.trace else replace(example, trace=task.solve(example)) for example in examples
-        ]
+        return _solved(task, training_problems(task, config))
     traces = read_traces(config.traces, task.name)
     if task.is_brief:
         traces = {key: task.as_trace(trace) for key, trace in traces.items()}
@@ -75,6 +74,16 @@ def training_problems(task: Task, config: TaskConfig) -> list[Example]:
     elif _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval"):
         examples = _without_held_out(task, examples, config)
     return examples[: config.train_limit]
+
+
+def _solved(task: Task, examples: list[Example]) -> list[Example]:
+    solved, speak_at = [], time.monotonic() + _SILENT_SECONDS
+    for example in examples:
+        solved.append(example if example.trace else replace(example, trace=task.solve(example)))
+        if time.monotonic() > speak_at:
+            logger.warning("Solving problems for their traces: %d of %d so far", len(solved), len(examples))
+            speak_at = time.monotonic() + 6 * _SILENT_SECONDS
+    return solved
 
 
 def _imported(path: str) -> Task:

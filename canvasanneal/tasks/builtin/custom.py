@@ -11,7 +11,6 @@ from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.checkers import CHECKERS
-from canvasanneal.tasks.answers.numerals import gold_number
 from canvasanneal.tasks.answers.replies import last_box
 from canvasanneal.tasks.answers.tool_calls import tool_prompt
 from canvasanneal.tasks.base import Example, Split, Task
@@ -105,9 +104,7 @@ class Custom(Task):
 
     def extract(self, text: str, example: Example) -> str | None:
         answer = self._answer_in(text)
-        if self.checker in ("number", "math"):
-            answer = last_box(answer) or answer
-        return (self.checker == "number" and gold_number(answer)) or answer or None
+        return (CHECKERS[self.checker].stated(answer) if self.checker else answer) or None
 
     def leaks(self, trace: str, example: Example) -> bool:
         if example.answer is None:
