@@ -155,7 +155,7 @@ def test_a_further_set_is_read_like_the_trained_one_and_needs_no_traces(capsys):
     ]
     assert len(load_examples(config, "train")) == 18
     flags = ["--teacher.source", "solver", "--task.train_limit", "2", "--output", "t.jsonl", "--task.name"]
-    traces.main([*flags, "sorting", "--task.held_out.math", "{}"])
+    traces.main([*flags, "sorting", "--task.held_out.math.name", "math"])
     assert [record["task"] for record in lines("t.jsonl")] == ["sorting"] * 2
     with pytest.raises(SystemExit, match="2"):
         traces.main([*flags, "sorting+sudoku"])

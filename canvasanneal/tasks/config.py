@@ -150,7 +150,8 @@ class TaskConfig:
     def _check_sets(self) -> None:
         labels, is_mixed = [*self.labels, *self.held_out], len(self.labels) > 1
         for label in labels if len(labels) > 1 else ():
-            require(_TAG.fullmatch(label), f"{label!r} cannot label a set: use letters, digits, _ and -")
+            is_name = isinstance(label, str) and _TAG.fullmatch(label)
+            require(is_name, f"{label!r} cannot label a set: give a name of letters, digits, _ and -")
             require(labels.count(label) == 1, f"{label} labels two sets in task.name and task.held_out")
         for name in ("train_data", "eval_data", "traces") if is_mixed else ():
             require(
