@@ -45,7 +45,8 @@ def describe(record: dict[str, Any]) -> str:
                 "neither way; their `error` in generations.jsonl says why, and --rescore tries again."
             )
     model = record["model"]["adapter"] or record["model"]["path"]
-    title = f"{model} on {conditions['task']['name']}: {conditions['dtype']}, {describe_decoding(conditions)}"
+    numbers = conditions.get("quantize") or conditions["dtype"]
+    title = f"{model} on {conditions['task']['name']}: {numbers}, {describe_decoding(conditions)}"
     return "\n\n".join(filter(None, (title, markdown_table(rows), "\n".join(notes))))
 
 

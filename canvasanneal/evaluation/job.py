@@ -13,12 +13,12 @@ import yaml
 
 from canvasanneal import __version__, distributed, recipes
 from canvasanneal.errors import require
-from canvasanneal.evaluation.config import EvaluateConfig, trained_model
+from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete, grade
 from canvasanneal.evaluation.scores import Answers, compare, finished_lengths, summarise
 from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Groups, Record
-from canvasanneal.evaluation.subject import Subject, describe_environment
+from canvasanneal.evaluation.subject import Subject, describe_environment, resolve_run
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.sampling.batcher import fit_settings
@@ -37,18 +37,15 @@ _FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_gra
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     """Write whatever the folder still lacks, or rescore it. Every rank gets what evaluation.json holds."""
     distributed.join(resolve_device(replace(config.model, device="cpu") if config.rescore else config.model))
-    job = Evaluation(config)
+    job = Evaluation(*resolve_run(config))
     record = job.rescore() if config.rescore else job.run()
     return distributed.from_leader(record.model_dump() if record else {})
 
 
 class Evaluation:
-    def __init__(self, config: EvaluateConfig) -> None:
-        self.config, self.store, self.leading = (
-            config,
-            EvaluationStore(config.folder),
-            distributed.rank() == 0,
-        )
+    def __init__(self, config: EvaluateConfig, step: int | None) -> None:
+        self.config, self.step = config, step
+        self.store, self.leading = EvaluationStore(config.folder), distributed.rank() == 0
         self.task, self.examples = build_task(config.task), load_examples(config.task, "eval")
         self.task_settings = recipes.as_stored(config.task)
         self.grading = {
@@ -62,8 +59,7 @@ class Evaluation:
 
     def run(self) -> Record | None:
         config = self.config
-        model = trained_model(config.run, config.model) if config.run else config.model
-        subject = Subject.find(model, config.sampling)
+        subject = Subject.find(config.model, config.sampling)
         lengths = [canvas.length for canvas in self._canvases(subject)]
         self._check_overlap(lengths)
         problems = self._problems(subject, max(lengths))
@@ -72,7 +68,7 @@ class Evaluation:
             record, stored = None, []
             if self.leading:
                 record = self._open_record(subject, problems)
-                saved = replace(config, run=None, baseline=None, output=str(self.store.path), model=model)
+                saved = replace(config, baseline=None, output=str(self.store.path))
                 self.store.write(SETTINGS, recipes.dump(saved))
                 stored = list(self._collect(record))
             done = set(distributed.from_leader(stored))
@@ -131,6 +127,7 @@ class Evaluation:
             ),
             "weights_sha256": subject.weights_sha256(),
             "dtype": str(subject.skeleton.dtype).removeprefix("torch."),
+            "quantize": subject.skeleton.quantize,
             "seed": config.seed,
             "samples": config.samples,
             "steps_per_block": sampling.steps_per_block if sampling.threshold is None else None,
@@ -139,6 +136,7 @@ class Evaluation:
         if self.store.is_new():
             record = Record(
                 model={"path": subject.path, "adapter": subject.adapter},
+                step=self.step,
                 conditions=conditions,
                 examples=len(problems),
                 left_out=len(self.examples) - len(problems),
@@ -147,7 +145,7 @@ class Evaluation:
             return record
         record = self.store.record()
         # A setting that is newer than the folder had its default.
-        changes = _changes(_decoding(SamplingConfig()) | record.conditions, conditions)
+        changes = _changes({"quantize": None, **_decoding(SamplingConfig()), **record.conditions}, conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )

@@ -7,10 +7,11 @@ from rich.live import Live
 from rich.text import Text
 
 from canvasanneal.errors import InputError, RunError
-from canvasanneal.evaluation.config import GenerateConfig, trained_model
+from canvasanneal.evaluation.config import GenerateConfig
 from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.sampling.batcher import Batcher, digest
+from canvasanneal.saved.run import trained_model
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task
 
@@ -19,7 +20,7 @@ def answer(config: GenerateConfig) -> str:
     """The reply, with the tokens that `sample` gives. The canvas is drawn if stderr is a terminal."""
     if not (config.prompt or "").strip():
         raise InputError("give the question with --prompt")
-    model, sampling = trained_model(config.run, config.model) if config.run else config.model, config.sampling
+    model, sampling = trained_model(config.run, config.model, config.checkpoint), config.sampling
     subject = Subject.find(model, sampling)
     messages = [{"role": "user", "content": config.prompt}]
     if config.task:

@@ -60,9 +60,9 @@ class Evaluation:
 
     def step_of(self, run: Run) -> int | None:
         """The first release stored no step, and could score only a run's result."""
-        if self.record.step is None and self.weights.name in ("adapter", "model"):
-            ends = [step for step, _ in run.evaluations() if step] or [run.summary.get("steps")]
-            return ends[0] if self.weights.parent.name == run.path.resolve().name else None
+        folders = [(run.path.resolve().name, result) for result in ("adapter", "model")]
+        if self.record.step is None and self.weights.parts[-2:] in folders:
+            return run.earlier_ends[0]["step"] if run.earlier_ends else run.last_step
         return self.record.step
 
     def results(self) -> list[Evaluated]:

@@ -131,10 +131,10 @@ def _notes(method: Method) -> Iterator[str]:
             yield f"{run.path} has {len(warnings) - _MAX_WARNINGS} more warnings in its summary.json."
 
 
-def _image(panel: Panel) -> str:
+def _image(panel: Panel, large: bool) -> str:
     """As an image, an SVG can run no script and cannot clash with the page's styles."""
     svg = io.BytesIO()
-    save_figure(svg, [panel], legend=isinstance(panel, Times))
+    save_figure(svg, [panel], legend=isinstance(panel, Times), large=large)
     return f"data:image/svg+xml;base64,{_base64(svg.getvalue())}"
 
 

@@ -23,7 +23,7 @@ _DASHES = ("solid", "dashed", "dotted")
 _PHASE_COLOURS = ("#c5cad6", "#3d4a6b", "#8592b3")
 _MAX_POINTS = 400  # about one for each pixel of a panel
 _MARKED_POINTS = 20
-_PANEL_INCHES, _PANELS_ACROSS = (3.7, 2.8), 4
+_PANEL_INCHES, _LARGE_INCHES, _PANELS_ACROSS = (3.7, 2.8), (5.5, 3.3), 4
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.color": INK,
@@ -159,8 +159,10 @@ def figure(target: Path | IO[bytes], inches: tuple[float, float]) -> Iterator[Fi
             drawing.savefig(target, format="svg", metadata={"Date": None, "Creator": None})
 
 
-def save_figure(target: Path | IO[bytes], panels: Sequence[Panel], legend: bool = True) -> None:
-    width, height = _PANEL_INCHES
+def save_figure(
+    target: Path | IO[bytes], panels: Sequence[Panel], legend: bool = True, large: bool = False
+) -> None:
+    width, height = _LARGE_INCHES if large else _PANEL_INCHES
     rows = max((len(panel.rows) for panel in panels if not isinstance(panel, Curves)), default=0)
     across = min(len(panels), _PANELS_ACROSS)
     down = -(-len(panels) // across)

@@ -12,6 +12,7 @@ import numpy as np
 
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
+from canvasanneal.saved.run import RECORD, SUMMARY
 from canvasanneal.storage import decode, read_bytes
 
 JsonObject = dict[str, Any]
@@ -77,6 +78,8 @@ class Run:
     """Empty until the run has finished."""
     history: JsonObject
     """The summary or, until there is one, as much of it as the newest checkpoint holds."""
+    earlier_ends: list[JsonObject]
+    """Of an extended run: the `step` and any held-out result of each."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -94,10 +97,13 @@ class Run:
         require(
             version == _VERSION, f"{path} has format version {version}, and this release reads {_VERSION}"
         )
-        file = path / "summary.json"
-        summary = _parse(read_bytes(file), str(file)) if file.exists() else {}
+        summary, record = (
+            _parse(read_bytes(file), str(file)) if file.exists() else {}
+            for file in (path / SUMMARY, path / RECORD)
+        )
         logs = Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl")
-        return cls(path, settings, *logs, summary, summary or _checkpointed_history(path))
+        history = summary or _checkpointed_history(path)
+        return cls(path, settings, *logs, summary, history, record.get("ends", []))
 
     @property
     def task(self) -> str:
@@ -123,7 +129,7 @@ class Run:
 
     def evaluations(self) -> list[tuple[int, JsonObject]]:
         """The held-out results of training's start and of each of its ends, with their steps."""
-        earlier = [(result["step"], result) for result in self.history.get("eval_earlier") or ()]
+        earlier = [(end["step"], end) for end in self.earlier_ends if "accuracy" in end]
         results = [(0, self.history.get("eval_before")), *earlier]
         results.append((self.last_step, self.summary.get("eval_after")))
         return [(step, result) for step, result in results if result]

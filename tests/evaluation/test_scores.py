@@ -19,7 +19,7 @@ def length(completions, log_extra, **_):
 
 def judge(prompts, completions, answer):
     rows = zip(prompts, completions, answer)
-    return [None if prompt in BROKEN else float(gold in text) for prompt, text, gold in rows]
+    return [None if prompt in BROKEN else float(str(gold) in text) for prompt, text, gold in rows]
 """
 
 
@@ -77,7 +77,7 @@ def test_a_folder_of_the_first_release_opens_and_keeps_its_decoding(copy, drawn,
     write_rows(copy / "generations.jsonl", rows)
     old = record(copy)
     del old["step"]
-    for name in ("top_p", "top_k", "remasking", "tokens_per_step"):
+    for name in ("top_p", "top_k", "remasking", "tokens_per_step", "quantize"):
         del old["conditions"][name]
     (copy / "evaluation.json").write_text(json.dumps(old))
 
@@ -108,8 +108,9 @@ def test_ungraded_replies_count_neither_way(model_folder, problems, tmp_path, ca
 
 
 def test_each_task_has_an_accuracy_and_a_further_set_stays_out_of_the_whole(model_folder, tmp_path, capsys):
-    flags = ["--task.name", "gsm8k+math", "--task.held_out.hard.name", "gsm8k"]
-    for name, answers in {"sources.gsm8k": "112", "sources.math": "2", "held_out.hard": "11"}.items():
+    flags = ["--task.name", "gsm8k+own", "--task.sources.own.name", "custom"]
+    flags += ["--task.held_out.hard.name", "gsm8k"]
+    for name, answers in {"sources.gsm8k": "112", "sources.own": "2", "held_out.hard": "11"}.items():
         rows = ({"question": f"{name} {place}", "answer": answer} for place, answer in enumerate(answers))
         flags += [f"--task.{name}.eval_data", write_rows(tmp_path / f"{name}.jsonl", rows)]
     folder = tmp_path / "scores"
@@ -118,7 +119,7 @@ def test_each_task_has_an_accuracy_and_a_further_set_stays_out_of_the_whole(mode
     run("--output", folder, "--rescore")
     [result] = record(folder)["results"]
     assert (result["accuracy"], result["interval"]) == (0.5, wilson(2, 4))
-    expected = {"gsm8k": 2 / 3, "math": 0, "hard": 1}
+    expected = {"gsm8k": 2 / 3, "own": 0, "hard": 1}
     assert {name: score["accuracy"] for name, score in result["categories"].items()} == expected
     assert re.search(r"hard +\| 100.00 +\| 34.24 to 100.00 +\| 2 ", capsys.readouterr().out)
 

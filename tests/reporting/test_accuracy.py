@@ -105,7 +105,9 @@ def test_few_seeds_are_drawn_and_listed_one_by_one(tmp_path):
 def test_a_whole_group_is_shown_with_what_it_scored(tmp_path):
     def row(step, group, place):
         facts = {"gold": "abc", "extracted": f"x{place}", "advantage": place - 3.5, "correct": place == 7}
-        return sample(step=step, group=group, reward_parts={"order": place / 8}, logged={"note": "hm"}, **facts)
+        return sample(
+            step=step, group=group, reward_parts={"order": place / 8}, logged={"note": "hm"}, **facts
+        )
 
     rows = [row(step, group, place) for step in range(1, 200) for group in range(3) for place in range(8)]
     page = page_of(tmp_path, write_run(tmp_path / "run", samples=rows))

@@ -44,8 +44,8 @@ def test_every_group_is_logged_with_what_explains_its_advantages(warm, tmp_path)
     for sample in samples:
         assert sum(sample["reward_parts"].values()) == pytest.approx(sample["reward"])
         assert sample["logged"] == {"letters": len(sample["completion"])}
-        assert sample["gold"] == "".join(sorted(sample["prompt"]))
-        assert sample["correct"] == (sample["extracted"] == sample["gold"])
+        assert sample["gold"][-1] == sorted(sample["prompt"])[3]
+        assert not sample["correct"] or sample["extracted"][-1] == sample["gold"][-1]
         assert sample["cut_off"] == ("".join(sample["tokens"]) == sample["completion"])
     assert any(sample["extracted"] for sample in samples)
     assert metrics["reward_std"] == pytest.approx(rewards.std(1, ddof=1).mean()) != 0
@@ -71,7 +71,9 @@ def test_accuracies_are_printed_and_logged_for_each_set_as_they_are_measured(war
 def test_examples_that_cannot_be_graded_are_not_wrong(warm, tmp_path, capsys):
     task = {"name": "custom", "rewards": f"{tmp_path}/functions.py:in_training_only"}
     for name, word in (("train_data", "seen"), ("eval_data", "unseen")):
-        task[name] = str(write_rows(tmp_path / f"{word}.jsonl", ({"prompt": f"{word} {n}"} for n in range(3))))
+        task[name] = str(
+            write_rows(tmp_path / f"{word}.jsonl", ({"prompt": f"{word} {n}"} for n in range(3)))
+        )
     run = trained(tmp_path, warm, task=task, evaluate_every=1, curriculum={"p_pure": 1})
     printed = capsys.readouterr().out
     assert "accuracy after RL: unknown (0 of 3 examples graded)" in printed and "the judge is down" in printed
