@@ -47,7 +47,10 @@ def run(
     if settings.get("callbacks"):
         objects["callbacks"] = _all_named(settings["callbacks"])
     flags = _as_yaml_has_it(_with(settings, objects))
-    config = cli.resolve(config_type, [run_defaults(config_type, layers, {}, flags), *layers, flags])
+    beneath = run_defaults(config_type, layers, {}, flags)
+    if command in ("train", "sft") and not recipe:
+        layers = [*cli.training_settings(flags, command), {"callbacks": []}]  # each call brings its own
+    config = cli.resolve(config_type, [beneath, *layers, flags])
     return action(_with(config, objects))
 
 

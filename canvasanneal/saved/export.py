@@ -94,6 +94,7 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
     except Damaged as error:
         raise InputError(f"{error}: choose another step as --checkpoint") from error
     names = {name.removeprefix(_WEIGHTS): name for name in checkpoint.shard_of if name.startswith(_WEIGHTS)}
+    check_base(run)
     if run.settings["finetune"] == "full":
         policy = _as_trained(run, "cpu")
         shapes = {name: weight.shape for name, weight in policy.named_parameters()}
@@ -103,7 +104,6 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
             policy.get_parameter(name).copy_(weight)
         save_model(policy, folder)
         return
-    check_base(run)
     masters = {name: checkpoint.tensor(stored) for name, stored in names.items()}
     skeleton = _as_trained(run, "meta")
     if is_adapter("lora", skeleton.origin) and not merge:

@@ -56,7 +56,7 @@ def check_base(run: SavedRun) -> None:
             run.settings["finetune"] == "full",
             f"{finding}: put the earlier ones back, or give their new place in its config.yaml",
         )
-        logger.warning("%s; it goes on with its own", finding)
+        logger.warning("%s; the run has its own, which are used", finding)
 
 
 def check_held_out(run: SavedRun, task: TaskConfig) -> None:

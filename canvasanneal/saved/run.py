@@ -97,42 +97,29 @@ class SavedRun:
     def weights(self, choice: str | int | None) -> Weights:
         """The result, or those that `--checkpoint` names."""
         if choice == BEST:
-            best = self._best()
-            hint = "has none now" if self.settings["validation"]["every"] else "had no --validation.every"
-            require(best, f"--checkpoint best: the run in {self.path} {hint}")
-            assert best is not None
-            return best
-        checkpoints, summary = oldest_first(self.path / "checkpoints"), self.summary()
-        result = summary and Weights("step", summary["steps"], self.path / summary["result"])
-        has_result = summary is not None and (self.path / summary["result"]).is_dir()
-        if choice is None:
-            state = f"has lost its {summary['result']}/" if summary else "is not finished"
-            require(
-                has_result,
-                f"the run in {self.path} {state}: add --checkpoint last, or continue it with --resume",
-            )
-        if result and has_result and choice in (None, "last"):
+            if best := self._best():
+                return best
+            state = "has none now" if self.settings["validation"]["every"] else "had no --validation.every"
+            raise InputError(f"--checkpoint best: the run in {self.path} {state}")
+        if choice in (None, "last") and (result := self._result()):
             return result
+        if choice is None:
+            state = "has lost its result" if self.summary() else "is not finished"
+            raise InputError(f"the run in {self.path} {state}: add --checkpoint last, or go on with --resume")
+        checkpoints = oldest_first(self.path / "checkpoints")
         if choice == "last":
             require(checkpoints, f"the run in {self.path} has not saved a checkpoint yet")
             choice = checkpoints[-1].name
-        named = re.fullmatch(rf"(?:({'|'.join(STAGES)})-)?(\d+)", str(choice))
-        if not named:
+        if not (named := re.fullmatch(rf"(?:({'|'.join(STAGES)})-)?(\d+)", str(choice))):
             raise InputError(f"checkpoint is {choice!r}: give a step, best or last")
-        stage, step = named[1] or "step", int(named[2])
-
-        exports = sorted(self.path.glob(f"{EXPORTS}/[!.]*-*-*"), key=os.path.getmtime)
-        kept = {path.name.rpartition("-")[0]: path for path in exports}
-        kept |= {best.name: self.path / BEST} if (best := self._best()) else {}
-        kept |= {path.name: path for path in checkpoints}
-        kept |= {result.name: self.path / summary["result"]} if result and summary and has_result else {}
-        steps = [re.sub(r"^step-0*|(?<=-)0+", "", name) for name in sorted(kept)]
-        require(
-            (name := checkpoint_name(stage, step)) in kept,
-            f"the run in {self.path} has no checkpoint {choice}: it keeps {', '.join(steps) or 'none yet'}. "
-            "checkpoint_every and keep_checkpoints choose which",
-        )
-        return Weights(stage, step, self._open(kept[name]) if kept[name] in checkpoints else kept[name])
+        stage, step, kept = named[1] or "step", int(named[2]), self._kept(checkpoints)
+        if (folder := kept.get(checkpoint_name(stage, step))) is None:
+            steps = ", ".join(re.sub(r"^step-0*|(?<=-)0+", "", name) for name in sorted(kept))
+            raise InputError(
+                f"the run in {self.path} has no checkpoint {choice}: it keeps {steps or 'none yet'}. "
+                "checkpoint_every and keep_checkpoints choose which"
+            )
+        return Weights(stage, step, self._open(folder) if folder in checkpoints else folder)
 
     def model(self, folder: Path, model: ModelConfig) -> ModelConfig:
         """`model`, with the weights in one of this run's folders."""
@@ -141,6 +128,23 @@ class SavedRun:
             block_size = model.block_size or base.get("block_size")
             return replace(model, path=base["path"], adapter=str(folder), block_size=block_size)
         return replace(model, path=str(folder), adapter=None)
+
+    def _kept(self, checkpoints: list[Path]) -> dict[str, Path]:
+        """A folder for each step. Of several, the one that the run itself would go on from."""
+        exports = sorted(self.path.glob(f"{EXPORTS}/[!.]*-*-*"), key=os.path.getmtime)
+        kept = {path.name.rpartition("-")[0]: path for path in exports}
+        if best := self._best():
+            kept[best.name] = self.path / BEST
+        kept |= {path.name: path for path in checkpoints}
+        if (result := self._result()) and isinstance(result.source, Path):
+            kept[result.name] = result.source
+        return kept
+
+    def _result(self) -> Weights | None:
+        summary = self.summary()
+        if summary is None or not (folder := self.path / summary["result"]).is_dir():
+            return None
+        return Weights("step", summary["steps"], folder)
 
     def _best(self) -> Weights | None:
         folder = self.path / BEST

@@ -47,8 +47,9 @@ def test_the_curriculum_never_goes_back(warm, tmp_path, monkeypatch, guidance):
         "updates_per_round": 1,
         "evaluate": False,
     }
-    for steps in (2, 4, 5):
-        run(warm, tmp_path, own, steps=steps, resume=True)
+    run(warm, tmp_path, own, steps=2)
+    run(warm, tmp_path, own, steps=4, resume=True)
+    api.run("train", output=tmp_path, resume=True, steps=5)
     assert progress == {0: 0.5, 1: 1, 2: 1, 3: 1, 4: 1}
     if guidance == "adaptive":
         assert [row["mask_ratio"] for row in rows(tmp_path)][1:] == [1] * 4
