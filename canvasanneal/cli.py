@@ -32,6 +32,9 @@ _PARSER_WORDING = {
     ),
     r"Problem with given class_path '[\w.]+': ": "",
     r'Parser key "([^"]+)"': r"\1",
+    r"(task\.(?:held_out|sources)): (?:Expected a dot|Unexpected import|No module|module '|Not a valid sub).*": (
+        r"\1: each label takes settings, as in \1.hard.eval_data hard.jsonl or \1.math.name math"
+    ),
     r"<class 'NoneType'>": "null",
     r"<class '([\w.]+)'>": r"\1",
 }

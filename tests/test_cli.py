@@ -160,6 +160,7 @@ def test_settings_are_read_as_people_write_them(tmp_path, capsys):
         (["--task.traces", "None"], "--task.traces is None: write null"),
         (["--task.train_data", "data\train.jsonl"], "a backslash begins an escape"),
         (["--recipe", "gsm8k+dream+llada"], "dream and llada each choose their own model.path"),
+        (["--task.held_out.hard", "hard.jsonl"], "each label takes settings"),
         (["--recipe", "wd1+spg"], "wd1 and spg each choose their own objective.name"),
         (["--recipe", "diffu-grpo+igpo"], "diffu-grpo and igpo each choose"),
         (["--recipe", "no-trace-25+no-trace-50"], "curriculum.p_pure"),

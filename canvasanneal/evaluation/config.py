@@ -8,7 +8,6 @@ from canvasanneal.models.config import ModelConfig
 from canvasanneal.prompts import PromptConfig
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.saved.config import RunChoice
-from canvasanneal.saved.run import trained_model  # noqa: F401
 from canvasanneal.tasks.config import TaskConfig
 
 PAPER_LENGTHS = (128, 256, 512)

@@ -22,7 +22,7 @@ class Inpainting(Guidance):
         right_BG, grades = rollouts.correct_BG, rollouts.grades
         failed = [b for b, start in enumerate(rollouts.starts) if len(start.trace) and not right_BG[b].any()]
         hinted = [self._hinted(rollouts.starts[b], row) for b in failed for row in range(size)]
-        retries = actor.sample(policy, hinted, group_size=1).graded()
+        retries = actor.sample(policy, hinted, group_size=1, together=True).graded()
         for first, b in zip(range(0, len(hinted), size), failed, strict=True):
             tried = {retry: retries.grades[retry][0] for retry in range(first, first + size)}
             won = [retry for retry, grade in tried.items() if grade.correct][: size // 2]
@@ -30,7 +30,7 @@ class Inpainting(Guidance):
             for row, retry in enumerate(won):
                 rollouts.dropped[b].append((False, grades[b][row]))
                 grades[b][row] = tried[retry]
-                for name in ("tokens_BGN", "commit_step_BGN", "logprobs_BGN", "live_BGN"):
+                for name in ("tokens_BGN", "commit_step_BGN", "logprobs_BGN", "entropy_BGN", "live_BGN"):
                     getattr(rollouts, name)[b, row] = getattr(retries, name)[retry, 0]
                 entropy_N = _entropy(policy, hinted[retry].prompt, retries.tokens_BGN[retry, 0])
                 rollouts.counted_BGN[b, row] = inpainting.counted_tokens(
