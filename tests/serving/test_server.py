@@ -152,6 +152,19 @@ def test_a_seed_gives_the_offline_samplers_texts_streamed_or_not(model, client):
     assert len({ask(client, temperature=1.0).choices[0].message.content for _ in range(4)}) > 1
 
 
+def test_top_p_and_top_k_reach_the_sampler_for_each_request(model, client):
+    def text(top_k=None, **fields):
+        completion = ask(client, temperature=1.0, seed=5, extra_body={"top_k": top_k}, **fields)
+        return completion.choices[0].message.content
+
+    def expected(**settings):
+        return offline(model, "Hello", temperature=1.0, seed=5, **settings)[0]
+
+    texts = [text(top_k=-1), text(top_p=0.5), text(top_k=3), text(top_p=0)]
+    assert texts == [expected(), expected(top_p=0.5), expected(top_k=3), expected(top_k=1)]
+    assert len(set(texts)) == 4
+
+
 @pytest.mark.parametrize(("asked", "length", "count"), [(11, 16, 11), (4096, 32, 32)])
 def test_max_tokens_sizes_the_canvas_up_to_the_servers_length(model, client, asked, length, count):
     prompt = model.tokenizer.encode_prompt(say("Hello"))
@@ -207,7 +220,12 @@ def test_the_server_outlives_a_failed_step(client, monkeypatch, streamed):
 def test_logits_that_are_not_finite_give_an_error_and_no_text(model, client, monkeypatch):
     script(monkeypatch, model, "Ok")
     draw = model.draw
-    monkeypatch.setattr(model, "draw", lambda *args: (lambda t, c, p: (t, c * torch.nan, p))(*draw(*args)))
+
+    def diverged(*args, **options):
+        tokens, scores, *rest = draw(*args, **options)
+        return tokens, scores * torch.nan, *rest
+
+    monkeypatch.setattr(model, "draw", diverged)
     with pytest.raises(openai.InternalServerError, match="not finite"):
         ask(client)
 
