@@ -1,9 +1,16 @@
 """Curriculum reinforcement learning for masked diffusion language models."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+# By default an idle OpenMP thread spins 300,000 times, for milliseconds. On a busy machine it so spends the
+# time slice in which it is next needed, and every small op waits for the scheduler. This is long enough to
+# bridge the Python between ops. OpenMP reads it when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 # Imported on first use, so that `canvasanneal.ops` needs only torch and `--help` not even that.
 _HOMES = {
