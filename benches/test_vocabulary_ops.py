@@ -7,11 +7,21 @@ from functools import partial
 import pytest
 import torch
 
-from benches.step_inputs import calls_at_once, graphed
+from benches.step_inputs import calls_at_once, graphed, repeated
 from canvasanneal import ops
 from canvasanneal.ops.sampling import commit, head_draw
 
 BLOCK, GROUP, MASK_ID = 32, 6, 0
+DECODINGS = [
+    {},
+    {"top_p": 0.9},
+    {"top_p": 0.5},
+    {"top_k": 50},
+    {"top_k": 1000},
+    {"top_k": 50, "top_p": 0.9},
+    {"remasking": "entropy"},
+    {"remasking": "margin"},
+]
 
 
 def plain_unmask(logits_BLV, tokens_BL, k, *, mask_id, temperature):
@@ -19,7 +29,19 @@ def plain_unmask(logits_BLV, tokens_BL, k, *, mask_id, temperature):
     logits_BLV = noisy_BLV = logits_BLV.float()
     if temperature > 0:
         noisy_BLV = logits_BLV - temperature * (-torch.rand_like(logits_BLV).log()).log()
-    drawn_BL = noisy_BLV.argmax(2)
+    return keep_most_confident(logits_BLV, noisy_BLV.argmax(2), tokens_BL, k, mask_id)
+
+
+def cumulative_unmask(logits_BLV, tokens_BL, k, *, mask_id, temperature):
+    """One uniform number a position against the running sum of its weights, which needs no noise a token."""
+    logits_BLV = logits_BLV.float()
+    running_BLV = ((logits_BLV - logits_BLV.amax(2, keepdim=True)) / temperature).exp().cumsum(2)
+    goal_BL1 = torch.rand_like(running_BLV[..., -1:]) * running_BLV[..., -1:]
+    drawn_BL = torch.searchsorted(running_BLV, goal_BL1)[..., 0]
+    return keep_most_confident(logits_BLV, drawn_BL, tokens_BL, k, mask_id)
+
+
+def keep_most_confident(logits_BLV, drawn_BL, tokens_BL, k, mask_id):
     confidence_BL = logits_BLV.softmax(2).gather(2, drawn_BL[..., None])[..., 0]
     best_BK = confidence_BL.where(tokens_BL == mask_id, -1).topk(k).indices
     return tokens_BL.scatter(1, best_BK, drawn_BL.gather(1, best_BK))
@@ -58,14 +80,43 @@ def normal(device):
     return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("temperature", [0.9, 0.0])
-def test_unmask_topk(compare, compiled, normal, vocab, device, temperature):
+@pytest.mark.parametrize(
+    ("baseline", "plain", "temperature"),
+    [
+        ("Gumbel noise", plain_unmask, 0.9),
+        ("a cumulative sum", cumulative_unmask, 0.9),
+        ("argmax", plain_unmask, 0.0),
+    ],
+    ids=["gumbel", "cumulative", "greedy"],
+)
+def test_unmask_topk(compare, compiled, normal, vocab, device, baseline, plain, temperature):
     rows = 12 if device.type == "cuda" else GROUP
     logits = normal(rows, BLOCK, vocab) * 3
     arguments = logits, torch.full((rows, BLOCK), MASK_ID, device=device), 2
-    functions = ops.unmask_topk, plain_unmask, compiled(plain_unmask)
+    functions = ops.unmask_topk, plain, compiled(plain)
     calls = [partial(f, *arguments, mask_id=MASK_ID, temperature=temperature) for f in functions]
-    compare(f"unmask_topk, {rows}×{BLOCK}, temperature {temperature}", *calls, logits.nbytes)
+    compare(
+        f"unmask_topk, {rows}×{BLOCK}, temperature {temperature}, against {baseline}", *calls, logits.nbytes
+    )
+
+
+@pytest.mark.parametrize("spread", [3, 1])
+@pytest.mark.parametrize("temperature", [0.9, 1.0])
+def test_truncation_and_remasking(race, report, normal, vocab, device, effort, temperature, spread):
+    """Against the plain draw, which is cheapest at temperature 1. At spread 1, top-p 0.9 keeps over half."""
+    rows = 12 if device.type == "cuda" else GROUP
+    arguments = normal(rows, BLOCK, vocab) * spread, torch.full((rows, BLOCK), MASK_ID, device=device), 2
+    calls = {
+        ", ".join(f"{name} {value}" for name, value in options.items()) or "plain": repeated(
+            partial(ops.unmask_topk, *arguments, mask_id=MASK_ID, temperature=temperature, **options), device
+        )
+        for options in DECODINGS
+    }
+    seconds = race(calls, {"full": 9, "quick": 3, "smoke": 1}[effort])
+    row = {"Logits": f"spread {spread}, temperature {temperature}"}
+    row["plain ms"] = f"{(plain := seconds.pop('plain')) / calls_at_once(device) * 1e3:.2f}"
+    row |= {name: f"{taken / plain:.2f}" for name, taken in seconds.items()}
+    report(f"unmask_topk, {rows}×{BLOCK}: times the plain draw", row)
 
 
 def test_token_logprobs(compare, compiled, normal, vocab, device):
@@ -105,7 +156,7 @@ def test_head_draw_and_commit(race, report, normal, vocab, device, effort):
     k = torch.full((rows,), 2, device=device)
 
     def whole():
-        drawn, confidence, _ = head_draw(hidden, weight, keys, mask_id=MASK_ID, temperature=0.9)
+        drawn, confidence, *_ = head_draw(hidden, weight, keys, mask_id=MASK_ID, temperature=0.9)
         return commit(tokens, drawn.view_as(tokens), confidence.view_as(tokens), k, mask_id=MASK_ID)
 
     assert (whole() != MASK_ID).sum() == 2 * rows
