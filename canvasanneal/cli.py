@@ -32,7 +32,7 @@ _PARSER_WORDING = {
     ),
     r"Problem with given class_path '[\w.]+': ": "",
     r'Parser key "([^"]+)"': r"\1",
-    r"(task\.(?:held_out|sources)): (?:Expected a dot|Unexpected import|No module|module '|Not a valid sub).*": (
+    r"(task\.(?:held_out|sources)): (?:Expected a dot|Unexpected import|No module|module '|Not a valid).*": (
         r"\1: each label takes settings, as in \1.hard.eval_data hard.jsonl or \1.math.name math"
     ),
     r"<class 'NoneType'>": "null",

@@ -19,24 +19,19 @@ _FREE_TEXT = ("instructions", "system_prompt", "prompt")
 
 def read(path: Path) -> dict[str, Any]:
     """A file that the package ships or wrote."""
-    return _settings(path, _Loader(read_text(path), path))
+    return _settings(path, read_text(path), _Loader)
 
 
 def read_own(path: Path) -> dict[str, Any]:
     """A file that a person wrote."""
-    return _settings(path, _OwnLoader(read_saved_text(path), path))
+    return _settings(path, read_saved_text(path), _OwnLoader)
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str, path: Path) -> None:
-        self.text, self.path = text, path
-        self._sizes: dict[yaml.Node, int] = {}
-
-    def settings(self) -> Any:
-        stream = io.StringIO(self.text)
-        stream.name = str(self.path)  # for the parser's errors
+    def __init__(self, stream: io.StringIO) -> None:
         super().__init__(stream)
-        return self.get_single_data()
+        self.text = stream.getvalue()
+        self._sizes: dict[yaml.Node, int] = {}
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
@@ -81,9 +76,11 @@ def _refusal(node: yaml.Node, problem: str) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-def _settings(path: Path, loader: _Loader) -> dict[str, Any]:
+def _settings(path: Path, text: str, loader: type[_Loader]) -> dict[str, Any]:
+    stream = io.StringIO(text)
+    stream.name = str(path)  # for the parser's errors
     try:
-        settings = loader.settings()
+        settings = yaml.load(stream, loader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from error
     require(isinstance(settings, dict), f"{path} must hold settings as 'name: value' lines")

@@ -56,8 +56,7 @@ def lasting(run: SavedRun, weights: Weights) -> Path:
     source, exports = weights.source, run.path / EXPORTS
     if isinstance(source, Path) and source.parent == exports:
         return source
-    digest = weights_sha256(source, source) if isinstance(source, Path) else json_sha256(source.sha256)
-    target = exports / f"{weights.name}-{digest[:8]}"
+    target = exports / f"{weights.name}-{_digest(run, weights)[:8]}"
     if not target.exists():
         with reporting_disk_errors(target, _ELSEWHERE):
             exports.mkdir(exist_ok=True)
@@ -86,6 +85,16 @@ def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) ->
 def is_adapter(finetune: str, origin: Origin) -> bool:
     """A model that was built or converted on the spot has no base that an adapter could name."""
     return finetune == "lora" and origin.path is not None and not origin.converted
+
+
+def _digest(run: SavedRun, weights: Weights) -> str:
+    """That of the step's checkpoint while there is one, so that a step is exported only once."""
+    if isinstance(weights.source, Checkpoint):
+        return json_sha256(weights.source.sha256)
+    try:
+        return json_sha256(Checkpoint.open(run.path / "checkpoints" / weights.name).sha256)
+    except Damaged:
+        return weights_sha256(weights.source, weights.source)
 
 
 def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge: bool) -> None:

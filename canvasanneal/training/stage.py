@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from canvasanneal.saved.checkpoint import Checkpoint
 from canvasanneal.training.engines.base import Engine
-from canvasanneal.training.outputs.checkpoints import Checkpoint
 
 
 class Logs(NamedTuple):
