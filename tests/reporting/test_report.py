@@ -60,6 +60,7 @@ def test_real_rl_and_sft_runs(tmp_path):
         *(f"{name}: Reward" for name in ("correct", "order", "median")),
         *(f"{name}: Mask ratio" for name in ("All groups", "Guided groups")),
         "Groups with tied rewards: Share",
+        "Entropy: Nats a token",
         "Spread of a group's rewards: Standard deviation",
         "Replies cut off: Share",
         "Time of a run",

@@ -6,9 +6,11 @@ from itertools import groupby
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
-from canvasanneal import report, train
+from canvasanneal import get_task, load_model, report, train
+from canvasanneal.tasks import Example
 from tests.evaluation.support import write_rows
 from tests.training.support import TINY, rows
 
@@ -44,12 +46,26 @@ def test_every_group_is_logged_with_what_explains_its_advantages(warm, tmp_path)
     for sample in samples:
         assert sum(sample["reward_parts"].values()) == pytest.approx(sample["reward"])
         assert sample["logged"] == {"letters": len(sample["completion"])}
-        assert sample["gold"][-1] == sorted(sample["prompt"])[3]
-        assert not sample["correct"] or sample["extracted"][-1] == sample["gold"][-1]
+        assert sample["gold"].startswith("".join(sorted(sample["prompt"])))
+        assert not sample["correct"] or sample["extracted"] == sample["gold"]
         assert sample["cut_off"] == ("".join(sample["tokens"]) == sample["completion"])
     assert any(sample["extracted"] for sample in samples)
     assert metrics["reward_std"] == pytest.approx(rewards.std(1, ddof=1).mean()) != 0
     assert metrics["cut_off_fraction"] == np.mean([sample["cut_off"] for sample in samples])
+
+
+def test_entropy_is_of_the_predictions_that_the_models_own_tokens_were_drawn_from(warm, tmp_path):
+    one_pass = {"length": 16, "steps": 1, "block_length": 16, "temperature": 0.5}
+    run = trained(tmp_path, warm, sampling=one_pass, steps=1, evaluate=False, log_all_groups=True)
+    model, entropies = load_model(warm, "cpu"), []
+    for sample in rows(run, "samples.jsonl"):
+        prompt = model.tokenizer.encode_prompt(get_task("sorting").messages(Example(sample["prompt"], None)))
+        prefix = model.tokenizer.encode(sample["teacher_prefix"])
+        masks = torch.full((16 - len(prefix),), model.mask_id)
+        logits = model.logits(torch.cat([prompt, prefix, masks]))[-16:].detach()
+        live = len(model.tokenizer.encode(sample["completion"])) + 1
+        entropies += torch.special.entr(logits.softmax(1)).sum(1)[len(prefix) : live].tolist()
+    assert rows(run)[0]["entropy"] == pytest.approx(np.mean(entropies), rel=1e-4)
 
 
 def test_accuracies_are_printed_and_logged_for_each_set_as_they_are_measured(warm, tmp_path, capsys):

@@ -46,7 +46,7 @@ def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
         "no_signal_fraction": fmean((rollouts.advantages_BG == 0).all(dim=1).tolist()),
         "completion_length": fmean(rollouts.live_BGN.sum(dim=2).flatten().tolist()),
         "cut_off_fraction": fmean(_cut_off(rollouts.tokens_BGN, model).flatten().tolist()),
-        "entropy": _mean(rollouts.entropy_BGN[drawn_BGN].tolist() if len(rollouts.entropy_BGN) else []),
+        "entropy": _mean(rollouts.entropy_BGN[drawn_BGN].tolist()),
     }
 
 
