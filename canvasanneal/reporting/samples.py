@@ -1,6 +1,7 @@
 """A few of a run's logged groups, with the order in which their canvases were filled."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -72,13 +73,17 @@ def read_samples(run: Run) -> list[Sample]:
 
 
 def early_middle_late(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Three guided groups, then three pure ones, chosen by step alone and not by how well they did."""
+    """Three guided groups, then three pure ones, chosen by step and with a mix's tasks in turn."""
     # The first release logged no `group`.
     same = groupby(samples, lambda sample: (sample.step, sample.group, sample.prompt, sample.mask_ratio))
-    groups, chosen = [list(group) for _, group in same], []
+    groups = [list(group) for _, group in same]
+    chosen: list[list[Sample]] = []
     for guided in (True, False):
         kind = [group for group in groups if any(sample.guided for sample in group) == guided]
-        chosen += [kind[index] for index in sorted({0, len(kind) // 2, len(kind) - 1}) if kind]
+        for index in sorted({0, len(kind) // 2, len(kind) - 1}) if kind else ():
+            shown = Counter(group[0].category for group in chosen)
+            peers = [group for group in kind if group[0].step == kind[index][0].step]
+            chosen.append(min([kind[index], *peers], key=lambda group: shown[group[0].category]))
     return chosen
 
 

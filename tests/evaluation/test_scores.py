@@ -131,3 +131,11 @@ def test_progress_moves_before_any_reply_is_finished(model_folder, problems, tmp
     run(*flags, *CANVAS, "--output", tmp_path)
     # All four run together, and each has two blocks of two steps.
     assert re.findall(r"Problems: (\d)/4", capsys.readouterr().err) == ["0", "2", "2", "4"]
+
+
+def test_the_cache_is_recorded_as_the_model_ran_it(model, model_folder, problems, tmp_path, monkeypatch):
+    flags = ["--model.path", model_folder, "--task.eval_data", problems, *CANVAS, "--sampling.cache", "auto"]
+    run(*flags, "--output", tmp_path / "cached")
+    monkeypatch.setattr(type(model), "cache_shape", lambda *_: None)  # as a masked LM has none
+    run(*flags, "--output", tmp_path / "plain")
+    assert [record(tmp_path / name)["conditions"]["cache"] for name in ("cached", "plain")] == ["dual", None]

@@ -116,6 +116,12 @@ def test_a_whole_group_is_shown_with_what_it_scored(tmp_path):
     assert "advantage +3.50 correct abc extracted answer x7 order 0.875 logged note hm" in groups[0]
 
 
+def test_the_groups_shown_take_a_mixs_tasks_in_turn(tmp_path):
+    rows = [sample(step=step, category=name, prompt=name) for step in (1, 2, 3) for name in ("one", "two")]
+    page = page_of(tmp_path, write_run(tmp_path / "run", samples=rows))
+    assert re.findall(r"Step (\d) (one|two)", words(page)) == [("1", "one"), ("2", "two"), ("3", "one")]
+
+
 def test_what_the_first_release_could_not_grade_is_not_called_wrong(tmp_path):
     run = write_run(tmp_path / "run", samples=[sample(reward=None, correct=False)])
     (run / "summary.json").write_text(json.dumps({"eval_after": old_score(0, ungraded=64)}))
@@ -147,3 +153,13 @@ def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, monkeypatch, cap
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"could not write {tmp_path / name}" in capsys.readouterr().err
     assert (tmp_path / name).read_text() == "earlier"
+
+
+def test_an_extended_run_keeps_the_accuracy_and_the_evaluation_of_its_first_end(tmp_path):
+    run = write_run(tmp_path / "run", rounds([0] * 4), sampling={"length": 12})
+    (run / "summary.json").write_text(json.dumps({"steps": 4, "eval_after": old_score(32)}))
+    (run / "run.json").write_text(json.dumps({"ends": [old_score(16, step=2)]}))
+    write_evaluation(run / "first", run / "model", 40)
+    panel = charts(methods_of(run))["accuracy"][0]
+    assert (panel.curves[0].x.tolist(), panel.curves[0].y.tolist()) == ([2, 4], [0.25, 0.5])
+    assert panel.marks[0].x.tolist() == [2]

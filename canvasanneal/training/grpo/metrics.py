@@ -59,10 +59,13 @@ def reward_faults(rollouts: Rollouts) -> dict[str, str | None]:
 
 
 def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bool) -> list[dict[str, Any]]:
-    """Every completion of each group, or of one pure and one guided group."""
+    """Every completion of each group, or of one pure and one guided group of each source."""
     tokenizer, groups = model.tokenizer, attempts(rollouts)
     assert tokenizer is not None
-    shown = range(len(groups)) if every_group else {_had_help(g): b for b, g in enumerate(groups)}.values()
+    kinds = [
+        (start.example.subset, _had_help(group)) for start, group in zip(rollouts.starts, groups, strict=True)
+    ]
+    shown = range(len(groups)) if every_group else {kind: b for b, kind in enumerate(kinds)}.values()
     samples = []
     for b in sorted(shown):
         start = rollouts.starts[b]
