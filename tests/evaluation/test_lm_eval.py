@@ -1,0 +1,146 @@
+"""The real harness, on local task files."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("lm_eval", reason="the lm-eval extra is not installed")
+
+import datasets
+import lm_eval.tasks
+from lm_eval.api.instance import Instance
+
+import canvasanneal as ca
+from canvasanneal.errors import InputError
+from canvasanneal.evaluation.likelihood import log_likelihoods
+from canvasanneal.lm_eval import CanvasAnnealLM, main
+from tests.evaluation.support import write_rows
+from tests.models.checkpoints import EOS, edit_json, write_checkpoint
+from tests.training.support import run, terminated_at
+
+CANVAS = {"length": 8, "steps": 4, "block_length": 4}
+ROWS = [{"q": f"{a} + 1 =", "options": ["1", "2", "12 1"], "label": a} for a in range(2)]
+TASKS = {
+    "choose": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "label"},
+    "write": {"doc_to_target": "{{label}}", "generation_kwargs": {"until": ["2"], "max_gen_toks": 6}},
+    "read": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "q"},
+}
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, args, 0, ("task", 7, 1)) for args in arguments]
+
+
+@pytest.fixture(scope="module")
+def sdar(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdar")
+    write_checkpoint(folder, "sdar", tokenizer=True)
+    return folder
+
+
+def test_the_command_line_scores_three_kinds_of_task(model, model_folder, tmp_path, monkeypatch):
+    data = {"data_files": {"test": str(write_rows(tmp_path / "rows.jsonl", ROWS))}, "cache_dir": str(tmp_path)}
+    shared = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_text": "q"}
+    for name, own in TASKS.items():
+        write_rows(tmp_path / "tasks" / f"{name}.yaml", [{"task": name} | shared | own])
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    # Indexing the harness's own thousands of tasks would take longer than all else here.
+    start = lm_eval.tasks.TaskManager.__init__
+    monkeypatch.setattr(lm_eval.tasks.TaskManager, "__init__", lambda *a, **k: start(*a, **k, include_defaults=False))
+    flags = f"--model canvasanneal --model_args pretrained={model_folder},length=8,steps=4,block_length=4 "
+    flags += f"--tasks {','.join(TASKS)} --include_path {tmp_path}/tasks --device cpu --log_samples "
+    monkeypatch.setattr(sys, "argv", ["lm_eval", *flags.split(), "--output_path", str(tmp_path / "out")])
+    main()
+
+    def logged(name):
+        [file] = tmp_path.glob(f"out/*/samples_{name}_*.jsonl")
+        return [json.loads(line)["filtered_resps"] for line in file.read_text().splitlines()]
+
+    encode, right = model.tokenizer.encode, []
+    for row, chosen, [written], [read] in zip(ROWS, *map(logged, TASKS), strict=True):
+        prompt = encode(row["q"])
+        bounds = log_likelihoods(model, [(prompt, encode(f" {option}")) for option in row["options"]])
+        assert [float(bound) for bound, _ in chosen] == pytest.approx(bounds, rel=1e-4)
+        right.append(max(bounds) == bounds[row["label"]])
+        tokens = ca.sample(model, [prompt], **CANVAS).tokens[0]
+        assert written == model.tokenizer.decode(tokens[:6]).partition("2")[0]
+        assert [float(read)] == pytest.approx(log_likelihoods(model, [(torch.tensor([model.eos_id]), prompt)]))
+    [results] = (json.loads(file.read_text()) for file in tmp_path.glob("out/*/results_*.json"))
+    assert results["results"]["choose"]["acc,none"] == sum(right) / len(right)
+    assert results["config"]["canvasanneal"]["samples"] == 128
+
+
+def test_only_what_the_sampler_writes_is_greedy(model, model_folder):
+    tokens = ca.sample(model, [model.tokenizer.encode("1 + 1 =")], 3, 3, 3).tokens[0]
+    own = model.tokenizer.decode_all(tokens)
+    verdicts = CanvasAnnealLM(path=model_folder).loglikelihood(requests(("1 + 1 =", own), ("1 + 1 =", "abc")))
+    assert [is_greedy for _, is_greedy in verdicts] == [True, False]
+
+
+def test_a_chat_prompt_keeps_its_special_tokens_and_a_space_goes_with_its_word(sdar):
+    harness, chat = CanvasAnnealLM(pretrained=sdar), [{"role": "user", "content": "Hi"}]
+    encode = harness.tokenizer.encode
+    opened = harness.apply_chat_template([*chat, {"role": "assistant", "content": "So "}], False)
+    pairs = [(torch.cat([harness.tokenizer.encode_prompt(chat), encode("So")]), encode(" the"))]
+    pairs += [(encode("h"), encode("e")), (torch.tensor([EOS]), encode("a"))]  # "he" is one token
+    found = harness.loglikelihood(requests((opened, "the"), ("h", "e"), ("", "a")))
+    assert [bound for bound, _ in found] == pytest.approx(log_likelihoods(harness.model, pairs))
+
+
+def test_generation_is_cut_as_asked_and_repeats_differ(sdar, caplog):
+    harness = CanvasAnnealLM(path=sdar, **CANVAS)
+    [whole] = harness.generate_until(requests(("a", {})))
+    first = harness.tokenizer.decode(ca.sample(harness.model, [harness.tokenizer.encode("a")], **CANVAS).tokens[0, :1])
+    asked = [{"until": ["never", whole[-1]]}, {"max_gen_toks": 1, "num_beams": 2}, *[{"temperature": 5.0}] * 2]
+    stopped, short, *drawn = harness.generate_until(requests(*(("a", options) for options in asked)))
+    assert (stopped, short) == (whole[: whole.index(whole[-1])], first)
+    assert drawn[0] != drawn[1] and "num_beams" in caplog.text
+
+
+def test_a_long_text_is_scored_in_windows_and_a_long_prompt_refused(tmp_path):
+    write_checkpoint(tmp_path, "llada", tokenizer=True)
+    edit_json(tmp_path / "config.json", max_sequence_length=8)
+    harness = CanvasAnnealLM(path=tmp_path, samples=2)
+    with pytest.raises(InputError, match="document 7 of task needs 9 tokens, and the model takes 8"):
+        harness.loglikelihood(requests(("abcdefgx", "y")))
+    assert "model" not in vars(harness)
+    encode = harness.tokenizer.encode
+    windows = [(torch.tensor([EOS]), encode("0123456")), (encode("3456"), encode("789a")), (encode("789a"), encode("b"))]
+    expected = sum(log_likelihoods(harness.model, windows, samples=2))
+    assert harness.loglikelihood_rolling(requests(("0123456789ab",))) == pytest.approx([expected])
+
+
+def test_a_checkpoint_is_the_adapter_of_its_step(model_folder, tmp_path):
+    quick = {"finetune": "lora", "evaluate": False, "batch_size": 2, "updates_per_round": 1}
+    quick |= {"warmup": {"steps": 2, "learning_rate": 0.1}, "checkpoint_every": 1}
+    run(model_folder, tmp_path / "short", quick, steps=1)
+    with terminated_at(1):
+        run(model_folder, tmp_path / "long", quick, steps=3)
+    harnesses = [
+        CanvasAnnealLM(run=tmp_path / "long", checkpoint=1),
+        CanvasAnnealLM(run=tmp_path / "short"),
+        CanvasAnnealLM(pretrained=model_folder, peft=tmp_path / "short" / "adapter"),
+        CanvasAnnealLM(pretrained=model_folder),
+    ]
+    *trained, base = (harness.loglikelihood(requests(("1", "23")))[0][0] for harness in harnesses)
+    assert trained == pytest.approx([trained[0]] * 3) and base != pytest.approx(trained[0])
+    assert harnesses[0].config.sampling.length == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mc_num": 1}, "no setting 'mc_num'.*samples"),
+        ({"samples": 0}, "samples is 0"),
+        ({"temperature": 1}, "--gen_kwargs"),
+        ({"batch_size": "8"}, "max_batch_tokens"),
+        ({"run": "elsewhere"}, "either run, or pretrained"),
+        ({"checkpoint": 1}, "needs the run"),
+        ({"length": 7}, "multiple of block_length"),
+    ],
+)
+def test_bad_settings_are_refused(model_folder, settings, message):
+    with pytest.raises(InputError, match=message):
+        CanvasAnnealLM(pretrained=model_folder, **settings)
