@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ try:
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}: install the extra, with pip install 'canvasanneal[lm-eval]'") from error
+    raise ModuleNotFoundError(
+        f"{error}: install the extra, with pip install 'canvasanneal[lm-eval]'"
+    ) from error
 
 _CHUNK = 256  # requests between two reports of progress
 _ALIASES = {"pretrained": "path", "peft": "adapter"}  # the harness's names
@@ -43,8 +45,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class HarnessConfig:
-    model: ModelConfig = ModelConfig()
-    sampling: SamplingConfig = SamplingConfig()
+    model: ModelConfig = field(default_factory=ModelConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
     samples: int = 128
     """The most maskings of a continuation."""
     seed: int = 0
@@ -55,7 +57,7 @@ class HarnessConfig:
 
 @register_model("canvasanneal")
 class CanvasAnnealLM(LM):
-    """Takes `run`, `checkpoint`, `samples`, `seed`, and the settings of `model` and `sampling` by bare name."""
+    """Takes `run`, `checkpoint`, `samples`, `seed`, and each model or sampling setting by its bare name."""
 
     def __init__(
         self,
@@ -82,7 +84,9 @@ class CanvasAnnealLM(LM):
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         pairs = [self._pair(*request.args) for request in requests]
         for request, (context, continuation) in zip(requests, pairs, strict=True):
-            self._check_room(request, whole_blocks(len(context) + len(continuation), self.subject.skeleton.block_size))
+            self._check_room(
+                request, whole_blocks(len(context) + len(continuation), self.subject.skeleton.block_size)
+            )
         return self._answer("loglikelihood", requests, lambda part: self._judge(pairs[part]))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
@@ -112,7 +116,9 @@ class CanvasAnnealLM(LM):
 
         return self._answer("generate_until", requests, write)
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
         """Without a generation prompt, the last message is the opening of the reply."""
         if add_generation_prompt:
             return self.tokenizer.decode_all(self.tokenizer.encode_prompt(chat_history))
@@ -140,7 +146,10 @@ class CanvasAnnealLM(LM):
         """A continuation is greedy if a canvas of its length, filled one best token at a time, spells it."""
         canvases = {(context.numpy().tobytes(), len(rest)): context for context, rest in pairs if len(rest)}
         budget = self.config.sampling.max_batch_tokens
-        configs = [SamplingConfig(size, size, size, max_batch_tokens=budget, cuda_graphs=False) for _, size in canvases]
+        configs = [
+            SamplingConfig(size, size, size, max_batch_tokens=budget, cuda_graphs=False)
+            for _, size in canvases
+        ]
         rows = self._sample(list(canvases.values()), configs, [0] * len(configs))
         greedy = dict(zip(canvases, rows, strict=True))
         return [
@@ -150,9 +159,13 @@ class CanvasAnnealLM(LM):
 
     def _bounds(self, pairs: list[tuple[Tensor, Tensor]]) -> list[float]:
         config = self.config
-        return log_likelihoods(self.model, pairs, config.samples, config.seed, config.sampling.max_batch_tokens)
+        return log_likelihoods(
+            self.model, pairs, config.samples, config.seed, config.sampling.max_batch_tokens
+        )
 
-    def _sample(self, prompts: list[Tensor], configs: Sequence[SamplingConfig], keys: list[int]) -> list[Tensor]:
+    def _sample(
+        self, prompts: list[Tensor], configs: Sequence[SamplingConfig], keys: list[int]
+    ) -> list[Tensor]:
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, config in enumerate(configs):
             alike[config].append(index)
@@ -172,7 +185,9 @@ class CanvasAnnealLM(LM):
         if options:
             _warn_once(f"These generation settings do not apply to a diffusion model: {', '.join(options)}")
         if limit > length:
-            _warn_once(f"A task allows {limit} tokens, but the canvas has {length}; length= in --model_args sets it")
+            _warn_once(
+                f"A task allows {limit} tokens, but the canvas has {length}; length= in --model_args sets it"
+            )
         return replace(self.config.sampling, **drawing, stop_early=True), until, limit
 
     def _context(self, text: str) -> Tensor:
@@ -181,7 +196,7 @@ class CanvasAnnealLM(LM):
         return ids if len(ids) else torch.tensor([self.subject.skeleton.eos_id])
 
     def _pair(self, context: str, continuation: str) -> tuple[Tensor, Tensor]:
-        """The tokens of the whole text, parted where the context ends. A space belongs to the word after it."""
+        """The whole text's tokens, parted where the context ends. A space belongs to the word after it."""
         kept = context.rstrip(" ")
         continuation = context[len(kept) :] + continuation
         ids = self._context(kept)
@@ -201,22 +216,32 @@ class CanvasAnnealLM(LM):
         most = self.subject.skeleton.max_length
         require(
             tokens <= most,
-            f"document {request.doc_id} of {request.task_name} needs {tokens} tokens, and the model takes {most}: "
-            "lower --num_fewshot, or for generation the canvas's length",
+            f"document {request.doc_id} of {request.task_name} needs {tokens} tokens, "
+            f"and the model takes {most}: lower --num_fewshot, or for generation the canvas's length",
         )
 
 
 def _resolve(run: str | Path | None, checkpoint: str | int | None, settings: dict[str, Any]) -> HarnessConfig:
     sections: dict[str, Any] = {"model": ModelConfig, "sampling": SamplingConfig}
-    places = {field.name: f"{name}.{field.name}" for name, kind in sections.items() for field in fields(kind)}
-    places |= {alias: places[name] for alias, name in _ALIASES.items()} | {"samples": "samples", "seed": "seed"}
+    places = {own.name: f"{name}.{own.name}" for name, kind in sections.items() for own in fields(kind)}
+    places |= {alias: places[name] for alias, name in _ALIASES.items()} | {
+        "samples": "samples",
+        "seed": "seed",
+    }
     for name in settings:
         require(name not in _OF_REQUEST, f"{name} is the task's to set: give it in --gen_kwargs")
-        require(name in places, f"--model_args has no setting {name!r}: choose from run, checkpoint, {', '.join(places)}")
-    given = {places[name]: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+        require(
+            name in places,
+            f"--model_args has no setting {name!r}: choose from run, checkpoint, {', '.join(places)}",
+        )
+    given = {
+        places[name]: str(value) if isinstance(value, Path) else value for name, value in settings.items()
+    }
     stored: dict[str, Any] = {}
     if run is None:
-        require("model.path" in given, "--model_args needs a model as pretrained=PATH, or a run as run=FOLDER")
+        require(
+            "model.path" in given, "--model_args needs a model as pretrained=PATH, or a run as run=FOLDER"
+        )
     else:
         require(not given.keys() & {"model.path", "model.adapter"}, "give either run, or pretrained and peft")
         stored = {name: section for name, section in trained_on(str(run)).items() if name in sections}

@@ -1,4 +1,4 @@
-"""LLaDA's bound is the chain rule averaged over every order of the tokens, worked out here by transformers."""
+"""LLaDA's bound is the chain rule averaged over every order of the tokens, here from transformers."""
 
 import functools
 import itertools
@@ -49,8 +49,8 @@ def test_short_continuations_are_exact(models):
 
 
 def test_the_estimate_is_unbiased(models):
-    pair = random_ids(5, 4, seed=1)
-    estimates = [log_likelihoods(models[0], [pair], samples=3, seed=seed)[0] for seed in range(150)]
+    pair = random_ids(4, 4, seed=1)  # 15 maskings
+    estimates = [log_likelihoods(models[0], [pair], samples=14, seed=seed)[0] for seed in range(150)]
     error = statistics.stdev(estimates) / len(estimates) ** 0.5
     assert 0 < error < 0.3
     assert statistics.mean(estimates) == pytest.approx(over_every_order(models, *pair), abs=4 * error)

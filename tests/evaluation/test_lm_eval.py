@@ -41,14 +41,19 @@ def sdar(tmp_path_factory):
 
 
 def test_the_command_line_scores_three_kinds_of_task(model, model_folder, tmp_path, monkeypatch):
-    data = {"data_files": {"test": str(write_rows(tmp_path / "rows.jsonl", ROWS))}, "cache_dir": str(tmp_path)}
+    data = {
+        "data_files": {"test": str(write_rows(tmp_path / "rows.jsonl", ROWS))},
+        "cache_dir": str(tmp_path),
+    }
     shared = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_text": "q"}
     for name, own in TASKS.items():
         write_rows(tmp_path / "tasks" / f"{name}.yaml", [{"task": name} | shared | own])
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     # Indexing the harness's own thousands of tasks would take longer than all else here.
     start = lm_eval.tasks.TaskManager.__init__
-    monkeypatch.setattr(lm_eval.tasks.TaskManager, "__init__", lambda *a, **k: start(*a, **k, include_defaults=False))
+    monkeypatch.setattr(
+        lm_eval.tasks.TaskManager, "__init__", lambda *a, **k: start(*a, **k, include_defaults=False)
+    )
     flags = f"--model canvasanneal --model_args pretrained={model_folder},length=8,steps=4,block_length=4 "
     flags += f"--tasks {','.join(TASKS)} --include_path {tmp_path}/tasks --device cpu --log_samples "
     monkeypatch.setattr(sys, "argv", ["lm_eval", *flags.split(), "--output_path", str(tmp_path / "out")])
@@ -66,7 +71,9 @@ def test_the_command_line_scores_three_kinds_of_task(model, model_folder, tmp_pa
         right.append(max(bounds) == bounds[row["label"]])
         tokens = ca.sample(model, [prompt], **CANVAS).tokens[0]
         assert written == model.tokenizer.decode(tokens[:6]).partition("2")[0]
-        assert [float(read)] == pytest.approx(log_likelihoods(model, [(torch.tensor([model.eos_id]), prompt)]))
+        assert [float(read)] == pytest.approx(
+            log_likelihoods(model, [(torch.tensor([model.eos_id]), prompt)])
+        )
     [results] = (json.loads(file.read_text()) for file in tmp_path.glob("out/*/results_*.json"))
     assert results["results"]["choose"]["acc,none"] == sum(right) / len(right)
     assert results["config"]["canvasanneal"]["samples"] == 128
@@ -92,8 +99,14 @@ def test_a_chat_prompt_keeps_its_special_tokens_and_a_space_goes_with_its_word(s
 def test_generation_is_cut_as_asked_and_repeats_differ(sdar, caplog):
     harness = CanvasAnnealLM(path=sdar, **CANVAS)
     [whole] = harness.generate_until(requests(("a", {})))
-    first = harness.tokenizer.decode(ca.sample(harness.model, [harness.tokenizer.encode("a")], **CANVAS).tokens[0, :1])
-    asked = [{"until": ["never", whole[-1]]}, {"max_gen_toks": 1, "num_beams": 2}, *[{"temperature": 5.0}] * 2]
+    first = harness.tokenizer.decode(
+        ca.sample(harness.model, [harness.tokenizer.encode("a")], **CANVAS).tokens[0, :1]
+    )
+    asked = [
+        {"until": ["never", whole[-1]]},
+        {"max_gen_toks": 1, "num_beams": 2},
+        *[{"temperature": 5.0}] * 2,
+    ]
     stopped, short, *drawn = harness.generate_until(requests(*(("a", options) for options in asked)))
     assert (stopped, short) == (whole[: whole.index(whole[-1])], first)
     assert drawn[0] != drawn[1] and "num_beams" in caplog.text
@@ -107,7 +120,11 @@ def test_a_long_text_is_scored_in_windows_and_a_long_prompt_refused(tmp_path):
         harness.loglikelihood(requests(("abcdefgx", "y")))
     assert "model" not in vars(harness)
     encode = harness.tokenizer.encode
-    windows = [(torch.tensor([EOS]), encode("0123456")), (encode("3456"), encode("789a")), (encode("789a"), encode("b"))]
+    windows = [
+        (torch.tensor([EOS]), encode("0123456")),
+        (encode("3456"), encode("789a")),
+        (encode("789a"), encode("b")),
+    ]
     expected = sum(log_likelihoods(harness.model, windows, samples=2))
     assert harness.loglikelihood_rolling(requests(("0123456789ab",))) == pytest.approx([expected])
 

@@ -71,7 +71,7 @@ def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | No
     if (matrix := _MATRIX.fullmatch(gold)) and (other := _MATRIX.fullmatch(answer)):
         rows, others = (_split(found[1], r"\\\\") for found in (matrix, other))
         return _in_order(rows, others, lambda a, b: _in_order(_split(a, "&"), _split(b, "&"), same))
-    if any(re.search(r"\\(?:cup|cap|setminus|mathbb|emptyset|varnothing)", text) for text in (gold, answer)):
+    if any(re.search(r"\\(?:cup|cap|setminus|mathbb|emptyset)", text) for text in (gold, answer)):
         return algebra(gold, answer)
     (kind, golds), (other_kind, items) = _collection(gold), _collection(answer)
     if not other_kind and len(items) < len(golds):  # the comma of `12,180` parts two items after all
@@ -79,7 +79,7 @@ def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | No
     if not kind and not other_kind and len(golds) == len(items) == 1:
         return None
     if not kind and len(golds) == 1 and _RELATION.search(gold):
-        return bool(other_kind) and algebra(gold, answer)  # an inequality, and an interval
+        return other_kind not in ("", r"\{\}") and algebra(gold, answer)  # an inequality, and an interval
     if kind not in ("", r"\{\}"):
         is_alike = other_kind == kind or (kind == "()" and not other_kind and " or " not in answer)
         return is_alike and _in_order(golds, items, same)

@@ -13,7 +13,7 @@ _SYMBOLS = str.maketrans(
         **dict.fromkeys("⁄∕", "/"),
         **dict.fromkeys("º˚", "°"),
         **{"×": r"\times ", "÷": r"\div ", "±": r"\pm ", "≈": r"\approx ", "√": r"\sqrt "},
-        **{"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∈": r"\in ", "∪": r"\cup "},
+        **{"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∈": r"\in ", "∪": r"\cup ", "∅": r"\emptyset "},
         **{"π": r"\pi ", "∞": r"\infty ", "∶": ":", "٫": ".", "٬": ",", "’": "'", "`": " "},
     }
 )
@@ -28,7 +28,7 @@ _COMMANDS = {
     **dict.fromkeys([r"\dfrac", r"\tfrac", r"\cfrac"], r"\frac"),
     **dict.fromkeys([r"\textdegree", r"\degree"], "°"),
     **{r"\%": "%", r"\$": "$", r"\textdollar": "$", r"\pounds": "£", r"\euro": "€"},
-    **{r"\lbrace": r"\{", r"\rbrace": r"\}"},
+    **{r"\lbrace": r"\{", r"\rbrace": r"\}", r"\varnothing": r"\emptyset"},
 }
 _DOLLAR = re.compile(r"(?<!\\)\$")
 _DEGREE = re.compile(r"(?:\{\})?\^ ?(?:\\circ|°|\{ ?(?:\\circ|°) ?\})")

@@ -28,7 +28,7 @@ _NUMBER = re.compile(
 # After a word, a dash with a space behind it may as well be punctuation or a subtraction.
 _SIGN = re.compile(
     rf"(?:(?:^|(?<=[:({{{CURRENCIES}])|(?<=\bis))\s*(?:-|minus|negative)\s*|(?<=\s)-|(?P<plus>^\+\s*))"
-    rf"(?P<currency>[{CURRENCIES}]?)\s*$",
+    rf"(?P<currency>[{CURRENCIES}]?)\s*\(?$",
     re.IGNORECASE,
 )
 _SCALE = re.compile(rf"\s*({'|'.join(SCALES)})s?\b", re.IGNORECASE)
@@ -46,7 +46,7 @@ _DOUBT = re.compile(
 )
 _FRACTIONS = "third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth"
 _DOUBT_BEFORE = re.compile(
-    rf"than|over|under|above|below|up|nearly|almost|times|twice|double|triple|root|square|cube|log|ln|exp"
+    rf"but|than|over|under|above|below|up|nearly|almost|times|twice|double|triple|root|square|cube|log|ln|exp"
     rf"|sin|cos|tan|inverse|reciprocal|opposite|quarter|{_FRACTIONS}"
 )
 _DOUBT_AFTER = re.compile(rf"squared|cubed|doubled|tripled|halved|grand|mil|mod|base|(?:{_FRACTIONS})s")
@@ -127,7 +127,7 @@ def is_unit(after: str) -> bool:
     gap, word = first[1], first[2].lower()
     if unit_of(word) or not word.isascii():
         return word not in ("m", "g") or first[2].islower()  # 18M is millions
-    if not gap:
+    if not gap or word in _ORDINALS:
         return word in _ORDINALS
     if len(word) <= 2:  # a variable, or the k of thousands
         return word in _SMALL_WORDS and bool(_WORD.search(after, first.end()))

@@ -46,7 +46,7 @@ class Math(Task):
                 field, rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters"
             )
         trace = self.own_trace(row)
-        if trace is None and row.has("solution") and (steps := _before_answer(row.text("solution"), answer)):
+        if trace is None and (steps := _before_answer(row.optional_text("solution") or "", answer)):
             trace = self.as_trace(steps)
         return Example(row.text("problem", "question", "prompt"), answer, trace, row.source)
 

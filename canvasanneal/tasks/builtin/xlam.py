@@ -42,7 +42,7 @@ class Xlam(Task):
             raise row.error("tools", "a JSON list of objects, one a tool")
         if not (calls := as_calls(_decoded(row, "answers"))):
             raise row.error("answers", 'a JSON list of calls such as {"name": "add", "arguments": {"a": 1}}')
-        trace = self.as_trace(row.text("trace", "think")) if row.has("trace", "think") else None
+        trace = self.own_trace(row, "trace", "think")
         return Example(
             tool_prompt(tools, row.text("query")), [vars(call) for call in calls], trace, row.source
         )
