@@ -2,11 +2,9 @@
 
 import csv
 import json
-import resource
-import sys
 import time
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from multiprocessing import get_context
 
@@ -86,20 +84,20 @@ def test_peak_memory_of_a_tasks_prompts(report, effort, tmp_path):
 
 
 def _prepare(files):
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
     def token_bytes(examples):
         problems = encode_problems(examples, task, policy, 256, PromptConfig())
         return sum(problem.prompt.nbytes for problem in problems)
 
     task, policy = get_task("gsm8k"), build_small_model(SmallModelConfig(), 0)
     token_bytes(task.read(files[0])[:1])  # imports
-    before, results = psutil.Process().memory_info().rss, []
+    process, results = psutil.Process(), []
+    before = peak = process.memory_info().rss
     for file in files:
-        start = time.process_time()
-        kept = token_bytes(task.read(file))
-        results.append((time.process_time() - start, peak() - before, kept))
+        with ThreadPoolExecutor(1) as pool:  # sampled, since ru_maxrss starts from the parent's peak
+            start, work = time.process_time(), pool.submit(lambda file: token_bytes(task.read(file)), file)
+            while wait([work], timeout=0.1).not_done:
+                peak = max(peak, process.memory_info().rss)
+        results.append((time.process_time() - start, peak - before, work.result()))
     return results
 
 

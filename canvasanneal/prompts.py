@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, starmap
+from itertools import accumulate, chain, pairwise, starmap
 from typing import TYPE_CHECKING, TypeVar
 
 from canvasanneal.errors import InputError, require
@@ -56,7 +56,8 @@ def encode_problems(
     def encode(some: Sequence[Example]) -> Iterator[tuple[Example, Tensor]]:
         chats = (_chat(example, task, tokenizer) for example in some)
         batches = (zip(*batch, strict=True) for batch in _batches(chats, _size))
-        for pair in zip(some, chain.from_iterable(starmap(tokenizer.encode_prompts, batches)), strict=True):
+        prompts = chain.from_iterable(map(_packed, starmap(tokenizer.encode_prompts, batches)))
+        for pair in zip(some, prompts, strict=True):
             require(
                 len(pair[1]) <= limit or config.too_long == "drop",
                 f"{finding(*pair)}. Where prompts are too long, leave them out with --prompts.too_long drop",
@@ -96,7 +97,7 @@ def token_counts(tokenizer: Tokenizer, texts: Iterable[str]) -> list[int]:
 
 
 def _encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[Tensor]:
-    return chain.from_iterable(map(tokenizer.encode_batch, _batches(texts, len)))
+    return chain.from_iterable(_packed(tokenizer.encode_batch(batch)) for batch in _batches(texts, len))
 
 
 def _chat(example: Example, task: Task, tokenizer: Tokenizer) -> tuple[list[Message], list[Message] | None]:
@@ -134,6 +135,14 @@ def _batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[lis
             batch, total = [], 0
     if batch:
         yield batch
+
+
+def _packed(rows: list[Tensor]) -> list[Tensor]:
+    """In one block of memory. Kept apart, they break up the heap, and the tokenizer gets ever slower."""
+    import torch
+
+    ids, ends = torch.cat(rows).numpy(), list(accumulate(map(len, rows), initial=0))
+    return [torch.from_numpy(ids[start:end]) for start, end in pairwise(ends)]  # a view would pickle them all
 
 
 def _size(value: object) -> int:

@@ -65,7 +65,7 @@ def demonstrations(
     sources = groupby(problems, lambda problem: problem.example.subset)
     solved = [problem for label, source in sources for problem in _solved(list(source), task, label)]
     result = []
-    solutions = encode_solutions([problem.example for problem in solved], task, policy.tokenizer)
+    solutions = list(encode_solutions([problem.example for problem in solved], task, policy.tokenizer))
     for problem, solution in zip(solved, solutions, strict=True):
         start, size = len(problem.prompt), policy.block_size
         end = (
