@@ -6,9 +6,10 @@ BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # Beside an NVIDIA card, `===` rules out a +cpu build that pip would otherwise prefer or keep.
+# A build for another CUDA, which an older driver needs, is left in place.
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
-TORCH := $(subst ==,===,$(TORCH))
+TORCH := $(if $(wildcard $(VENV)/lib/*/site-packages/torch-*+cu*),$(TORCH),$(subst ==,===,$(TORCH)))
 endif
 INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) "$(TORCH)"
 # pip would write bytecode on one core. Like pip, go on past files that are meant for newer Pythons.
@@ -40,8 +41,11 @@ check-install:
 bench: $(VENV)/.installed-dev
 	$(BIN)/pytest benches/ $(ARGS)
 
-gpu-check: $(VENV)/.installed-dev
-	$(BIN)/python -m benches.gpu_check --output gpu-report $(ARGS)
+# A Python that has the packages is used as it is, so that a host with no network can run this.
+GPU_CHECK := -m benches.gpu_check --output gpu-report $(ARGS)
+gpu-check:
+	@if $(PYTHON) -c 'import pytest_benchmark, transformers, triton, torch' 2>/dev/null; then $(PYTHON) $(GPU_CHECK); \
+	else $(MAKE) $(VENV)/.installed-dev && $(BIN)/python $(GPU_CHECK); fi
 
 # The tests of the C++ kernels, on a build of them under AddressSanitizer. Needs GCC on Linux.
 asan: $(VENV)/.installed-dev

@@ -10,13 +10,14 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import canvasanneal  # noqa: F401  Before torch, so that threads wait as they do in a command.
+
+# isort: split
 import pytest
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from benches.step_inputs import calls_at_once, repeated, seconds_of
+from benches.tables import table
 from canvasanneal import ops
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.native.library import isa
@@ -159,18 +160,9 @@ def pytest_benchmark_group_stats():
 
 
 def pytest_terminal_summary(terminalreporter):
-    console = Console(width=200, color_system=None, markup=False, emoji=False)
     for title, rows in _tables.items():
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        table = Table(columns[0], box=box.MARKDOWN)
-        for column in columns[1:]:
-            table.add_column(column, justify="right")
-        for row in rows:
-            table.add_row(*(str(row.get(column, "")) for column in columns))
-        with console.capture() as capture:
-            console.print(table)
         terminalreporter.section(title)
-        terminalreporter.write_line(f"{_machine()}\n\n{capture.get().strip()}")
+        terminalreporter.write_line(f"{_machine()}\n\n{table(rows)}")
 
 
 def _now():

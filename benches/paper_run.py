@@ -35,8 +35,7 @@ WAYS = {
 def skeleton_for(config):
     settings = Settings("config", llada_moe_config())
     origin = Origin(None, settings.values, find_special_tokens(settings, FAMILY, None))
-    int8 = [config.model.quantize] if config.model.quantize else []
-    skeleton = build_transformer(settings, FAMILY, origin, "meta", torch.bfloat16, *int8)
+    skeleton = build_transformer(settings, FAMILY, origin, "meta", torch.bfloat16, config.model.quantize)
     if config.finetune == "full":
         return skeleton.requires_grad_()
     add_lora(skeleton, config.lora, seed=0)

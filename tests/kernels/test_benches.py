@@ -8,7 +8,8 @@ TITLES = [
     "Head",
     "Experts",
     "Block attention",
-    "Rollout",
+    "Rollout, with an adapter",
+    "Rollout peers",
     "Block rollout",
     "Rollout profile",
     "Approximations",
@@ -17,6 +18,7 @@ TITLES = [
 
 def test_each_benchmark_prints_its_table(tmp_path):
     log = tmp_path / "benches.log"
-    result = gpu_check.run_pytest([f"benches/test_{name}.py" for name in FILES], "smoke", log, None)
+    result = gpu_check.run_pytest([f"benches/test_{name}.py" for name in FILES], "smoke", log)
     assert result.outcome == "passed", log.read_text(encoding="utf-8")
-    assert [title for title in TITLES if f"## {title}" not in result.tables] == []
+    tables = "\n".join(gpu_check.tables_of(log))
+    assert [title for title in TITLES if f"## {title}" not in tables] == []

@@ -29,7 +29,7 @@ def try_kernels(setup: Setup) -> None:
     say(
         f"Checking the kernels on {torch.cuda.get_device_name(setup.device)}. A first run also compiles them."
     )
-    check_kernels(setup.device, setup.skeleton.dtype)
+    check_kernels(setup.device, setup.skeleton.dtype, quantize=setup.skeleton.quantize)
 
 
 def try_update(engine: Engine, stage: Stage) -> None:
