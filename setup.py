@@ -17,7 +17,8 @@ ISAS = {"portable": []}
 if platform.machine() == "x86_64":
     ISAS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     ISAS["avx512"] = [*ISAS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-    ISAS["avx512_bf16"] = [*ISAS["avx512"], "-mavx512bf16"]
+    ISAS["avx512_vnni"] = [*ISAS["avx512"], "-mavx512vnni"]
+    ISAS["avx512_bf16"] = [*ISAS["avx512_vnni"], "-mavx512bf16"]
 
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []  # Apple's compiler has none
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden", *OPENMP]

@@ -2,6 +2,8 @@
 // stream past once, a strip of rows at a time.
 #pragma once
 
+#include <atomic>
+
 #include "tile.h"
 
 inline namespace ISA {
@@ -22,7 +24,11 @@ struct Weights {
     if (depth_stride == 1 && sizeof(T) * kPack == 4 && depth % kPack == 0)
       return {start, row_stride * int64_t(sizeof(T)), 4};
     float* memory = scratch.reserve(kStrip * round_up(depth));
-    if (depth_stride == 1) return copy_factor<kPack, T>(memory, {start, row_stride}, count, depth);
+    if (depth_stride == 1) {
+      Factor copy = copy_factor<kPack, T>(memory, {start, row_stride}, count, depth);
+      copy.upcoming = start + count * row_stride;
+      return copy;
+    }
     pack_columns<kPack, T>(memory, {start, depth_stride}, count, depth);
     return by_lanes(memory, round_up(count));
   }
@@ -44,24 +50,46 @@ struct Block {
       pack_rows<kPacked<T>>(panel(first), x.from(first), count, depth, tokens - first - count);
     });
   }
+};
 
-  // Writes columns [begin, end) of y = x · weightsᵀ + bias.
-  void project(Rows<T> y, const Weights<T>& weights, int64_t begin, int64_t end, const T* bias = nullptr) const {
+// An adapter's part of a product, scale · low · bᵀ, which joins the sums before they are stored.
+template <class T>
+struct Update {
+  Block<T> low;
+  Weights<T> b;
+  float scale;
+  Factor strip = {};
+
+  // Rounds both terms as if they had been stored. A strip's first panel must come first.
+  __attribute__((noinline)) void add(float* sums, int64_t row, int64_t rows, int64_t first, int64_t count) {
     static thread_local Scratch scratch;
-    alignas(64) float sums[kStripSums] = {};
-    for (int64_t row = begin; row < end; row += kStrip) {
-      const int64_t rows = std::min(kStrip, end - row);
-      const Factor strip = weights.strip(row, rows, scratch);
-      for_each_panel(tokens, [&](int64_t first, int64_t count) {
-        for (int64_t t = first; t < first + count; ++t) __builtin_prefetch(y[t] + row, 1);
-        if (bias)
-          fill_panel<1>(sums, round_up(count), rows, [&](int64_t r, int64_t) { return broadcast(to_float(bias[row + r])); });
-        multiply<kPacked<T>>(sums, strip, rows, panel(first), count, depth, bias);
-        unpack_rows(y.from(first, row), sums, count, rows);
-      });
-    }
+    alignas(64) float update[kStripSums];
+    if (first == 0) strip = b.strip(row, rows, scratch);
+    multiply<kPacked<T>>(update, strip, rows, low.panel(first), count, low.depth);
+    for (int64_t at = 0; at < rows * round_up(count); at += kLanes)
+      store(sums + at, round_to<T>(load(update + at)) * scale + round_to<T>(load(sums + at)));
   }
 };
+
+// Writes columns [begin, end) of y = x · weightsᵀ + bias + update.
+template <class T>
+void project(Rows<T> y, const Block<T>& x, const Weights<T>& weights, int64_t begin, int64_t end, const T* bias = nullptr,
+             Update<T>* update = nullptr) {
+  static thread_local Scratch scratch;
+  alignas(64) float sums[kStripSums] = {};
+  for (int64_t row = begin; row < end; row += kStrip) {
+    const int64_t rows = std::min(kStrip, end - row);
+    const Factor strip = weights.strip(row, rows, scratch);
+    for_each_panel(x.tokens, [&](int64_t first, int64_t count) {
+      for (int64_t t = first; t < first + count; ++t) __builtin_prefetch(y[t] + row, 1);
+      if (bias)
+        fill_panel<1>(sums, round_up(count), rows, [&](int64_t r, int64_t) { return broadcast(to_float(bias[row + r])); });
+      multiply<kPacked<T>>(sums, strip, rows, x.panel(first), count, x.depth, bias);
+      if (update) update->add(sums, row, rows, first, count);
+      unpack_rows(y.from(first, row), sums, count, rows);
+    });
+  }
+}
 
 struct Share {
   int64_t group, first, count;
@@ -83,6 +111,24 @@ std::vector<Share> share_out(const int64_t* starts, int64_t groups, int64_t dept
     }
   std::stable_sort(shares.begin(), shares.end(), [](auto& a, auto& b) { return a.count > b.count; });
   return shares;
+}
+
+// Calls body(share, begin, end, packed) to cover every output of every share. So that the threads finish together,
+// the last shares are divided by outputs. `packed` says that this thread's call before had the same share.
+template <class Body>
+void for_each_part(const std::vector<Share>& shares, int64_t inputs, int64_t outputs, const Body& body) {
+  if (shares.empty() || outputs == 0) return;
+  const int64_t divided = thread_limit == 1 ? 0 : std::min<int64_t>(shares.size(), thread_limit), whole = shares.size() - divided;
+  const int64_t span = round_up(std::max<int64_t>(outputs * divided / (16 * thread_limit), 1), kStrip), parts = ceil_div(outputs, span);
+  static std::atomic<int64_t> packings = 0;
+  const int64_t first_packing = packings.fetch_add(shares.size());
+  parallel_for(whole + divided * parts, grain_for(shares[0].count * inputs * (whole ? outputs : span) / 16), [&](int64_t task) {
+    static thread_local int64_t packed = -1;
+    const int64_t share = task < whole ? task : whole + (task - whole) / parts;
+    const int64_t begin = task < whole ? 0 : (task - whole) % parts * span;
+    const int64_t end = task < whole ? outputs : std::min(begin + span, outputs);
+    body(shares[share], begin, end, std::exchange(packed, first_packing + share) == first_packing + share);
+  });
 }
 
 }  // namespace ISA

@@ -20,14 +20,15 @@ EXPORT void use_huge_pages(void* memory, int64_t bytes) {
 #endif
 }
 
-// How many of portable, avx2, avx512 and avx512_bf16 this processor runs.
+// How many of portable, avx2, avx512, avx512_vnni and avx512_bf16 this processor runs.
 EXPORT int isa_count() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return 2;
-  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+  if (!__builtin_cpu_supports("avx512vnni")) return 3;
+  return __builtin_cpu_supports("avx512bf16") ? 5 : 4;
 #else
   return 1;
 #endif

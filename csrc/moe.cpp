@@ -29,7 +29,7 @@ void run_expert(Rows<T> y, Rows<const T> x, int64_t tokens, const T* gate_up, co
       });
     });
   }
-  active.project(y, {down, width, 1, width}, 0, hidden);
+  project<T>(y, active, {down, width, 1, width}, 0, hidden);
 }
 
 }  // namespace

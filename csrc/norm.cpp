@@ -1,5 +1,5 @@
 // Twins of ops/reference/norm.py and rope.py, rounding where they do.
-#include "simd.h"
+#include "quantize.h"
 
 namespace {
 
@@ -12,9 +12,11 @@ float inverse_rms(const T* x, int64_t size, float eps) {
 
 }  // namespace
 
-// With a residual, x + residual is written to `sum_TD` and normalised in place of x.
+// With a residual, x + residual is written to `sum_TD` and normalised in place of x. Given `values_TP`, each row
+// of the result is also quantised while it is in the cache.
 KERNEL(rms_norm)(Dtype dtype, const void* x_TD, int64_t x_stride, const void* residual_TD, int64_t residual_stride,
-                 const void* weight_D, int64_t tokens, int64_t hidden, double eps, void* out_TD, void* sum_TD) {
+                 const void* weight_D, int64_t tokens, int64_t hidden, double eps, void* out_TD, void* sum_TD,
+                 int8_t* values_TP, float* scales_T) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(tokens, grain_for(hidden), [&](int64_t t) {
@@ -30,6 +32,7 @@ KERNEL(rms_norm)(Dtype dtype, const void* x_TD, int64_t x_stride, const void* re
       for_each_vector(hidden, [=](int64_t i, int64_t n) {
         store(out + i, round_to<T>(load(x + i, n) * scale) * load(weight + i, n), n);
       });
+      if (values_TP) quantize_row(out, hidden, values_TP, scales_T, t);
     });
   });
 }

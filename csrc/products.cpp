@@ -1,35 +1,26 @@
 // Matrix products over groups of rows, one weight matrix a group. Group e has rows starts[e] to starts[e + 1],
 // and an input's row r is found at index[r] if it has an index. A dense layer is a single group.
-#include <atomic>
-
 #include "block.h"
 
-// y[r] = weight[e] · x[r] + bias
+// y[r] = weight[e] · x[r] + bias + scale · b · low[r]
 KERNEL(multiply_groups)(Dtype dtype, const void* x, int64_t x_stride, const int64_t* x_index, const void* weight_EOI,
                         int64_t groups, int64_t outputs, int64_t inputs, int64_t group_stride, int64_t output_stride,
-                        int64_t input_stride, const void* bias_O, const int64_t* starts, void* y_RO) {
+                        int64_t input_stride, const void* bias_O, const void* low_RK, const void* b_OK, int64_t rank,
+                        double scale, const int64_t* starts, void* y_RO) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
-    const auto shares = share_out<T>(starts, groups, inputs);
-    if (shares.empty() || outputs == 0) return;
-    // So that the threads finish together, the last blocks are divided by outputs too. A thread packs each once.
-    const int64_t divided = thread_limit == 1 ? 0 : std::min<int64_t>(shares.size(), thread_limit), whole = shares.size() - divided;
-    const int64_t span = round_up(std::max<int64_t>(outputs * divided / (16 * thread_limit), 1), kStrip), parts = ceil_div(outputs, span);
-    static std::atomic<int64_t> packings = 0;
-    const int64_t first_packing = packings.fetch_add(shares.size());
-    parallel_for(whole + divided * parts, grain_for(shares[0].count * inputs * (whole ? outputs : span) / 16), [&](int64_t task) {
-      static thread_local Scratch scratch;
-      static thread_local int64_t packed = -1;
-      const int64_t share = task < whole ? task : whole + (task - whole) / parts;
-      const auto [group, first, count] = shares[share];
-      const int64_t begin = task < whole ? 0 : (task - whole) % parts * span;
-      const int64_t end = task < whole ? outputs : std::min(begin + span, outputs);
-      const Block<T> block(count, inputs, scratch);
-      if (std::exchange(packed, first_packing + share) != first_packing + share)
+    for_each_part(share_out<T>(starts, groups, inputs), inputs, outputs, [&](Share share, int64_t begin, int64_t end, bool packed) {
+      static thread_local Scratch scratch[2];
+      const auto [group, first, count] = share;
+      const Block<T> block(count, inputs, scratch[0]);
+      Update<T> update{{count, rank, scratch[1]}, {static_cast<const T*>(b_OK), rank, 1, rank}, float(scale)};
+      if (!packed) {
         block.pack(Rows<const T>{static_cast<const T*>(x), x_stride, x_index}.from(first));
-      block.project({static_cast<T*>(y_RO) + first * outputs, outputs},
-                    {static_cast<const T*>(weight_EOI) + group * group_stride, output_stride, input_stride, inputs},
-                    begin, end, static_cast<const T*>(bias_O));
+        if (rank) update.low.pack({static_cast<const T*>(low_RK) + first * rank, rank});
+      }
+      project<T>({static_cast<T*>(y_RO) + first * outputs, outputs}, block,
+                 {static_cast<const T*>(weight_EOI) + group * group_stride, output_stride, input_stride, inputs}, begin,
+                 end, static_cast<const T*>(bias_O), rank ? &update : nullptr);
     });
   });
 }

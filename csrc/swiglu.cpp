@@ -1,14 +1,18 @@
 // Twins of ops/reference/swiglu.py.
 #include "swiglu.h"
 
+#include "quantize.h"
+
+// Given `values_TP`, each row of the result is also quantised while it is in the cache.
 KERNEL(swiglu)(Dtype dtype, const void* gate_TF, int64_t gate_stride, const void* up_TF, int64_t up_stride,
-               int64_t tokens, int64_t width, void* out_TF) {
+               int64_t tokens, int64_t width, void* out_TF, int8_t* values_TP, float* scales_T) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(tokens, grain_for(width), [&](int64_t t) {
       const T *gate = static_cast<const T*>(gate_TF) + t * gate_stride, *up = static_cast<const T*>(up_TF) + t * up_stride;
       T* out = static_cast<T*>(out_TF) + t * width;
       for_each_vector(width, [=](int64_t i, int64_t n) { store(out + i, swiglu(load(gate + i, n), load(up + i, n)), n); });
+      if (values_TP) quantize_row(out, width, values_TP, scales_T, t);
     });
   });
 }

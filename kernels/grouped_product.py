@@ -10,6 +10,9 @@ The grid is sized for the worst split of rows among experts, so the host never l
 finds its expert from `starts`, or exits. An expert's programs are neighbours and share its weights in L2.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,6 +24,14 @@ from canvasanneal.kernels.swiglu import activate
 from canvasanneal.kernels.tiles import product_tile, weight_gradient_tile
 
 SORTED = 0
+
+
+class Scales(NamedTuple):
+    """What turns the sums of int8 operands into floats of `dtype`: a scale for each row of either."""
+
+    x: Tensor
+    weight_EO: Tensor
+    dtype: torch.dtype
 
 
 @triton.jit
@@ -50,7 +61,7 @@ def _load_tile(pointers, inside, MASKED: tl.constexpr):
 
 @triton.jit
 def _product_kernel(
-    x, weight, out_ptr, saved_ptr, slots_ptr, starts_ptr,
+    x, weight, x_scales_ptr, weight_scales_ptr, out_ptr, saved_ptr, slots_ptr, starts_ptr,
     E: tl.constexpr, LANES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, SHARE: tl.constexpr, GATED: tl.constexpr,
     X_TMA: tl.constexpr, WEIGHT_TMA: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -69,12 +80,12 @@ def _product_kernel(
     real_rows = tl.minimum(rows, end - 1)  # spare rows repeat the last, so loads need no row mask
     if not X_TMA:
         x_ptrs = x + _stored_at(slots_ptr, real_rows, SHARE)[:, None] * INPUTS + terms[None, :]
+    features = left + lanes % SPAN
     if not WEIGHT_TMA:
-        features = left + lanes % SPAN
         offsets = terms[:, None] * INPUT_STRIDE + (features + lanes // SPAN * WIDTH)[None, :] * OUTPUT_STRIDE
         weight_ptrs = weight + expert.to(tl.int64) * (OUTPUTS * INPUTS) + offsets
 
-    total = tl.zeros((BM, BN), tl.float32)
+    total = tl.zeros((BM, BN), tl.float32 if x_scales_ptr is None else tl.int32)
     for k in range(0, INPUTS, BK):
         if X_TMA:
             x_tile = x.load([first, k])
@@ -87,7 +98,12 @@ def _product_kernel(
             inside = (terms < INPUTS - k)[:, None] & (features < WIDTH)[None, :]
             weight_tile = _load_tile(weight_ptrs, inside, RAGGED_K or WIDTH % SPAN != 0)
             weight_ptrs += BK * INPUT_STRIDE
-        total = tl.dot(x_tile, weight_tile, total, input_precision="ieee")
+        total = tl.dot(x_tile, weight_tile, total, input_precision="ieee", out_dtype=total.dtype)
+
+    if x_scales_ptr is not None:
+        weight_rows = expert * OUTPUTS + features + lanes // SPAN * WIDTH
+        total = total.to(tl.float32) * tl.load(x_scales_ptr + _stored_at(slots_ptr, real_rows, SHARE))[:, None]
+        total *= tl.load(weight_scales_ptr + weight_rows, features < WIDTH, 0.0)[None, :]
 
     dtype = out_ptr.dtype.element_ty
     columns = left + tl.arange(0, SPAN)[None, :]
@@ -131,23 +147,23 @@ def _weight_gradient_kernel(
     tl.store(out_ptrs, total.to(out_ptr.dtype.element_ty), (outputs < OUTPUTS) & (inputs < INPUTS))
 
 
-def _suits_tma(tensor: Tensor) -> bool:
+def suits_tma(tensor: Tensor) -> bool:
     """The copy engine needs dense rows on 16-byte boundaries, which a view into a flat buffer may lack."""
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
 def _multiply(
-    x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, gated: bool, saved_RO: Tensor | None
+    x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, gated: bool, saved_RO: Tensor | None, scales: Scales | None
 ) -> Tensor:
     (experts, outputs, inputs), rows, parts = weight_EOI.shape, len(groups.slots_R), 1 + gated
-    x, out = x.contiguous(), x.new_empty(rows, outputs // parts)
+    x, out = x.contiguous(), x.new_empty(rows, outputs // parts, dtype=scales.dtype if scales else x.dtype)
     if not weight_EOI.mT.is_contiguous():
         weight_EOI = weight_EOI.contiguous()
     tile = product_tile(weight_EOI, rows)
     tma = tile.tma and outputs % tile.n == 0 and inputs % tile.k == 0
     x_tma, weight_tma = (
-        tma and share == SORTED and rows >= tile.m and _suits_tma(x),
-        tma and _suits_tma(weight_EOI),
+        tma and share == SORTED and rows >= tile.m and suits_tma(x),
+        tma and suits_tma(weight_EOI),
     )
     describe = TensorDescriptor.from_tensor
     weight_shape, weight_block = [experts * parts, -1, inputs], [parts, tile.n // parts, tile.k]
@@ -156,22 +172,23 @@ def _multiply(
         _product_kernel[(row_tiles * triton.cdiv(outputs, tile.n),)](
             describe(x, [tile.m, tile.k]) if x_tma else x,
             describe(weight_EOI.view(weight_shape), weight_block) if weight_tma else weight_EOI,
+            *((scales.x.contiguous(), scales.weight_EO.contiguous()) if scales else (None, None)),
             out, saved_RO, *groups, experts, triton.next_power_of_2(experts), inputs, outputs,
             weight_EOI.stride(2), weight_EOI.stride(1), share, gated, x_tma, weight_tma, **tile.options(),
         )  # fmt: skip
     return out
 
 
-def product(x: Tensor, share: int, weight_EOI: Tensor, groups: Groups) -> Tensor:
+def product(x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, scales: Scales | None = None) -> Tensor:
     """Each row times its expert's weight, stored by slot: [T·S, O]. The weight may be a transposed view."""
-    return _multiply(x, share, weight_EOI, groups, False, None)
+    return _multiply(x, share, weight_EOI, groups, False, None, scales)
 
 
 def gated_product(
-    x: Tensor, share: int, gate_up_EOI: Tensor, groups: Groups, saved_RO: Tensor | None
+    x: Tensor, share: int, gate_up_EOI: Tensor, groups: Groups, saved_RO: Tensor | None, scales: Scales | None = None
 ) -> Tensor:
     """SwiGLU of the product's two halves, sorted: [R, O / 2]. `saved_RO` receives the product itself."""
-    return _multiply(x, share, gate_up_EOI, groups, True, saved_RO)
+    return _multiply(x, share, gate_up_EOI, groups, True, saved_RO, scales)
 
 
 def weight_gradient(grad: Tensor, grad_share: int, x: Tensor, x_share: int, groups: Groups) -> Tensor:

@@ -38,30 +38,25 @@ def _activation_backward_kernel(
         tl.store(weighted_ptr + rows * F + lanes, (active * weight).to(dtype), inside)
 
 
-def _forward(
-    x_TD: Tensor,
-    gate_up_EGD: Tensor,
-    down_EDF: Tensor,
-    weights_TS: Tensor,
-    experts_TS: Tensor,
-    saved_RG: Tensor | None,
+def moe_slots(
+    x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor, saved_RG: Tensor | None = None
 ) -> Tensor:
     groups = align(experts_TS, len(down_EDF))
     active_RF = gated_product(x_TD, experts_TS.shape[1], gate_up_EGD, groups, saved_RG)
-    return slot_sum(product(active_RF, SORTED, down_EDF, groups).unflatten(0, experts_TS.shape), weights_TS)
+    return product(active_RF, SORTED, down_EDF, groups).unflatten(0, experts_TS.shape)
 
 
 def moe(
     x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
 ) -> Tensor:
-    return _forward(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS, None)
+    return slot_sum(moe_slots(x_TD, gate_up_EGD, down_EDF, experts_TS), weights_TS)
 
 
 def moe_saving(
     x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
 ) -> tuple[Tensor, Tensor]:
     saved_RG = x_TD.new_empty(experts_TS.numel(), gate_up_EGD.shape[1])
-    return _forward(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS, saved_RG), saved_RG
+    return slot_sum(moe_slots(x_TD, gate_up_EGD, down_EDF, experts_TS, saved_RG), weights_TS), saved_RG
 
 
 def moe_backward(

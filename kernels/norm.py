@@ -1,32 +1,44 @@
-"""Residual sum and RMSNorm in one pass. T tokens, D hidden width, P programs."""
+"""Residual sum and RMSNorm in one pass. T tokens, S slots, D hidden width, P programs."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from canvasanneal.kernels.constants import padded
 from canvasanneal.kernels.launch import on_device, row_tile
+from canvasanneal.kernels.quantize import empty_quantized, store_quantized
+from canvasanneal.kernels.slot_sum import sum_slots
 
 MAX_PARTIALS = 1024  # programs that each sum a share of a weight's gradient: enough to fill an H100
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, out_ptr, sum_ptr, tokens, eps,
-    D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x_ptr, slot_weights_ptr, shared_ptr, residual_ptr, weight_ptr, out_ptr, sum_ptr, values_ptr, scales_ptr,
+    tokens, eps, S: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     dtype = out_ptr.dtype.element_ty
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
     offsets, inside = rows * D + lanes, (rows < tokens) & (lanes < D)
-    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    # Each step is rounded as it would be in a kernel of its own.
+    if slot_weights_ptr is not None:
+        x = sum_slots(x_ptr, slot_weights_ptr, rows, lanes, inside, tokens, S, D).to(dtype).to(tl.float32)
+    else:
+        x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    if shared_ptr is not None:
+        x = (x + tl.load(shared_ptr + offsets, inside, 0.0).to(tl.float32)).to(dtype).to(tl.float32)
     weight = tl.load(weight_ptr + lanes, lanes < D, 0.0).to(tl.float32)
     if residual_ptr is not None:
         total = (x + tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32)).to(dtype)
         tl.store(sum_ptr + offsets, total, inside)
         x = total.to(tl.float32)
     unit = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
-    tl.store(out_ptr + offsets, (unit.to(dtype).to(tl.float32) * weight).to(dtype), inside)
+    out = (unit.to(dtype).to(tl.float32) * weight).to(dtype)
+    tl.store(out_ptr + offsets, out, inside)
+    if values_ptr is not None:
+        store_quantized(out.to(tl.float32), values_ptr, scales_ptr, rows, tokens, D, ROWS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,24 +67,45 @@ def _norm_backward_kernel(
 
 
 def _normalize(
-    x_TD: Tensor, residual_TD: Tensor | None, weight_D: Tensor, sum_TD: Tensor | None, eps: float
+    terms: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    weight_D: Tensor,
+    sum_TD: Tensor | None,
+    eps: float,
+    quantized: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    tokens, width = x_TD.shape
-    out_TD, tile = x_TD.new_empty(x_TD.shape), row_tile(width)
-    with on_device(x_TD):
+    """`terms` are x, the weights of its slots, the shared experts' output and the residual."""
+    x = terms[0]
+    tokens, slots, width = x.shape[0], x.shape[1] if x.ndim == 3 else 1, x.shape[-1]
+    out_TD, tile = x.new_empty(tokens, width), row_tile(width if quantized is None else padded(width))
+    with on_device(x):
         _norm_kernel[(triton.cdiv(tokens, tile["ROWS"]),)](
-            x_TD.contiguous(), residual_TD, weight_D.contiguous(), out_TD, sum_TD, tokens, eps, width, **tile
-        )
+            *(None if term is None else term.contiguous() for term in terms), weight_D.contiguous(),
+            out_TD, sum_TD, *(quantized or (None, None)), tokens, eps, slots, width, **tile,
+        )  # fmt: skip
     return out_TD
 
 
 def rms_norm(x_TD: Tensor, weight_D: Tensor, eps: float) -> Tensor:
-    return _normalize(x_TD, None, weight_D, None, eps)
+    return _normalize((x_TD, None, None, None), weight_D, None, eps)
 
 
 def add_rms_norm(x_TD: Tensor, residual_TD: Tensor, weight_D: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     sum_TD = x_TD.new_empty(x_TD.shape)
-    return _normalize(x_TD, residual_TD.contiguous(), weight_D, sum_TD, eps), sum_TD
+    return _normalize((x_TD, None, None, residual_TD), weight_D, sum_TD, eps), sum_TD
+
+
+def fused_rms_norm(
+    x: Tensor,
+    weights_TS: Tensor | None,
+    shared_TD: Tensor | None,
+    residual_TD: Tensor,
+    weight_D: Tensor,
+    eps: float,
+    quantizes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    terms, sum_TD = (x, weights_TS, shared_TD, residual_TD), x.new_empty(residual_TD.shape)
+    quantized = empty_quantized(sum_TD if quantizes else sum_TD[:0])
+    return _normalize(terms, weight_D, sum_TD, eps, quantized if quantizes else None), sum_TD, *quantized
 
 
 def rms_norm_backward(

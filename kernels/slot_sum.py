@@ -7,6 +7,17 @@ from torch import Tensor
 from canvasanneal.kernels.launch import block_grid, locate_block, on_device
 
 
+@triton.jit
+def sum_slots(y_ptr, weights_ptr, rows, columns, inside, tokens, S: tl.constexpr, D: tl.constexpr):
+    total = tl.zeros(inside.shape, tl.float32)
+    for slot in tl.static_range(S):
+        y = tl.load(y_ptr + (rows * S + slot) * D + columns, inside, 0.0).to(tl.float32)
+        if weights_ptr is not None:
+            y *= tl.load(weights_ptr + rows * S + slot, rows < tokens, 0.0)
+        total += y
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _slot_sum_kernel(
     y_ptr,
@@ -19,12 +30,7 @@ def _slot_sum_kernel(
     BLOCK: tl.constexpr,
 ):
     rows, columns, inside = locate_block(tokens, D, ROWS, BLOCK)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for slot in tl.static_range(S):
-        y = tl.load(y_ptr + (rows * S + slot) * D + columns, inside, 0.0).to(tl.float32)
-        if weights_ptr is not None:
-            y *= tl.load(weights_ptr + rows * S + slot, rows < tokens, 0.0)
-        total += y
+    total = sum_slots(y_ptr, weights_ptr, rows, columns, inside, tokens, S, D)
     tl.store(out_ptr + rows * D + columns, total.to(out_ptr.dtype.element_ty), inside)
 
 

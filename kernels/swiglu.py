@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device
+from canvasanneal.kernels.constants import padded
+from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device, row_tile
+from canvasanneal.kernels.quantize import empty_quantized, store_quantized
 
 
 @triton.jit
@@ -20,13 +22,16 @@ def activation_gradients(grad, gate, up):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _swiglu_kernel(
-    gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, tokens,
+    gate_ptr, up_ptr, out_ptr, values_ptr, scales_ptr, gate_stride, up_stride, tokens,
     F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, columns, inside = locate_block(tokens, F, ROWS, BLOCK)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + rows * F + columns, activate(gate, up).to(out_ptr.dtype.element_ty), inside)
+    out = activate(gate, up).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + rows * F + columns, out, inside)
+    if values_ptr is not None:  # then a block is whole rows
+        store_quantized(out.to(tl.float32), values_ptr, scales_ptr, rows, tokens, F, ROWS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -43,14 +48,22 @@ def _swiglu_backward_kernel(
     tl.store(dup_ptr + rows * F + columns, dup.to(dup_ptr.dtype.element_ty), inside)
 
 
-def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+def _launch(gate_TF: Tensor, up_TF: Tensor, quantized: tuple, grid: tuple[int], tile: dict[str, int]) -> Tensor:
     gate_TF, up_TF, out_TF = dense_rows(gate_TF), dense_rows(up_TF), gate_TF.new_empty(gate_TF.shape)
-    grid, tile = block_grid(*out_TF.shape)
     with on_device(out_TF):
         _swiglu_kernel[grid](
-            gate_TF, up_TF, out_TF, gate_TF.stride(0), up_TF.stride(0), *out_TF.shape, **tile
+            gate_TF, up_TF, out_TF, *quantized, gate_TF.stride(0), up_TF.stride(0), *out_TF.shape, **tile
         )
     return out_TF
+
+
+def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+    return _launch(gate_TF, up_TF, (None, None), *block_grid(*gate_TF.shape))
+
+
+def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    quantized, tile = empty_quantized(gate_TF), row_tile(padded(gate_TF.shape[1]))
+    return _launch(gate_TF, up_TF, quantized, (triton.cdiv(len(gate_TF), tile["ROWS"]),), tile), *quantized
 
 
 def swiglu_backward(grad_TF: Tensor, gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor]:

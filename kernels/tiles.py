@@ -5,6 +5,7 @@ The entries come from arithmetic and from the compiler's output, not from timing
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -36,16 +37,22 @@ TILES = {
         "many": Tile(128, 256, 64, 8, 4, tma=True),
         "few": Tile(64, 128, 64, 4, 4, tma=True),
         "weights": Tile(128, 128, 64, 8, 5),
+        "many int8": Tile(128, 256, 128, 8, 4, tma=True),
+        "few int8": Tile(64, 128, 128, 4, 4, tma=True),
     },
     "ampere": {
         "many": Tile(128, 128, 64, 4, 3),
         "few": Tile(64, 128, 64, 4, 4),
         "weights": Tile(128, 128, 64, 8, 5),
+        "many int8": Tile(128, 256, 128, 8, 3),
+        "few int8": Tile(64, 128, 128, 4, 4),
     },
     "compact": {
         "many": Tile(128, 128, 32, 4, 3),
         "few": Tile(64, 128, 32, 4, 4),
         "weights": Tile(64, 128, 32, 4, 5),
+        "many int8": Tile(128, 128, 64, 4, 3),
+        "few int8": Tile(64, 128, 64, 4, 4),
     },
 }
 FP32_TILE = Tile(64, 64, 16, 8, 2)  # true fp32 runs outside the tensor cores, with operands in registers
@@ -73,7 +80,11 @@ def _lookup(like: Tensor, role: str) -> Tile:
 
 def product_tile(weight_EOI: Tensor, rows: int) -> Tile:
     experts, outputs, inputs = weight_EOI.shape
-    tile = _lookup(weight_EOI, "few" if rows <= 64 * experts else "many")
+    role = "few" if rows <= 64 * experts else "many"
+    if weight_EOI.dtype == torch.int8:  # a step of k always divides its rows, which are whole rotations
+        tile = _lookup(weight_EOI, f"{role} int8")
+        return tile._replace(n=_fit(tile.n, outputs), k=math.gcd(tile.k, inputs))
+    tile = _lookup(weight_EOI, role)
     return tile._replace(n=_fit(tile.n, outputs), k=_fit(tile.k, inputs))
 
 

@@ -1,9 +1,12 @@
 """Modules that hold weights. Each reads only its own, inside `forward`, so that ZeRO-3 can shard them.
 
 Shapes: T tokens, D hidden size, E experts, S experts a token, F expert width, I inputs, O outputs.
+Where the weights are int8, `quantized` is the input's quantised form, which several products may share.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +14,12 @@ from torch import Tensor, nn
 
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Grouping
+from canvasanneal.ops import Quantized
+from canvasanneal.ops.fused import fused_swiglu
+from canvasanneal.ops.int8 import int8_moe_before_norm
+from canvasanneal.ops.moe import Slots, moe_before_norm
+
+_ROUNDED_SUMS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -26,26 +35,49 @@ class LowRank(nn.Module):
         self.a, self.b = nn.Parameter(a), nn.Parameter(b)
         self.rank, self.alpha = a.shape[-2], alpha
 
-    def forward(self, x: Tensor, base: Tensor, experts_TS: Tensor | None = None) -> Tensor:
-        """`base` plus the update's output. It is never folded into the weight, where bf16 would lose it."""
+    def forward(self, x: Tensor, base: Callable[..., Tensor], experts_TS: Tensor | None = None) -> Tensor:
+        """What `base` gives, plus the update. It is never folded into the weight, where bf16 would lose it."""
+        scale = self.alpha / self.rank
         if experts_TS is None:
-            update = ops.linear(ops.linear(x, self.a), self.b)
-        else:
-            update = ops.grouped_linear(ops.grouped_linear(x, self.a, experts_TS), self.b, experts_TS)
-        return torch.add(base, update, alpha=self.alpha / self.rank)
+            return base(update=ops.Update(ops.linear(x, self.a), self.b, scale))
+        update = ops.grouped_linear(ops.grouped_linear(x, self.a, experts_TS), self.b, experts_TS)
+        return torch.add(base(), update, alpha=scale)
 
 
-class Linear(nn.Module):
+class Matrices(nn.Module):
+    """A module whose `MATRICES`, each [..., O, I], can be held in int8."""
+
+    MATRICES: tuple[str, ...]
+    int8 = False
+
+    def quantize(self) -> None:
+        for name in self.MATRICES:
+            values, scales = ops.quantize(getattr(self, name))
+            setattr(self, name, nn.Parameter(values, requires_grad=False))
+            # As integers, which no cast of the model rounds.
+            self.register_buffer(f"{name}_scale_bits", scales.view(torch.int32))
+        self.int8 = True
+
+    def quantized(self, name: str) -> Quantized:
+        return Quantized(getattr(self, name), getattr(self, f"{name}_scale_bits").view(torch.float32))
+
+
+class Linear(Matrices):
+    MATRICES = ("weight",)
+
     def __init__(self, weight_OI: nn.Parameter, bias_O: nn.Parameter | None = None) -> None:
         super().__init__()
         self.weight, self.bias = weight_OI, bias_O
+        self.shape = weight_OI.shape  # an int8 weight's rows are padded
         self.lora: LowRank | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, quantized: Quantized | None = None) -> Tensor:
         x_TI = x if x.ndim == 2 else x.flatten(0, -2)
-        y_TO = ops.linear(x_TI, self.weight, self.bias)
-        if self.lora is not None:
-            y_TO = self.lora(x_TI, y_TO)
+        if self.int8:
+            base = partial(ops.int8_linear, x_TI, self.quantized("weight"), self.bias, quantized=quantized)
+        else:
+            base = partial(ops.linear, x_TI, self.weight, self.bias)
+        y_TO = base() if self.lora is None else self.lora(x_TI, base)
         return y_TO if x.ndim == 2 else y_TO.unflatten(0, x.shape[:-1])
 
 
@@ -56,7 +88,7 @@ class Weight(nn.Module):
         super().__init__()
         self.weight = parameter(*shape)
 
-    def forward(self, op: Callable[..., Any], *inputs: Tensor | None, after: tuple[Any, ...] = ()) -> Any:
+    def forward(self, op: Callable[..., Any], *inputs: Any, after: tuple[Any, ...] = ()) -> Any:
         return op(*inputs, self.weight, *after)
 
 
@@ -67,13 +99,15 @@ class DenseMlp(nn.Module):
         self.up_proj = Linear(parameter(width, hidden))
         self.down_proj = Linear(parameter(hidden, width))
 
-    def forward(self, x_TD: Tensor) -> Tensor:
-        return self.down_proj(ops.swiglu(self.gate_proj(x_TD), self.up_proj(x_TD)))
+    def forward(self, x_TD: Tensor, quantized: Quantized | None = None) -> Tensor:
+        gate_TF, up_TF = self.gate_proj(x_TD, quantized), self.up_proj(x_TD, quantized)
+        return self.down_proj(*fused_swiglu(gate_TF, up_TF, self.down_proj.int8))
 
 
-class Experts(nn.Module):
+class Experts(Matrices):
     """A layer's experts, stacked, with each one's gate rows above its up rows."""
 
+    MATRICES = ("gate_up", "down")
     PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
     def __init__(self, count: int, hidden: int, width: int) -> None:
@@ -81,25 +115,60 @@ class Experts(nn.Module):
         self.count = count
         self.gate_up = parameter(count, 2 * width, hidden)
         self.down = parameter(count, hidden, width)
+        self.shapes = {name: weight.shape for name, weight in self.split(self.gate_up, self.down).items()}
         self.lora = nn.ModuleDict()
 
     @classmethod
     def split(cls, gate_up: Tensor, down: Tensor) -> dict[str, Tensor]:
-        """[E, O, I] views, by the name that each projection has in a checkpoint."""
+        """[E, O, ...] views, by the name that each projection has in a checkpoint."""
         return dict(zip(cls.PROJECTIONS, (*gate_up.chunk(2, dim=1), down), strict=True))
 
-    def forward(self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor) -> Tensor:
-        if not self.lora:
-            return ops.moe(x_TD, self.gate_up, self.down, weights_TS, experts_TS)
+    def forward(
+        self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor, quantized: Quantized | None = None
+    ) -> Tensor | Slots:
+        if self.lora:
+            return self._adapted(x_TD, weights_TS, experts_TS, quantized)
+        if self.int8:
+            gate_up, down = map(self.quantized, self.MATRICES)
+            return int8_moe_before_norm(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
+        return moe_before_norm(x_TD, self.gate_up, self.down, weights_TS, experts_TS)
+
+    def _adapted(
+        self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor, quantized: Quantized | None
+    ) -> Tensor:
+        def product(name: str, x: Tensor, quantized: Quantized | None) -> Tensor:
+            if self.int8:
+                return ops.int8_grouped_linear(x, self.quantized(name), experts_TS, quantized)
+            return ops.grouped_linear(x, getattr(self, name), experts_TS)
 
         def adapted(name: str, x: Tensor, base: Tensor) -> Tensor:
-            return self.lora[name](x, base, experts_TS) if name in self.lora else base
+            return self.lora[name](x, lambda: base, experts_TS) if name in self.lora else base
 
-        gate_TSF, up_TSF = ops.grouped_linear(x_TD, self.gate_up, experts_TS).chunk(2, dim=-1)
+        gate_TSF, up_TSF = product("gate_up", x_TD, quantized).chunk(2, dim=-1)
         gate_TSF, up_TSF = adapted("gate_proj", x_TD, gate_TSF), adapted("up_proj", x_TD, up_TSF)
-        inner_TSF = ops.swiglu(gate_TSF.flatten(0, 1), up_TSF.flatten(0, 1)).view(gate_TSF.shape)
-        y_TSD = adapted("down_proj", inner_TSF, ops.grouped_linear(inner_TSF, self.down, experts_TS))
+        inner_RF, quantized = fused_swiglu(gate_TSF.flatten(0, 1), up_TSF.flatten(0, 1), self.int8)
+        inner_TSF = inner_RF.view(gate_TSF.shape)
+        if quantized is not None:
+            quantized = Quantized(*(part.unflatten(0, experts_TS.shape) for part in quantized))
+        y_TSD = adapted("down_proj", inner_TSF, product("down", inner_TSF, quantized))
         return (y_TSD * weights_TS[..., None].to(y_TSD.dtype)).sum(1)
+
+
+@contextmanager
+def _sums_in_fp32() -> Iterator[None]:
+    """cuBLAS may round parts of a narrow product's sums, differently for each size of batch.
+
+    In a router's logits that would choose other experts for the learner than for the sampler.
+    """
+    matmul = torch.backends.cuda.matmul
+    allowed = [name for name in _ROUNDED_SUMS if getattr(matmul, name)]
+    for name in allowed:
+        setattr(matmul, name, False)
+    try:
+        yield
+    finally:
+        for name in allowed:
+            setattr(matmul, name, True)
 
 
 class SoftmaxRouter(nn.Module):
@@ -107,9 +176,13 @@ class SoftmaxRouter(nn.Module):
         super().__init__()
         self.weight = parameter(shape.experts, shape.hidden)
         self.choice = shape.top_k, shape.renormalize
+        self.lora: LowRank | None = None
 
     def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.route(ops.linear(x_TD, self.weight), *self.choice)
+        base = partial(ops.linear, x_TD, self.weight)
+        with nullcontext() if x_TD.is_cpu else _sums_in_fp32():
+            logits_TE = base() if self.lora is None else self.lora(x_TD, base)
+        return ops.route(logits_TE, *self.choice)
 
 
 class GroupRouter(nn.Module):
@@ -140,6 +213,9 @@ class SparseMlp(nn.Module):
         self.experts = Experts(shape.experts, shape.hidden, shape.mlp_width)
         self.shared_experts = DenseMlp(shape.hidden, shape.shared_width) if shape.shared_width else None
 
-    def forward(self, x_TD: Tensor) -> Tensor:
-        y_TD = self.experts(x_TD, *self.gate(x_TD))
-        return y_TD if self.shared_experts is None else y_TD + self.shared_experts(x_TD)
+    def forward(self, x_TD: Tensor, quantized: Quantized | None = None) -> Tensor | Slots:
+        y = self.experts(x_TD, *self.gate(x_TD), quantized)
+        if self.shared_experts is None:
+            return y
+        shared_TD = self.shared_experts(x_TD, quantized)
+        return y._replace(shared_TD=shared_TD) if isinstance(y, Slots) else y + shared_TD

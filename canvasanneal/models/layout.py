@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from canvasanneal.models.layers import Experts, GroupRouter, LowRank
+from canvasanneal import ops
+from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank
 from canvasanneal.models.policy import Policy
 
 
@@ -19,6 +20,24 @@ class Place:
     scale: float = 0.0
     keeps_dtype: bool = False
     """Saved as it is, whatever the precision of the rest."""
+    scales: Tensor | None = None
+    """Of the rows of an int8 weight."""
+
+    def fill(self, published: Tensor) -> None:
+        if self.scales is None:
+            self.weight.copy_(published)
+        else:
+            values, scales = self._quantized(published)
+            self.weight.copy_(values)
+            self.scales.copy_(scales)
+
+    def was_quantized_from(self, published: Tensor) -> bool:
+        values, scales = self._quantized(published)
+        return self.scales is not None and values.equal(self.weight) and scales.equal(self.scales)
+
+    def _quantized(self, published: Tensor) -> ops.Quantized:
+        """From the stored precision, so that the model's dtype does not change it."""
+        return ops.quantize(published.to(self.weight.device).float())
 
     def merged(self) -> Tensor:
         if self.a is None or self.b is None:
@@ -36,26 +55,28 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
     }
     modules = dict(policy.named_modules())
 
-    def place(weight: Tensor, lora: str, expert: int | slice = slice(None)) -> Place:
+    def place(weight: Tensor, scales: Tensor | None, lora: str, expert: int | slice = slice(None)) -> Place:
+        scales = None if scales is None else scales[expert]
         if not isinstance(update := modules.get(lora), LowRank):
-            return Place(weight[expert])
+            return Place(weight[expert], scales=scales)
         a, b = values[f"{lora}.a"], values[f"{lora}.b"]
-        return Place(weight[expert], a[expert], b[expert], update.alpha / update.rank)
+        return Place(weight[expert], a[expert], b[expert], update.alpha / update.rank, scales=scales)
 
     found = {}
     for name, _ in policy.named_parameters():
         owner, _, leaf = name.rpartition(".")
         module = modules[owner]
         if isinstance(module, Experts) and leaf == "down":
+            scales = Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
             for projection, stack in Experts.split(values[f"{owner}.gate_up"], values[name]).items():
                 for expert in range(module.count):
                     published = policy.published_name(f"{owner}.{expert}.{projection}.weight")
-                    found[published] = place(stack, f"{owner}.lora.{projection}", expert)
+                    found[published] = place(stack, scales.get(projection), f"{owner}.lora.{projection}", expert)
+        elif leaf == "weight":
+            scales_O = module.quantized(leaf).scales if isinstance(module, Linear) and module.int8 else None
+            found[policy.published_name(name)] = place(values[name], scales_O, f"{owner}.lora")
         elif not isinstance(module, Experts | LowRank):
-            adapted = leaf == "weight"
-            found[policy.published_name(name)] = (
-                place(values[name], f"{owner}.lora") if adapted else Place(values[name])
-            )
+            found[policy.published_name(name)] = Place(values[name])
     for name, module in modules.items():
         if isinstance(module, GroupRouter):
             found[policy.published_name(f"{name}.expert_bias")] = Place(module.expert_bias, keeps_dtype=True)

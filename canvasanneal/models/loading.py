@@ -1,10 +1,11 @@
 """Load a policy from a folder or a hub id. No code of the checkpoint is ever run."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from canvasanneal.errors import require
 from canvasanneal.models import conversion, shards
@@ -12,10 +13,11 @@ from canvasanneal.models.cards import check_card, has_gpu
 from canvasanneal.models.config import ModelConfig, check_block_size, check_quantize
 from canvasanneal.models.family import Family, find_family, known_families
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
-from canvasanneal.models.layout import places
+from canvasanneal.models.layout import Place, places
 from canvasanneal.models.masked_lm import is_masked_lm, load_masked_lm
 from canvasanneal.models.peft_format import read_adapter
 from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.models.tokenizer import read_vocabulary
 from canvasanneal.models.transformer import Transformer
 from canvasanneal.ops.backends import backend_for
@@ -36,8 +38,9 @@ def load_model(
 ) -> Policy:
     """Load a diffusion LM or a transformers masked LM, and a PEFT adapter if given, all frozen.
 
-    `block_size` replaces a block model's own. With `convert`, an autoregressive checkpoint is given a mask
-    token and loads as a block model, which then needs SFT; at `block_size=1` it is the model that it was.
+    `block_size` replaces a block model's own. `quantize="int8"` rounds the experts, MLPs and projections as
+    they are read. With `convert`, an autoregressive checkpoint is given a mask token and loads as a block
+    model, which then needs SFT; at `block_size=1` it is the model that it was.
     """
     if adapter is not None and torch.device(device).type != "meta":
         # A wrong adapter is refused before the weights are read.
@@ -100,8 +103,7 @@ def _load(
     if family is None:
         policy: Policy = load_masked_lm(folder, origin, device, dtype)
     else:
-        policy = _load_transformer(folder, stored, config, family, origin, device, dtype)
-        policy.quantize = quantize
+        policy = _load_transformer(folder, stored, config, family, origin, device, dtype, quantize)
     for token in (policy.mask_id, *policy.stop_ids):
         require(
             token < policy.vocab_size, f"{config.source}: special token {token} is outside the vocabulary"
@@ -119,40 +121,48 @@ def _load_transformer(
     origin: Origin,
     device: torch.device,
     dtype: torch.dtype,
+    quantize: str | None,
 ) -> Transformer:
     rows = family.architecture(config).vocab_size
     if family.needs_conversion(config):
         origin = conversion.convert_origin(origin)
         config = config.updated(**origin.config)
-    policy = build_transformer(config, family, origin, "meta", dtype)
     if stored is None:
-        return policy
+        return build_transformer(config, family, origin, device, dtype, quantize)
+    policy = build_transformer(config, family, origin, "meta", dtype)
     embedding, head = (policy.published_name(f"{name}.weight") for name in ("embed_tokens", "lm_head"))
     # Some checkpoints also store what follows from the rest: a tied head, or RoPE's frequencies.
     copies = {head} & stored.keys() if policy.shape.tied_head else set()
     needed = {n: entry for n, entry in stored.items() if n not in copies and not n.endswith(".inv_freq")}
-    shards.check_tensors(needed, _weights(policy, rows), folder)
+    shards.check_tensors(needed, {name: place.weight for name, place in _places(policy, rows).items()}, folder)
     if device.type == "meta":
-        return policy
+        return quantize_policy(policy) if quantize else policy
     require(
-        not copies or shards.same_tensor(stored, embedding, head),
+        not copies or shards.read_tensor(stored, embedding).equal(shards.read_tensor(stored, head)),
         f"{config.source} ties {head} to the embedding, but the stored tensors differ: untie them there",
     )
-    policy = build_transformer(config, family, origin, device, dtype)
-    shards.read_into(needed, _weights(policy, rows))
+    policy = build_transformer(config, family, replace(origin, stored=needed), device, dtype, quantize)
+    found = _places(policy, rows)
+    for name, tensor in shards.read_tensors(needed):
+        found[name].fill(tensor)
     if origin.converted:
         conversion.fill_new_rows(policy, rows)
     return policy
 
 
 def build_transformer(
-    config: Settings, family: Family, origin: Origin, device: str | torch.device, dtype: torch.dtype
+    config: Settings, family: Family, origin: Origin, device: str | torch.device, dtype: torch.dtype, quantize: str | None = None
 ) -> Transformer:
     """Frozen and uninitialised. Each parameter is allocated once, where and as it will stay."""
     with torch.device("meta"):
         policy = Transformer(family.architecture(config), family, origin)
+    if quantize:
+        quantize_policy(policy)
     allocated = {
-        id(old): nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), requires_grad=False)
+        id(old): nn.Parameter(
+            torch.empty(old.shape, dtype=dtype if old.is_floating_point() else old.dtype, device=device),
+            requires_grad=False,
+        )
         for old in policy.parameters()
     }
     if torch.device(device).type == "cpu" and backend_for(torch.device(device)) == "native":
@@ -194,7 +204,7 @@ def _check_family(config: Settings) -> Family | None:
     return family
 
 
-def _weights(policy: Transformer, rows: int) -> dict[str, Tensor]:
+def _places(policy: Transformer, rows: int) -> dict[str, Place]:
     """Where each stored tensor goes. A converted model may have more than the stored `rows` of tokens."""
-    tables = {name: table[:rows] for name, table in conversion.vocabulary_tables(policy).items()}
-    return {name: place.weight for name, place in places(policy).items()} | tables
+    tables = {name: Place(table[:rows]) for name, table in conversion.vocabulary_tables(policy).items()}
+    return places(policy) | tables

@@ -1,19 +1,25 @@
 """Low-rank adapters on a policy's projections and experts."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.layers import Experts, Linear, LowRank
+from canvasanneal.models.layers import Experts, Linear, LowRank, SoftmaxRouter
 from canvasanneal.models.policy import Policy
 
 
 def add_lora(policy: Policy, config: LoraConfig, seed: int) -> None:
     """Add an adapter that changes nothing yet, and make it the only part that trains."""
-    attach(policy, config.rank, config.alpha, lambda name, attention: attention or config.targets == "all")
+    routers = {policy.published_name(n) for n, part in policy.named_modules() if isinstance(part, SoftmaxRouter)}
+
+    def chosen(name: str, attention: bool) -> bool:
+        return attention or (config.targets == "all" and name not in routers)
+
+    attach(policy, config.rank, config.alpha, chosen)
     policy.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, factor in lora_parameters(policy).items():
@@ -38,18 +44,21 @@ def attach(policy: Policy, rank: int, alpha: float, chosen: Callable[[str, bool]
         not lora_parameters(policy), "the model already has an adapter: train that one, or merge it first"
     )
 
-    def update(weight: Tensor) -> LowRank:
-        *stack, outputs, inputs = weight.shape
-        return LowRank(weight.new_zeros(*stack, rank, inputs), weight.new_zeros(*stack, outputs, rank), alpha)
+    def update(shape: torch.Size) -> LowRank:
+        *stack, outputs, inputs = shape
+        zeros = partial(torch.zeros, dtype=policy.dtype, device=policy.device)
+        return LowRank(zeros(*stack, rank, inputs), zeros(*stack, outputs, rank), alpha)
 
     for name, attention in policy.projections().items():
         module = policy.get_submodule(name)
         if isinstance(module, Experts):
-            for projection, weight in Experts.split(module.gate_up, module.down).items():
+            for projection, shape in module.shapes.items():
                 if chosen(policy.published_name(f"{name}.0.{projection}"), attention):
-                    module.lora[projection] = update(weight)
-        elif isinstance(module, Linear | nn.Linear) and chosen(policy.published_name(name), attention):
-            adapted = Linear(module.weight, module.bias)  # type: ignore[arg-type]
-            adapted.lora = update(module.weight)
-            policy.set_submodule(name, adapted)
+                    module.lora[projection] = update(shape)
+        elif chosen(policy.published_name(name), attention):
+            if isinstance(module, nn.Linear):
+                module = Linear(module.weight, module.bias)  # type: ignore[arg-type]
+                policy.set_submodule(name, module)
+            assert isinstance(module, Linear | SoftmaxRouter)
+            module.lora = update(module.shape if isinstance(module, Linear) else module.weight.shape)
     require(lora_parameters(policy), "the adapter's targets match none of this model's projections")

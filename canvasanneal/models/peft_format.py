@@ -55,7 +55,8 @@ def read_adapter(policy: Policy, path: str | Path) -> None:
     factors = _factors(policy)
     shards.check_tensors(stored, factors, folder / WEIGHTS)
     if policy.device.type != "meta":
-        shards.read_into(stored, factors)
+        for name, tensor in shards.read_tensors(stored):
+            factors[name].copy_(tensor)
 
 
 def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | None) -> None:

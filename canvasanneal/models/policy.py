@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import pack_blocks
 from canvasanneal.models.packing import Batch, pack
+from canvasanneal.models.shards import Stored
 from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
 
 
@@ -29,6 +30,8 @@ class Origin:
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     converted: bool = False
     """Made from an autoregressive checkpoint while loading, so the files at `path` are not this model."""
+    stored: dict[str, Stored] = field(default_factory=dict, repr=False)
+    """Where each tensor was read, for a quantised model to find its unrounded weights again."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self

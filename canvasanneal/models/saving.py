@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from canvasanneal.errors import require
 from canvasanneal.models.files import write_json
-from canvasanneal.models.layout import places
+from canvasanneal.models.layout import Place, places
 from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.peft_format import write_adapter
 from canvasanneal.models.policy import Policy
-from canvasanneal.models.shards import write_shards
+from canvasanneal.models.shards import read_tensor, write_shards
 
 
 def save_adapter(policy: Policy, folder: str | Path, weights: Mapping[str, Tensor] | None = None) -> None:
@@ -32,17 +33,29 @@ def save_model(
 ) -> None:
     """Write the model in its published layout, with its tokenizer and with any adapter merged.
 
-    `dtype` defaults to the model's own. Merging is done in fp32 and rounded once.
+    `dtype` defaults to the model's own. Merging is done in fp32 and rounded once. A quantised model is
+    saved unquantised: its int8 weights are read from its checkpoint again, a tensor at a time.
     """
     _check_names(policy, weights)
     folder, dtype, found = Path(folder), dtype or policy.dtype, places(policy, weights)
+    stored = policy.origin.stored
+    if policy.quantize:
+        require(stored, "this model was quantised in memory, so its unrounded weights cannot be saved")
+        require(
+            folder.resolve() not in {file.parent.resolve() for file in {x.file for x in stored.values()}},
+            f"{folder} holds the unrounded weights of this quantised model: save it elsewhere",
+        )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").unlink(missing_ok=True)  # written last, so that half a model does not load
     layout = {
-        name: torch.empty_like(place.weight, dtype=None if place.keeps_dtype else dtype, device="meta")
+        name: torch.empty(
+            place.weight.shape if place.scales is None else stored[name].shape,
+            dtype=place.weight.dtype if place.keeps_dtype else dtype,
+            device="meta",
+        )
         for name, place in found.items()
     }
-    write_shards(folder, layout, (place.merged() for place in found.values()))
+    write_shards(folder, layout, (_unrounded(policy, name, place).merged() for name, place in found.items()))
     for name, content in policy.origin.companions.items():
         (folder / name).write_bytes(content)
     config = dict(policy.origin.config)
@@ -51,6 +64,17 @@ def save_model(
     if isinstance(policy, MaskedLM):  # it may have been loaded from a checkpoint with further heads
         config["architectures"] = [type(policy.model).__name__]
     write_json(folder / "config.json", config)
+
+
+def _unrounded(policy: Policy, name: str, place: Place) -> Place:
+    if place.scales is None:
+        return place
+    published = read_tensor(policy.origin.stored, name).to(policy.device)
+    require(
+        place.was_quantized_from(published),
+        f"{name} in {policy.origin.path} has changed since this quantised model was loaded from it",
+    )
+    return replace(place, weight=published, scales=None)
 
 
 def _check_names(policy: Policy, weights: Mapping[str, Tensor] | None) -> None:

@@ -1,10 +1,10 @@
 """Reading and writing safetensors checkpoints, without ever holding a second copy of the weights."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,6 +14,7 @@ from canvasanneal.models.files import Settings, write_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2**30
+_FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _MAPPED_BYTES = 2**28  # pages read through a mapping count as resident until it is closed
 
 
@@ -23,6 +24,10 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _FLOAT_BYTES[self.dtype]
+
 
 def read_header(file: Path) -> dict[str, Stored]:
     """The tensors of one file. Opening it also checks that it is as long as its header says."""
@@ -30,7 +35,7 @@ def read_header(file: Path) -> dict[str, Stored]:
     try:
         with safe_open(file, "pt") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            return {name: Stored(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+            return {name: Stored(file.absolute(), tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except SafetensorError as error:
         raise InputError(f"{file} is truncated or damaged ({error}): download or copy it again") from error
 
@@ -79,30 +84,33 @@ def check_tensors(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor], so
         entry = stored[name]
         if entry.shape != tensor.shape:
             raise InputError(f"{entry.file}: {name} has shape {list(entry.shape)}, not {list(tensor.shape)}")
-        if entry.dtype not in ("F64", "F32", "F16", "BF16"):
+        if entry.dtype not in _FLOAT_BYTES:
             raise InputError(f"{entry.file}: {name} is {entry.dtype}; quantised weights are not supported")
 
 
-def same_tensor(stored: Mapping[str, Stored], first: str, second: str) -> bool:
-    with safe_open(stored[first].file, "pt") as one, safe_open(stored[second].file, "pt") as other:
-        return torch.equal(one.get_tensor(first), other.get_tensor(second))
+def read_tensor(stored: Mapping[str, Stored], name: str) -> Tensor:
+    try:
+        with safe_open(stored[name].file, "pt") as opened:
+            return opened.get_tensor(name)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {name} from {stored[name].file}: {error}") from error
 
 
-@torch.no_grad()
-def read_into(stored: Mapping[str, Stored], wanted: Mapping[str, Tensor]) -> None:
-    """Copy each stored tensor into its place, casting on the way."""
+def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
+    """Shard by shard. Let go of each tensor before asking for the next."""
     for file in sorted({entry.file for entry in stored.values()}):
-        for run in _runs({name: wanted[name] for name in stored if stored[name].file == file}, _MAPPED_BYTES):
+        sizes = {name: entry.nbytes for name, entry in stored.items() if entry.file == file}
+        for run in _runs(sizes, _MAPPED_BYTES):
             with safe_open(file, "pt") as opened:
                 for name in run:
-                    wanted[name].copy_(opened.get_tensor(name))
+                    yield name, opened.get_tensor(name)
 
 
 def write_shards(folder: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
     """Write `values`, which are made one shard at a time, under the names and dtypes of `layout`."""
     for stale in [*folder.glob("model-*-of-*.safetensors"), folder / SINGLE, folder / INDEX]:
         stale.unlink(missing_ok=True)
-    runs, remaining = _runs(layout, SHARD_BYTES), iter(values)
+    runs, remaining = _runs({name: x.nbytes for name, x in layout.items()}, SHARD_BYTES), iter(values)
     files: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
         file = SINGLE if len(runs) == 1 else f"model-{number:05d}-of-{len(runs):05d}.safetensors"
@@ -122,14 +130,14 @@ def write_file(file: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
         raise OSError(f"{file}: {error}") from error
 
 
-def _runs(tensors: Mapping[str, Tensor], limit: int) -> list[list[str]]:
+def _runs(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     """Consecutive names whose tensors fit in `limit` bytes; a larger tensor stands alone."""
     runs: list[list[str]] = []
     used = limit
-    for name, tensor in tensors.items():
-        if used + tensor.nbytes > limit:
+    for name, size in sizes.items():
+        if used + size > limit:
             runs.append([])
             used = 0
         runs[-1].append(name)
-        used += tensor.nbytes
+        used += size
     return runs

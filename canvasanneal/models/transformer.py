@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Family
-from canvasanneal.models.layers import DenseMlp, Experts, Linear, SparseMlp, Weight, parameter
+from canvasanneal.models.layers import DenseMlp, Experts, Linear, SoftmaxRouter, SparseMlp, Weight, parameter
 from canvasanneal.models.packing import Batch
 from canvasanneal.models.policy import Origin, Policy, tempered
 from canvasanneal.models.rotary import Rope
+from canvasanneal.ops import Quantized
+from canvasanneal.ops.fused import fused_rms_norm
 from canvasanneal.ops.sampling import head_draw
 
 
@@ -37,9 +39,9 @@ class Attention(nn.Module):
         self.q_norm = Weight(shape.head_dim) if shape.qk_norm else None
         self.k_norm = Weight(shape.head_dim) if shape.qk_norm else None
 
-    def forward(self, x_TD: Tensor, batch: Batch, rope: Rope, only_reads: bool) -> Tensor:
+    def forward(self, x_TD: Tensor, quantized: Quantized | None, batch: Batch, rope: Rope, only_reads: bool) -> Tensor:
         positions_T = batch.positions_T
-        q_THK, k_TGK, v_TGK = self._project(x_TD, batch.read_R if only_reads else None)
+        q_THK, k_TGK, v_TGK = self._project(x_TD, quantized, batch.read_R if only_reads else None)
         k_TGK = self._rotate(k_TGK, self.k_norm, positions_T, rope)
         if batch.cache is not None and batch.cells_T is not None:
             k_TGK = batch.cache[self.index, 0].index_copy_(0, batch.cells_T, k_TGK)
@@ -49,7 +51,7 @@ class Attention(nn.Module):
         q_THK = self._rotate(q_THK, self.q_norm, positions_T, rope)
         return self.o_proj(batch.attend(q_THK, k_TGK, v_TGK, only_reads).flatten(1))
 
-    def _project(self, x_TD: Tensor, read_R: Tensor | None) -> tuple[Tensor, ...]:
+    def _project(self, x_TD: Tensor, quantized: Quantized | None, read_R: Tensor | None) -> tuple[Tensor, ...]:
         """Queries, keys and values by head. Given `read_R`, only those tokens have queries."""
 
         def asking(x: Tensor) -> Tensor:
@@ -57,9 +59,10 @@ class Attention(nn.Module):
 
         by_head = -1, self.head_dim
         if self.qkv_proj is not None:
-            q_THK, k_TGK, v_TGK = self.qkv_proj(x_TD).unflatten(1, by_head).split(self.heads, 1)
+            q_THK, k_TGK, v_TGK = self.qkv_proj(x_TD, quantized).unflatten(1, by_head).split(self.heads, 1)
             return asking(q_THK), k_TGK, v_TGK
-        k, v, q = self.k_proj(x_TD), self.v_proj(x_TD), self.q_proj(asking(x_TD))
+        k, v = self.k_proj(x_TD, quantized), self.v_proj(x_TD, quantized)
+        q = self.q_proj(asking(x_TD), quantized and Quantized(*map(asking, quantized)))
         return tuple(x.unflatten(1, by_head) for x in (q, k, v))
 
     def _rotate(self, x_THK: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:
@@ -72,7 +75,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Its output is added to the residual stream by the next norm, in one op."""
+    """It starts after its first norm and ends after the next layer's, which adds its output to the stream."""
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
@@ -88,15 +91,17 @@ class Layer(nn.Module):
         )
 
     def forward(
-        self, x_TD: Tensor, residual_TD: Tensor | None, batch: Batch, rope: Rope
-    ) -> tuple[Tensor, Tensor]:
-        x_TD, stream_TD = self.input_layernorm(ops.add_rms_norm, x_TD, residual_TD, after=(self.eps,))
+        self, x_TD: Tensor, quantized: Quantized | None, stream_TD: Tensor, next_norm: Weight, batch: Batch, rope: Rope
+    ) -> tuple[Tensor, Quantized | None, Tensor]:
+        int8 = quantized is not None
         # Only the head follows the last layer, so tokens that it does not read give just keys and values.
-        x_TD = self.self_attn(x_TD, batch, rope, self.last)
+        x_TD = self.self_attn(x_TD, quantized, batch, rope, self.last)
         if self.last:
             stream_TD = stream_TD.index_select(0, batch.read_R)
-        x_TD, stream_TD = self.post_attention_layernorm(ops.add_rms_norm, x_TD, stream_TD, after=(self.eps,))
-        return self.mlp(x_TD), stream_TD
+        norm = self.post_attention_layernorm
+        x_TD, quantized, stream_TD = norm(fused_rms_norm, x_TD, stream_TD, after=(self.eps, int8))
+        y = self.mlp(x_TD, quantized)
+        return next_norm(fused_rms_norm, y, stream_TD, after=(self.eps, int8 and not self.last))
 
 
 class Transformer(Policy):
@@ -118,15 +123,17 @@ class Transformer(Policy):
         # Cheap enough to make for each pass, which leaves no buffer for a cast to round.
         rope = self.shape.rotary.tables(batch.extent, batch.ids_T.device)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
-        x, residual = self.embed_tokens(functional.embedding, batch.ids_T), None
-        for layer in self.layers:
+        first_norm, *next_norms = *(layer.input_layernorm for layer in self.layers), self.norm
+        settings = self.shape.norm_eps, self.quantize is not None
+        state = first_norm(fused_rms_norm, self.embed_tokens(functional.embedding, batch.ids_T), None, after=settings)
+        for layer, next_norm in zip(self.layers, next_norms, strict=True):
             run = (
                 partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False)
                 if recompute
                 else layer
             )
-            x, residual = run(x, residual, batch, rope)
-        return self.norm(ops.add_rms_norm, x, residual, after=(self.shape.norm_eps,))[0]
+            state = run(*state, next_norm, batch, rope)
+        return state[0]
 
     def predict(self, batch: Batch) -> Tensor:
         return self.lm_head(ops.linear, self.hidden(batch))
@@ -149,7 +156,7 @@ class Transformer(Policy):
         return {
             name: ".self_attn." in name
             for name, module in self.named_modules()
-            if isinstance(module, Experts) or (isinstance(module, Linear) and name.endswith("_proj"))
+            if isinstance(module, Experts | Linear | SoftmaxRouter)
         }
 
     def cache_shape(self, cells: int) -> tuple[int, ...]:

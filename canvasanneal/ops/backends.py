@@ -49,7 +49,12 @@ def backend_for(device: torch.device) -> str:
 
 
 def implementation(op: str, device: torch.device) -> ModuleType:
-    return import_module(f"{_PACKAGES[backend_for(device)]}.{op}")
+    return _module(backend_for(device), op)
+
+
+@functools.cache
+def _module(backend: str, op: str) -> ModuleType:
+    return import_module(f"{_PACKAGES[backend]}.{op}")
 
 
 @functools.cache

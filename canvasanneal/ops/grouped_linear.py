@@ -18,7 +18,7 @@ from canvasanneal.ops.registry import (
 _forward = define(
     reference.grouped_linear, lambda x, weight, experts: x.new_empty(*experts.shape, weight.shape[1])
 )
-_backward = define(
+grouped_linear_backward = define(
     reference.grouped_linear_backward,
     lambda grad, x, weight, experts, wanted: (empty_as(x), optional_gradient(weight, wanted)),
 )
@@ -26,9 +26,9 @@ _backward = define(
 
 def grouped_linear(x: Tensor, weight_EOI: Tensor, experts_TS: Tensor) -> Tensor:
     """y[t, s] = weight[experts[t, s]] · x[t, s], as [T, S, O]. An x of shape [T, I] serves every slot."""
+    check_floats("grouped_linear", x, weight_EOI)
     named_x = {"x_TSI" if x.ndim == 3 else "x_TI": x}
     check_shapes("grouped_linear", **named_x, weight_EOI=weight_EOI, experts_TS=experts_TS)
-    check_floats("grouped_linear", x, weight_EOI)
     check_dtype("grouped_linear", torch.int64, experts_TS=experts_TS)
     return _forward(x, weight_EOI, experts_TS)
 
@@ -39,7 +39,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad_TSO: Tensor) -> tuple:
     wanted = ctx.needs_input_grad[1]
-    dx, dweight_EOI = _backward(grad_TSO, *ctx.saved_tensors, wanted)
+    dx, dweight_EOI = grouped_linear_backward(grad_TSO, *ctx.saved_tensors, wanted)
     return dx, dweight_EOI if wanted else None, None
 
 

@@ -1,11 +1,12 @@
 """A layer of SwiGLU experts. T tokens, S slots, E experts, D hidden width, F expert width, G = 2F."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.reference import moe as reference
 from canvasanneal.ops.registry import (
     check_dtype,
@@ -30,7 +31,16 @@ def _fake_backward(
 
 _forward = define(reference.moe, empty_as)
 _saving = define(reference.moe_saving, _fake_saving)
-_backward = define(reference.moe_backward, _fake_backward)
+_slots = define(reference.moe_slots, lambda x, _, __, experts: x.new_empty(*experts.shape, x.shape[1]))
+moe_backward = define(reference.moe_backward, _fake_backward)
+
+
+class Slots(NamedTuple):
+    """A layer's output before its last sum: Σ_s weights[t, s] · y[t, s], plus the shared experts' part."""
+
+    y_TSD: Tensor
+    weights_TS: Tensor
+    shared_TD: Tensor | None = None
 
 
 def moe(
@@ -40,6 +50,29 @@ def moe(
 
     An expert's gate rows come before its up rows. Weights and experts are as `route` returns them.
     """
+    _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    floats = x_TD, gate_up_EGD, down_EDF, weights_TS
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats):
+        return _saving(*floats, experts_TS)[0]
+    return _forward(*floats, experts_TS)
+
+
+def leaves_slots(x: Tensor) -> bool:
+    """A GPU's rollouts save a pass by it. The C++ kernel sums from a buffer that it keeps between calls."""
+    return not torch.is_grad_enabled() and backend_for(x.device) == "triton"
+
+
+def moe_before_norm(
+    x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
+) -> Tensor | Slots:
+    """`moe`, which may leave its last sum to `fused_rms_norm`."""
+    if not leaves_slots(x_TD):
+        return moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    return Slots(_slots(x_TD, gate_up_EGD, down_EDF, experts_TS), weights_TS)
+
+
+def _check(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor) -> None:
     sizes = check_shapes(
         "moe",
         x_TD=x_TD,
@@ -55,10 +88,6 @@ def moe(
         raise InputError(
             f"moe: experts of width {sizes['F']} need twice that many gate_up rows, not {sizes['G']}"
         )
-    floats = x_TD, gate_up_EGD, down_EDF, weights_TS
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats):
-        return _saving(*floats, experts_TS)[0]
-    return _forward(*floats, experts_TS)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -71,7 +100,7 @@ def _gradients(ctx: Any, grad_TD: Tensor | None, _: Tensor | None) -> tuple:
     if grad_TD is None:
         return (None,) * 5
     needed = ctx.needs_input_grad
-    grads = _backward(grad_TD, *ctx.saved_tensors, needed[1] or needed[2])
+    grads = moe_backward(grad_TD, *ctx.saved_tensors, needed[1] or needed[2])
     return *(grad if need else None for grad, need in zip(grads, needed, strict=False)), None
 
 

@@ -18,10 +18,10 @@ _backward = define(
 
 def rms_norm(x: Tensor, weight_D: Tensor, eps: float) -> Tensor:
     """Normalise the last dimension in fp32, round to the input's dtype, then multiply by the weight."""
-    if x.ndim > 2:
-        return rms_norm(x.flatten(0, -2), weight_D, eps).view(x.shape)
-    check_shapes("rms_norm", x_TD=x, weight_D=weight_D)
     check_floats("rms_norm", x, weight_D)
+    if x.ndim not in (0, 2):
+        return rms_norm(x[None].flatten(0, -2), weight_D, eps).view(x.shape)
+    check_shapes("rms_norm", x_TD=x, weight_D=weight_D)
     return _rms_norm(x, weight_D, eps)
 
 

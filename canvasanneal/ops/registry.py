@@ -53,6 +53,7 @@ def check_shapes(op: str, **tensors: Tensor | None) -> dict[str, int]:
     for name, tensor in tensors.items():
         if tensor is None:
             continue
+        _check_tensor(op, name, tensor)
         letters = name.rpartition("_")[2]
         if tensor.ndim != len(letters):
             raise InputError(f"{op}: {name} needs {len(letters)} dimensions, not shape {tuple(tensor.shape)}")
@@ -68,15 +69,29 @@ def check_shapes(op: str, **tensors: Tensor | None) -> dict[str, int]:
     return sizes
 
 
+def check_float_dtype(op: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise InputError(f"{op}: {dtype} is not supported; use float32, bfloat16 or float16")
+
+
 def check_floats(op: str, first: Tensor, *others: Tensor | None) -> None:
-    if first.dtype not in _FLOATS:
-        raise InputError(f"{op}: {first.dtype} is not supported; use float32, bfloat16 or float16")
+    _check_tensor(op, "the first argument", first)
+    check_float_dtype(op, first.dtype)
     for other in others:
-        if other is not None and other.dtype != first.dtype:
+        if other is None:
+            continue
+        _check_tensor(op, "each float argument", other)
+        if other.dtype != first.dtype:
             raise InputError(f"{op}: arguments mix {first.dtype} and {other.dtype}; give them one dtype")
 
 
 def check_dtype(op: str, dtype: torch.dtype, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
+        _check_tensor(op, name, tensor)
         if tensor.dtype != dtype:
             raise InputError(f"{op}: {name} must be {dtype}, not {tensor.dtype}")
+
+
+def _check_tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise InputError(f"{op}: {name} must be a tensor, not {type(value).__name__}")

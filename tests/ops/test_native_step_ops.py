@@ -8,8 +8,7 @@ import torch
 from canvasanneal import ops
 from canvasanneal.errors import InputError
 from canvasanneal.ops.backends import use_backend
-from canvasanneal.ops.native import library, products
-from canvasanneal.ops.native import moe as native_moe
+from canvasanneal.ops.native import library, products, slots
 from tests.ops import oracles
 from tests.ops.oracles import assert_matches
 from tests.ops.test_step_ops import DTYPES, Inputs
@@ -95,7 +94,7 @@ def test_experts(make):
 
 
 def test_fused_experts_round_as_the_learners_do(make, monkeypatch):
-    monkeypatch.setattr(native_moe, "_MAX_ROW_BYTES", 20_000)
+    monkeypatch.setattr(slots, "_MAX_ROW_BYTES", 20_000)
     for tokens, hidden, width in [*shapes(3), (500, 16, 8)]:
         fused, saving, _ = results(ops.moe, make.moe(make.experts(tokens, 2, 2), 3, hidden, width))
         assert_identical(fused, saving)

@@ -7,18 +7,11 @@ from canvasanneal.ops.native.slots import SortedSlots
 from canvasanneal.ops.reference import grouped_linear as reference
 
 
-def _rows(x: Tensor, slots: SortedSlots) -> tuple[Tensor, Tensor]:
-    """x as a matrix, and where in it each sorted row lies."""
-    if x.ndim == 2:
-        return x, slots.tokens_R
-    return x.flatten(0, 1), slots.rows_TS.flatten().argsort()
-
-
 def grouped_linear(x: Tensor, weight_EOI: Tensor, experts_TS: Tensor) -> Tensor:
     if products.torch_multiplies(x.dtype):
         return reference.grouped_linear(x, weight_EOI, experts_TS)
     slots = SortedSlots(experts_TS, len(weight_EOI))
-    matrix, index_R = _rows(x, slots)
+    matrix, index_R = slots.locate(x)
     return products.multiply_groups(matrix, weight_EOI, slots.starts, index_R)[slots.rows_TS]
 
 
@@ -28,10 +21,10 @@ def grouped_linear_backward(
     if products.torch_multiplies(x.dtype):
         return reference.grouped_linear_backward(grad_TSO, x, weight_EOI, experts_TS, weight_grad)
     slots = SortedSlots(experts_TS, len(weight_EOI))
-    grad, grad_index_R = _rows(grad_TSO, slots)
+    grad, grad_index_R = slots.locate(grad_TSO)
     dx_RI = products.multiply_groups(grad, weight_EOI.mT, slots.starts, grad_index_R)
     dx = dx_RI[slots.rows_TS] if x.ndim == 3 else slots.sum(dx_RI)
     if not weight_grad:
         return dx, x.new_empty(0)
-    matrix, index_R = _rows(x, slots)
+    matrix, index_R = slots.locate(x)
     return dx, products.weight_gradient(grad, matrix, slots.starts, grad_index_R, index_R)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def supported_isas() -> tuple[str, ...]:
-    return ("portable", "avx2", "avx512", "avx512_bf16")[: _library().isa_count()]
+    if find_spec("canvasanneal._native") is None:
+        return ()
+    return ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")[: _library().isa_count()]
 
 
 def isa() -> str:

@@ -1,6 +1,4 @@
-"""A dense product, as one group of csrc/products.cpp. T tokens, I inputs, O outputs."""
-
-import functools
+"""A dense product, as one group of csrc/products.cpp. T tokens, I inputs, O outputs, K a rank."""
 
 import torch
 from torch import Tensor
@@ -12,18 +10,25 @@ _PART = 1024  # outputs
 _REPACKED = 384  # tokens, from which gathering a transposed weight for each block costs more than one copy
 
 
-@functools.lru_cache(64)
-def _one_group(tokens: int) -> Tensor:
-    return torch.tensor([0, tokens], device="cpu")
+def _multiply(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, update: tuple) -> Tensor:
+    if x_TI.shape[0] >= _REPACKED and weight_OI.stride(1) != 1:
+        weight_OI = weight_OI.contiguous()
+    bias_O = None if bias_O is None else bias_O.contiguous()
+    return products.multiply_groups(x_TI, weight_OI[None], products.one_group(x_TI.shape[0]), None, bias_O, update)
 
 
 def linear(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
     if products.torch_multiplies(x_TI.dtype):
         return reference.linear(x_TI, weight_OI, bias_O)
-    if x_TI.shape[0] >= _REPACKED and weight_OI.stride(1) != 1:
-        weight_OI = weight_OI.contiguous()
-    bias_O = None if bias_O is None else bias_O.contiguous()
-    return products.multiply_groups(x_TI, weight_OI[None], _one_group(x_TI.shape[0]), bias_O=bias_O)
+    return _multiply(x_TI, weight_OI, bias_O, products.NO_UPDATE)
+
+
+def updated_linear(
+    x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, low_TK: Tensor, b_OK: Tensor, scale: float
+) -> Tensor:
+    if products.torch_multiplies(x_TI.dtype):
+        return reference.updated_linear(x_TI, weight_OI, bias_O, low_TK, b_OK, scale)
+    return _multiply(x_TI, weight_OI, bias_O, products.update_arguments(low_TK, b_OK, scale))
 
 
 def _input_gradient(grad_TO: Tensor, weight_OI: Tensor) -> Tensor:
@@ -44,4 +49,4 @@ def linear_backward(
         return dx_TI, grad_TO.new_empty(0)
     if products.torch_multiplies(x_TI.dtype):
         return dx_TI, grad_TO.T @ x_TI
-    return dx_TI, products.weight_gradient(grad_TO, x_TI, _one_group(x_TI.shape[0]))[0]
+    return dx_TI, products.weight_gradient(grad_TO, x_TI, products.one_group(x_TI.shape[0]))[0]

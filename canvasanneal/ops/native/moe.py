@@ -3,17 +3,14 @@
 R = T·S rows, one a slot, sorted by expert and within an expert by slot.
 """
 
-import torch
 from torch import Tensor
 
 from canvasanneal.ops.native import products
 from canvasanneal.ops.native.library import call
-from canvasanneal.ops.native.slots import SortedSlots
+from canvasanneal.ops.native.slots import SortedSlots, in_chunks
 from canvasanneal.ops.native.strides import strided
 from canvasanneal.ops.native.swiglu import swiglu
 from canvasanneal.ops.reference import moe as reference
-
-_MAX_ROW_BYTES = 64 << 20  # the kernel keeps its buffer of the experts' outputs between calls
 
 
 def moe(
@@ -21,18 +18,25 @@ def moe(
 ) -> Tensor:
     if products.torch_multiplies(x_TD.dtype):
         return reference.moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
-    row_bytes = experts_TS.numel() * x_TD.shape[1] * x_TD.itemsize
-    if row_bytes > _MAX_ROW_BYTES and len(x_TD) > 1:
-        chunks = (tensor.chunk(row_bytes // _MAX_ROW_BYTES + 1) for tensor in (x_TD, weights_TS, experts_TS))
-        return torch.cat(
-            [moe(x, gate_up_EGD, down_EDF, *routing) for x, *routing in zip(*chunks, strict=True)]
-        )
-    slots = SortedSlots(experts_TS, down_EDF.shape[0])
-    out_TD = x_TD.new_empty(x_TD.shape)
-    weights = gate_up_EGD.contiguous(), down_EDF.contiguous(), weights_TS.contiguous()
-    order = slots.starts, slots.tokens_R, slots.rows_TS
-    call("moe", x_TD.dtype, *strided(x_TD), *weights, *order, *experts_TS.shape, *down_EDF.shape, out_TD)
-    return out_TD
+
+    def run(out_TD: Tensor, experts_TS: Tensor, x_TD: Tensor, weights_TS: Tensor) -> None:
+        slots = SortedSlots(experts_TS, down_EDF.shape[0])
+        weights = gate_up_EGD.contiguous(), down_EDF.contiguous(), weights_TS.contiguous()
+        order = slots.starts, slots.tokens_R, slots.rows_TS
+        call("moe", x_TD.dtype, *strided(x_TD), *weights, *order, *experts_TS.shape, *down_EDF.shape, out_TD)
+
+    return in_chunks(run, x_TD.new_empty(x_TD.shape), experts_TS, x_TD, weights_TS)
+
+
+def _experts(slots: SortedSlots, x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor) -> tuple[Tensor, Tensor]:
+    """The experts' outputs, and their gate and up values, as sorted rows."""
+    saved_RG = products.multiply_groups(x_TD, gate_up_EGD, slots.starts, slots.tokens_R)
+    return products.multiply_groups(swiglu(*saved_RG.chunk(2, 1)), down_EDF, slots.starts), saved_RG
+
+
+def moe_slots(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor) -> Tensor:
+    slots = SortedSlots(experts_TS, len(down_EDF))
+    return _experts(slots, x_TD, gate_up_EGD, down_EDF)[0][slots.rows_TS]
 
 
 def moe_saving(
@@ -41,8 +45,7 @@ def moe_saving(
     if products.torch_multiplies(x_TD.dtype):
         return reference.moe_saving(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
     slots = SortedSlots(experts_TS, len(down_EDF))
-    saved_RG = products.multiply_groups(x_TD, gate_up_EGD, slots.starts, slots.tokens_R)
-    y_RD = products.multiply_groups(swiglu(*saved_RG.chunk(2, 1)), down_EDF, slots.starts)
+    y_RD, saved_RG = _experts(slots, x_TD, gate_up_EGD, down_EDF)
     return slots.sum(y_RD, weights_TS.contiguous()), saved_RG
 
 

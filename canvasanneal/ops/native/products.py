@@ -8,6 +8,8 @@ from torch import Tensor
 from canvasanneal.ops.native.library import call, supported_isas
 from canvasanneal.ops.native.strides import strided
 
+NO_UPDATE = None, None, 0, 0.0
+
 
 @functools.cache
 def torch_multiplies(dtype: torch.dtype) -> bool:
@@ -19,15 +21,27 @@ def torch_multiplies(dtype: torch.dtype) -> bool:
     return supported_isas() == ("portable",) or (dtype == torch.bfloat16 and has_amx)
 
 
+@functools.lru_cache(64)
+def one_group(rows: int) -> Tensor:
+    return torch.tensor([0, rows], device="cpu")
+
+
+def update_arguments(low_RK: Tensor | None, b_OK: Tensor | None, scale: float) -> tuple:
+    """An adapter's part of a product, scale · low · bᵀ, as the kernels take it."""
+    if low_RK is None or b_OK is None:
+        return NO_UPDATE
+    return low_RK.contiguous(), b_OK.contiguous(), b_OK.shape[1], float(scale)
+
+
 def multiply_groups(
-    x: Tensor, weight_EOI: Tensor, starts: Tensor, index_R: Tensor | None = None, bias_O: Tensor | None = None
+    x: Tensor, weight_EOI: Tensor, starts: Tensor, index_R: Tensor | None = None, bias_O: Tensor | None = None, update: tuple = NO_UPDATE
 ) -> Tensor:
-    """y[r] = weight[group of r] · x[index[r]] + bias. A transposed weight is read where it lies."""
+    """y[r] = weight[group of r] · x[index[r]] + bias + update. A transposed weight is read where it lies."""
     if 1 not in weight_EOI.stride()[1:]:
         weight_EOI = weight_EOI.contiguous()
     y_RO = x.new_empty((x if index_R is None else index_R).shape[0], weight_EOI.shape[1])
     weight = weight_EOI, *weight_EOI.shape, *weight_EOI.stride()
-    call("multiply_groups", x.dtype, *strided(x), index_R, *weight, bias_O, starts, y_RO)
+    call("multiply_groups", x.dtype, *strided(x), index_R, *weight, bias_O, *update, starts, y_RO)
     return y_RO
 
 

@@ -4,12 +4,18 @@ from torch import Tensor
 
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.strides import strided
+from canvasanneal.ops.reference.quantize import empty_quantized
 
 
-def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+def swiglu(gate_TF: Tensor, up_TF: Tensor, quantized: tuple = (None, None)) -> Tensor:
     out_TF = gate_TF.new_empty(gate_TF.shape)
-    call("swiglu", gate_TF.dtype, *strided(gate_TF), *strided(up_TF), *gate_TF.shape, out_TF)
+    call("swiglu", gate_TF.dtype, *strided(gate_TF), *strided(up_TF), *gate_TF.shape, out_TF, *quantized)
     return out_TF
+
+
+def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    quantized = empty_quantized(gate_TF)
+    return swiglu(gate_TF, up_TF, quantized), *quantized
 
 
 def swiglu_backward(grad_TF: Tensor, gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,16 +6,18 @@ R = T·S rows, one a slot, sorted by expert and within an expert by slot.
 import torch
 from torch import Tensor
 
+from canvasanneal.errors import InputError
+
 
 class Groups:
     """The slots of a batch sorted by expert, and products over them."""
 
     def __init__(self, experts_TS: Tensor, experts: int) -> None:
+        if ((experts_TS < 0) | (experts_TS >= experts)).any():
+            raise InputError(f"experts_TS must lie in [0, {experts}), the experts that there are")
         self.shape = experts_TS.shape
         self.slots_R = experts_TS.flatten().argsort(stable=True)
         self.counts = experts_TS.flatten().bincount(minlength=experts).tolist()
-        if len(self.counts) > experts:
-            raise IndexError(f"a token is routed to expert {len(self.counts) - 1}, but there are {experts}")
 
     def gather(self, x: Tensor) -> Tensor:
         """Sorted rows of [T, S, I], or of [T, I], whose slots share a row."""
@@ -42,6 +44,10 @@ class Groups:
         ):
             torch.mm(grad.T, x, out=out)
         return dweight_EOI
+
+
+def sum_slots(y_TSD: Tensor, weights_TS: Tensor) -> Tensor:
+    return (y_TSD * weights_TS[..., None]).sum(1).to(y_TSD.dtype)
 
 
 def grouped_linear(x: Tensor, weight_EOI: Tensor, experts_TS: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A dense product. T tokens, I inputs, O outputs."""
+"""A dense product. T tokens, I inputs, O outputs, K an adapter's rank."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,12 @@ from torch import Tensor
 
 def linear(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x_TI, weight_OI, bias_O)
+
+
+def updated_linear(
+    x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, low_TK: Tensor, b_OK: Tensor, scale: float
+) -> Tensor:
+    return linear(x_TI, weight_OI, bias_O).addmm_(low_TK, b_OK.T, alpha=scale)
 
 
 def linear_backward(

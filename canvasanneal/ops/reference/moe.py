@@ -6,7 +6,7 @@ R = T·S rows, one a slot, sorted by expert and within an expert by slot.
 import torch
 from torch import Tensor
 
-from canvasanneal.ops.reference.grouped_linear import Groups
+from canvasanneal.ops.reference.grouped_linear import Groups, sum_slots
 from canvasanneal.ops.reference.swiglu import swiglu, swiglu_backward
 
 
@@ -20,10 +20,19 @@ def moe_saving(
     x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, and each sorted row's gate and up values for the backward pass."""
+    y_TSD, saved_RG = _experts(x_TD, gate_up_EGD, down_EDF, experts_TS)
+    return sum_slots(y_TSD, weights_TS), saved_RG
+
+
+def moe_slots(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor) -> Tensor:
+    """Each slot's output, [T, S, D], not yet weighted."""
+    return _experts(x_TD, gate_up_EGD, down_EDF, experts_TS)[0]
+
+
+def _experts(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor) -> tuple[Tensor, Tensor]:
     groups = Groups(experts_TS, len(down_EDF))
     saved_RG = groups.multiply(groups.gather(x_TD), gate_up_EGD.mT)
-    y_TSD = groups.scatter(groups.multiply(swiglu(*saved_RG.chunk(2, 1)), down_EDF.mT))
-    return y_TSD.float().mul_(weights_TS[..., None]).sum(1).to(x_TD.dtype), saved_RG
+    return groups.scatter(groups.multiply(swiglu(*saved_RG.chunk(2, 1)), down_EDF.mT)), saved_RG
 
 
 def moe_backward(

@@ -1,7 +1,10 @@
-"""RMSNorm. T tokens, D hidden width."""
+"""RMSNorm. T tokens, S slots, D hidden width."""
 
 import torch
 from torch import Tensor
+
+from canvasanneal.ops.reference.grouped_linear import sum_slots
+from canvasanneal.ops.reference.quantize import quantize
 
 
 def normalize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -19,6 +22,21 @@ def rms_norm(x_TD: Tensor, weight_D: Tensor, eps: float) -> Tensor:
 def add_rms_norm(x_TD: Tensor, residual_TD: Tensor, weight_D: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     sum_TD = (x_TD + residual_TD).contiguous()
     return rms_norm(sum_TD, weight_D, eps), sum_TD
+
+
+def fused_rms_norm(
+    x: Tensor,
+    weights_TS: Tensor | None,
+    shared_TD: Tensor | None,
+    residual_TD: Tensor,
+    weight_D: Tensor,
+    eps: float,
+    quantizes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`add_rms_norm` of x, [T, D] or [T, S, D] with weights, plus `shared_TD`; then `quantize`, or no rows."""
+    x_TD = x if weights_TS is None else sum_slots(x, weights_TS)
+    out_TD, sum_TD = add_rms_norm(x_TD if shared_TD is None else x_TD + shared_TD, residual_TD, weight_D, eps)
+    return out_TD, sum_TD, *quantize(out_TD if quantizes else out_TD[:0])
 
 
 def rms_norm_backward(

@@ -4,9 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from canvasanneal.ops.reference.quantize import quantize
+
 
 def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
     return silu(gate_TF.float()).mul_(up_TF).to(gate_TF.dtype).contiguous()
+
+
+def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    out_TF = swiglu(gate_TF, up_TF)
+    return out_TF, *quantize(out_TF)
 
 
 def swiglu_backward(grad_TF: Tensor, gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor]:

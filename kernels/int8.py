@@ -1,0 +1,126 @@
+"""Products of quantised rows on int8 tensor cores, with the letters of ops/reference/int8.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from canvasanneal.kernels.align import align
+from canvasanneal.kernels.grouped_product import SORTED, Scales, gated_product, product, suits_tma
+from canvasanneal.kernels.launch import on_device
+from canvasanneal.kernels.quantize import quantize
+from canvasanneal.kernels.slot_sum import slot_sum
+from canvasanneal.kernels.tiles import product_tile
+
+_BAND = tl.constexpr(8)  # tiles of rows that cross the weight together, so that both operands stay in L2
+_RANKS = tl.constexpr(32)  # terms of an adapter's sum taken at a time
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _int8_linear_kernel(
+    x, weight, x_scales_ptr, weight_scales_ptr, bias_ptr, low_ptr, b_ptr, out_ptr, tokens, scale,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, TMA: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    ACROSS: tl.constexpr = (OUTPUTS + BN - 1) // BN
+    band, within = tl.program_id(0) // (_BAND * ACROSS), tl.program_id(0) % (_BAND * ACROSS)
+    height = tl.minimum(tl.cdiv(tokens, BM) - band * _BAND, _BAND)
+    top, left = (band * _BAND + within % height) * BM, within // height * BN
+    rows, columns, terms = top + tl.arange(0, BM), left + tl.arange(0, BN), tl.arange(0, BK)
+    # Spare rows and columns repeat the first ones, so loads need no mask.
+    real_rows, real_columns = (rows % tokens).to(tl.int64), (columns % OUTPUTS).to(tl.int64)
+    if not TMA:
+        x_ptrs = x + real_rows[:, None] * INPUTS + terms[None, :]
+        weight_ptrs = weight + real_columns[None, :] * INPUTS + terms[:, None]
+
+    sums = tl.zeros((BM, BN), tl.int32)
+    for k in range(0, INPUTS, BK):
+        if TMA:
+            x_tile, weight_tile = x.load([top, k]), weight.load([left, k]).T
+        else:
+            x_tile, weight_tile = tl.load(x_ptrs + k), tl.load(weight_ptrs + k)
+        sums = tl.dot(x_tile, weight_tile, sums, out_dtype=tl.int32)
+
+    dtype = out_ptr.dtype.element_ty
+    total = sums.to(tl.float32) * tl.load(x_scales_ptr + real_rows)[:, None]
+    total *= tl.load(weight_scales_ptr + real_columns)[None, :]
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + real_columns).to(tl.float32)[None, :]
+    if low_ptr is not None:
+        for first in range(0, RANK, _RANKS):
+            ranks = first + tl.arange(0, _RANKS)
+            low = tl.load(low_ptr + real_rows[:, None] * RANK + ranks[None, :], ranks[None, :] < RANK, 0.0)
+            b = tl.load(b_ptr + real_columns[None, :] * RANK + ranks[:, None], ranks[:, None] < RANK, 0.0)
+            total = tl.dot((low.to(tl.float32) * scale).to(dtype), b, total)
+    out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+    tl.store(out_ptrs, total.to(dtype), (rows < tokens)[:, None] & (columns < OUTPUTS)[None, :])
+
+
+def int8_linear(
+    x_TI: Tensor,
+    values_TP: Tensor,
+    scales_T: Tensor,
+    weight_OP: Tensor,
+    scales_O: Tensor,
+    bias_O: Tensor | None,
+    low_TK: Tensor | None,
+    b_OK: Tensor | None,
+    scale: float,
+) -> Tensor:
+    if low_TK is not None and b_OK is not None and x_TI.dtype == torch.float32:  # not for tensor cores
+        y_TO = int8_linear(x_TI, values_TP, scales_T, weight_OP, scales_O, bias_O, None, None, 0.0)
+        return y_TO.addmm_(low_TK, b_OK.T, alpha=scale)
+    tokens, (outputs, inputs) = len(values_TP), weight_OP.shape
+    values_TP, weight_OP, out_TO = values_TP.contiguous(), weight_OP.contiguous(), x_TI.new_empty(tokens, outputs)
+    tile = product_tile(weight_OP[None], tokens)
+    tma = tile.tma and tokens >= tile.m and outputs >= tile.n and suits_tma(values_TP) and suits_tma(weight_OP)
+    describe = TensorDescriptor.from_tensor
+    with on_device(x_TI):
+        _int8_linear_kernel[(triton.cdiv(tokens, tile.m) * triton.cdiv(outputs, tile.n),)](
+            describe(values_TP, [tile.m, tile.k]) if tma else values_TP,
+            describe(weight_OP, [tile.n, tile.k]) if tma else weight_OP,
+            *(None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TK, b_OK)),
+            out_TO, tokens, scale, inputs, outputs, 0 if b_OK is None else b_OK.shape[1], tma, **tile.options(),
+        )  # fmt: skip
+    return out_TO
+
+
+def int8_grouped_linear(
+    x: Tensor, values: Tensor, scales: Tensor, weight_EOP: Tensor, scales_EO: Tensor, experts_TS: Tensor
+) -> Tensor:
+    groups, share = align(experts_TS, len(weight_EOP)), 1 if x.ndim == 3 else experts_TS.shape[1]
+    y_RO = product(values, share, weight_EOP, groups, Scales(scales, scales_EO, x.dtype))
+    return y_RO.unflatten(0, experts_TS.shape)
+
+
+def int8_moe_slots(
+    x_TD: Tensor,
+    values_TP: Tensor,
+    scales_T: Tensor,
+    gate_up_EGP: Tensor,
+    scales_EG: Tensor,
+    down_EDQ: Tensor,
+    scales_ED: Tensor,
+    experts_TS: Tensor,
+    saved_RG: Tensor | None = None,
+) -> Tensor:
+    groups, scales = align(experts_TS, len(down_EDQ)), Scales(scales_T, scales_EG, x_TD.dtype)
+    # A row's scale needs all of its columns, which lie in several tiles of the product.
+    values_RQ, scales_R = quantize(
+        gated_product(values_TP, experts_TS.shape[1], gate_up_EGP, groups, saved_RG, scales)
+    )
+    y_RD = product(values_RQ, SORTED, down_EDQ, groups, Scales(scales_R, scales_ED, x_TD.dtype))
+    return y_RD.unflatten(0, experts_TS.shape)
+
+
+def int8_moe(*arguments: Tensor) -> Tensor:
+    *operands, weights_TS, experts_TS = arguments
+    return slot_sum(int8_moe_slots(*(*operands, experts_TS)), weights_TS)
+
+
+def int8_moe_saving(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+    *operands, weights_TS, experts_TS = arguments
+    x_TD, _, _, gate_up_EGP, *_ = operands
+    saved_RG = x_TD.new_empty(experts_TS.numel(), gate_up_EGP.shape[1])
+    return slot_sum(int8_moe_slots(*(*operands, experts_TS, saved_RG)), weights_TS), saved_RG

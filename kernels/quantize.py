@@ -1,0 +1,90 @@
+"""Rows as int8 and a scale. T rows, I values in each, P = I rounded up to whole rotations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from canvasanneal.kernels import constants
+from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device, row_tile
+
+ROTATION = tl.constexpr(constants.ROTATION)
+_STAGES = tl.constexpr(constants.ROTATION.bit_length() - 1)
+_GAIN = tl.constexpr(constants.ROTATION_GAIN)
+_SMALLEST = tl.constexpr(torch.finfo(torch.float32).tiny)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with it holds the nearest integer in its low bits
+
+
+@triton.jit
+def _rotate(x, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    RUNS: tl.constexpr = ROWS * BLOCK // ROTATION
+    for _ in tl.static_range(_STAGES):
+        even, odd = x.reshape(RUNS, ROTATION // 2, 2).split()
+        x = tl.join(even + odd, even - odd).permute(0, 2, 1)
+    return x.reshape(ROWS, BLOCK)
+
+
+@triton.jit
+def store_quantized(
+    x, values_ptr, scales_ptr, rows, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Quantise whole rows of fp32 values, which are zero from WIDTH on."""
+    PADDED: tl.constexpr = (WIDTH + ROTATION - 1) // ROTATION * ROTATION
+    rotated = _rotate(x, ROWS, BLOCK)
+    # Sizes are compared by their bits, so that NaN is the largest and reaches the scale.
+    size = tl.max(rotated.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
+    step = size.to(tl.float32, bitcast=True) * (1 / 127)
+    inverse = tl.div_rn(1.0, tl.maximum(step, _SMALLEST))
+    # The bound keeps the product from being fused with the sum that rounds it.
+    levels = (tl.minimum(rotated * inverse, 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
+    lanes = tl.arange(0, BLOCK)[None, :]
+    tl.store(values_ptr + rows * PADDED + lanes, levels.to(tl.int8), (rows < tokens) & (lanes < PADDED))
+    tl.store(scales_ptr + rows, step * (1 / _GAIN), rows < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _quantize_kernel(
+    x_ptr, values_ptr, scales_ptr, stride, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    lanes = tl.arange(0, BLOCK)[None, :]
+    x = tl.load(x_ptr + rows * stride + lanes, (rows < tokens) & (lanes < WIDTH), 0.0)
+    store_quantized(x.to(tl.float32), values_ptr, scales_ptr, rows, tokens, WIDTH, ROWS, BLOCK)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _dequantize_kernel(
+    values_ptr, scales_ptr, x_ptr, tokens,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows, columns, inside = locate_block(tokens, PADDED, ROWS, BLOCK)
+    levels = tl.load(values_ptr + rows * PADDED + columns, inside, 0).to(tl.float32)
+    x = _rotate(levels, ROWS, BLOCK) * (tl.load(scales_ptr + rows, rows < tokens, 0.0) * (1 / _GAIN))
+    tl.store(x_ptr + rows * WIDTH + columns, x.to(x_ptr.dtype.element_ty), inside & (columns < WIDTH))
+
+
+def empty_quantized(x_TI: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, width = x_TI.shape
+    values_TP = x_TI.new_empty(tokens, constants.padded(width), dtype=torch.int8)
+    return values_TP, x_TI.new_empty(tokens, dtype=torch.float32)
+
+
+def quantize(x_TI: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, width), x_TI = x_TI.shape, dense_rows(x_TI)
+    quantized, tile = empty_quantized(x_TI), row_tile(constants.padded(width))
+    with on_device(x_TI):
+        _quantize_kernel[(triton.cdiv(tokens, tile["ROWS"]),)](
+            x_TI, *quantized, x_TI.stride(0), tokens, width, **tile
+        )
+    return quantized
+
+
+def dequantize(values_TP: Tensor, scales_T: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    tokens, padded = values_TP.shape
+    x_TI = values_TP.new_empty(tokens, width, dtype=dtype)
+    grid, tile = block_grid(tokens, padded)
+    with on_device(x_TI):
+        _dequantize_kernel[grid](
+            values_TP.contiguous(), scales_T.contiguous(), x_TI, tokens, width, padded, **tile
+        )
+    return x_TI
