@@ -102,7 +102,9 @@ def _product_kernel(
 
     if x_scales_ptr is not None:
         weight_rows = expert * OUTPUTS + features + lanes // SPAN * WIDTH
-        total = total.to(tl.float32) * tl.load(x_scales_ptr + _stored_at(slots_ptr, real_rows, SHARE))[:, None]
+        total = (
+            total.to(tl.float32) * tl.load(x_scales_ptr + _stored_at(slots_ptr, real_rows, SHARE))[:, None]
+        )
         total *= tl.load(weight_scales_ptr + weight_rows, features < WIDTH, 0.0)[None, :]
 
     dtype = out_ptr.dtype.element_ty
@@ -153,7 +155,13 @@ def suits_tma(tensor: Tensor) -> bool:
 
 
 def _multiply(
-    x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, gated: bool, saved_RO: Tensor | None, scales: Scales | None
+    x: Tensor,
+    share: int,
+    weight_EOI: Tensor,
+    groups: Groups,
+    gated: bool,
+    saved_RO: Tensor | None,
+    scales: Scales | None,
 ) -> Tensor:
     (experts, outputs, inputs), rows, parts = weight_EOI.shape, len(groups.slots_R), 1 + gated
     x, out = x.contiguous(), x.new_empty(rows, outputs // parts, dtype=scales.dtype if scales else x.dtype)
@@ -179,13 +187,20 @@ def _multiply(
     return out
 
 
-def product(x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, scales: Scales | None = None) -> Tensor:
+def product(
+    x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, scales: Scales | None = None
+) -> Tensor:
     """Each row times its expert's weight, stored by slot: [T·S, O]. The weight may be a transposed view."""
     return _multiply(x, share, weight_EOI, groups, False, None, scales)
 
 
 def gated_product(
-    x: Tensor, share: int, gate_up_EOI: Tensor, groups: Groups, saved_RO: Tensor | None, scales: Scales | None = None
+    x: Tensor,
+    share: int,
+    gate_up_EOI: Tensor,
+    groups: Groups,
+    saved_RO: Tensor | None,
+    scales: Scales | None = None,
 ) -> Tensor:
     """SwiGLU of the product's two halves, sorted: [R, O / 2]. `saved_RO` receives the product itself."""
     return _multiply(x, share, gate_up_EOI, groups, True, saved_RO, scales)

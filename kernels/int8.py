@@ -72,9 +72,15 @@ def int8_linear(
         y_TO = int8_linear(x_TI, values_TP, scales_T, weight_OP, scales_O, bias_O, None, None, 0.0)
         return y_TO.addmm_(low_TK, b_OK.T, alpha=scale)
     tokens, (outputs, inputs) = len(values_TP), weight_OP.shape
-    values_TP, weight_OP, out_TO = values_TP.contiguous(), weight_OP.contiguous(), x_TI.new_empty(tokens, outputs)
+    values_TP, weight_OP, out_TO = (
+        values_TP.contiguous(),
+        weight_OP.contiguous(),
+        x_TI.new_empty(tokens, outputs),
+    )
     tile = product_tile(weight_OP[None], tokens)
-    tma = tile.tma and tokens >= tile.m and outputs >= tile.n and suits_tma(values_TP) and suits_tma(weight_OP)
+    tma = (
+        tile.tma and tokens >= tile.m and outputs >= tile.n and suits_tma(values_TP) and suits_tma(weight_OP)
+    )
     describe = TensorDescriptor.from_tensor
     with on_device(x_TI):
         _int8_linear_kernel[(triton.cdiv(tokens, tile.m) * triton.cdiv(outputs, tile.n),)](

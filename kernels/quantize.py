@@ -44,7 +44,14 @@ def store_quantized(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _quantize_kernel(
-    x_ptr, values_ptr, scales_ptr, stride, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr,
+    values_ptr,
+    scales_ptr,
+    stride,
+    tokens,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]

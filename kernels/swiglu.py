@@ -48,7 +48,9 @@ def _swiglu_backward_kernel(
     tl.store(dup_ptr + rows * F + columns, dup.to(dup_ptr.dtype.element_ty), inside)
 
 
-def _launch(gate_TF: Tensor, up_TF: Tensor, quantized: tuple, grid: tuple[int], tile: dict[str, int]) -> Tensor:
+def _launch(
+    gate_TF: Tensor, up_TF: Tensor, quantized: tuple, grid: tuple[int], tile: dict[str, int]
+) -> Tensor:
     gate_TF, up_TF, out_TF = dense_rows(gate_TF), dense_rows(up_TF), gate_TF.new_empty(gate_TF.shape)
     with on_device(out_TF):
         _swiglu_kernel[grid](

@@ -67,11 +67,15 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
         owner, _, leaf = name.rpartition(".")
         module = modules[owner]
         if isinstance(module, Experts) and leaf == "down":
-            scales = Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
+            scales = (
+                Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
+            )
             for projection, stack in Experts.split(values[f"{owner}.gate_up"], values[name]).items():
                 for expert in range(module.count):
                     published = policy.published_name(f"{owner}.{expert}.{projection}.weight")
-                    found[published] = place(stack, scales.get(projection), f"{owner}.lora.{projection}", expert)
+                    found[published] = place(
+                        stack, scales.get(projection), f"{owner}.lora.{projection}", expert
+                    )
         elif leaf == "weight":
             scales_O = module.quantized(leaf).scales if isinstance(module, Linear) and module.int8 else None
             found[policy.published_name(name)] = place(values[name], scales_O, f"{owner}.lora")

@@ -134,7 +134,9 @@ def _load_transformer(
     # Some checkpoints also store what follows from the rest: a tied head, or RoPE's frequencies.
     copies = {head} & stored.keys() if policy.shape.tied_head else set()
     needed = {n: entry for n, entry in stored.items() if n not in copies and not n.endswith(".inv_freq")}
-    shards.check_tensors(needed, {name: place.weight for name, place in _places(policy, rows).items()}, folder)
+    shards.check_tensors(
+        needed, {name: place.weight for name, place in _places(policy, rows).items()}, folder
+    )
     if device.type == "meta":
         return quantize_policy(policy) if quantize else policy
     require(
@@ -151,7 +153,12 @@ def _load_transformer(
 
 
 def build_transformer(
-    config: Settings, family: Family, origin: Origin, device: str | torch.device, dtype: torch.dtype, quantize: str | None = None
+    config: Settings,
+    family: Family,
+    origin: Origin,
+    device: str | torch.device,
+    dtype: torch.dtype,
+    quantize: str | None = None,
 ) -> Transformer:
     """Frozen and uninitialised. Each parameter is allocated once, where and as it will stay."""
     with torch.device("meta"):

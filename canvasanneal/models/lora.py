@@ -14,7 +14,9 @@ from canvasanneal.models.policy import Policy
 
 def add_lora(policy: Policy, config: LoraConfig, seed: int) -> None:
     """Add an adapter that changes nothing yet, and make it the only part that trains."""
-    routers = {policy.published_name(n) for n, part in policy.named_modules() if isinstance(part, SoftmaxRouter)}
+    routers = {
+        policy.published_name(n) for n, part in policy.named_modules() if isinstance(part, SoftmaxRouter)
+    }
 
     def chosen(name: str, attention: bool) -> bool:
         return attention or (config.targets == "all" and name not in routers)

@@ -93,6 +93,8 @@ def _targeted(config: Settings, module: str) -> bool:
     """PEFT's rule: a string is a pattern for the whole name, and a list holds names or their endings."""
 
     def matches(choice: str | list[str]) -> bool:
+        if isinstance(choice, str) and choice.lower() == "all-linear":  # every one but the head
+            return True
         if isinstance(choice, str):
             return re.fullmatch(choice, module) is not None
         return any(f".{module}".endswith(f".{ending}") for ending in choice)

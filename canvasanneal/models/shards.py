@@ -35,7 +35,10 @@ def read_header(file: Path) -> dict[str, Stored]:
     try:
         with safe_open(file, "pt") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            return {name: Stored(file.absolute(), tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+            return {
+                name: Stored(file.absolute(), tuple(s.get_shape()), s.get_dtype())
+                for name, s in slices.items()
+            }
     except SafetensorError as error:
         raise InputError(f"{file} is truncated or damaged ({error}): download or copy it again") from error
 

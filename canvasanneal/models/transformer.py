@@ -39,7 +39,9 @@ class Attention(nn.Module):
         self.q_norm = Weight(shape.head_dim) if shape.qk_norm else None
         self.k_norm = Weight(shape.head_dim) if shape.qk_norm else None
 
-    def forward(self, x_TD: Tensor, quantized: Quantized | None, batch: Batch, rope: Rope, only_reads: bool) -> Tensor:
+    def forward(
+        self, x_TD: Tensor, quantized: Quantized | None, batch: Batch, rope: Rope, only_reads: bool
+    ) -> Tensor:
         positions_T = batch.positions_T
         q_THK, k_TGK, v_TGK = self._project(x_TD, quantized, batch.read_R if only_reads else None)
         k_TGK = self._rotate(k_TGK, self.k_norm, positions_T, rope)
@@ -51,7 +53,9 @@ class Attention(nn.Module):
         q_THK = self._rotate(q_THK, self.q_norm, positions_T, rope)
         return self.o_proj(batch.attend(q_THK, k_TGK, v_TGK, only_reads).flatten(1))
 
-    def _project(self, x_TD: Tensor, quantized: Quantized | None, read_R: Tensor | None) -> tuple[Tensor, ...]:
+    def _project(
+        self, x_TD: Tensor, quantized: Quantized | None, read_R: Tensor | None
+    ) -> tuple[Tensor, ...]:
         """Queries, keys and values by head. Given `read_R`, only those tokens have queries."""
 
         def asking(x: Tensor) -> Tensor:
@@ -91,7 +95,13 @@ class Layer(nn.Module):
         )
 
     def forward(
-        self, x_TD: Tensor, quantized: Quantized | None, stream_TD: Tensor, next_norm: Weight, batch: Batch, rope: Rope
+        self,
+        x_TD: Tensor,
+        quantized: Quantized | None,
+        stream_TD: Tensor,
+        next_norm: Weight,
+        batch: Batch,
+        rope: Rope,
     ) -> tuple[Tensor, Quantized | None, Tensor]:
         int8 = quantized is not None
         # Only the head follows the last layer, so tokens that it does not read give just keys and values.
@@ -125,7 +135,9 @@ class Transformer(Policy):
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
         first_norm, *next_norms = *(layer.input_layernorm for layer in self.layers), self.norm
         settings = self.shape.norm_eps, self.quantize is not None
-        state = first_norm(fused_rms_norm, self.embed_tokens(functional.embedding, batch.ids_T), None, after=settings)
+        state = first_norm(
+            fused_rms_norm, self.embed_tokens(functional.embedding, batch.ids_T), None, after=settings
+        )
         for layer, next_norm in zip(self.layers, next_norms, strict=True):
             run = (
                 partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False)

@@ -10,7 +10,8 @@ from torch import Tensor
 from canvasanneal.ops.moe import Slots
 from canvasanneal.ops.norm import add_rms_norm
 from canvasanneal.ops.quantize import Quantized, quantize
-from canvasanneal.ops.reference import norm, swiglu as reference_swiglu
+from canvasanneal.ops.reference import norm
+from canvasanneal.ops.reference import swiglu as reference_swiglu
 from canvasanneal.ops.reference.quantize import empty_quantized
 from canvasanneal.ops.registry import check_floats, check_shapes, define, empty_as
 from canvasanneal.ops.swiglu import swiglu

@@ -21,9 +21,12 @@ from canvasanneal.ops.registry import check_dtype, check_floats, check_shapes, d
 
 _MOST_INPUTS = 2**17  # so many products of two int8 values still fit in int32
 
-_linear = define(reference.int8_linear, lambda x, _, __, weight, *rest: x.new_empty(x.shape[0], weight.shape[0]))
+_linear = define(
+    reference.int8_linear, lambda x, _, __, weight, *rest: x.new_empty(x.shape[0], weight.shape[0])
+)
 _grouped = define(
-    reference.int8_grouped_linear, lambda x, _, __, weight, *rest: x.new_empty(*rest[-1].shape, weight.shape[1])
+    reference.int8_grouped_linear,
+    lambda x, _, __, weight, *rest: x.new_empty(*rest[-1].shape, weight.shape[1]),
 )
 _moe = define(reference.int8_moe, empty_as)
 _moe_slots = define(reference.int8_moe_slots, lambda x, *rest: x.new_empty(*rest[-1].shape, x.shape[1]))
@@ -56,7 +59,9 @@ def int8_grouped_linear(
     """`grouped_linear`, for a weight that was [E, O, I]."""
     op = "int8_grouped_linear"
     operands = _operands(op, x, quantized, "weight", weight)
-    check_shapes(op, **{"x_TSI" if x.ndim == 3 else "x_TI": x}, weight_EOP=weight.values, experts_TS=experts_TS)
+    check_shapes(
+        op, **{"x_TSI" if x.ndim == 3 else "x_TI": x}, weight_EOP=weight.values, experts_TS=experts_TS
+    )
     check_dtype(op, torch.int64, experts_TS=experts_TS)
     return _grouped(*operands, experts_TS)
 

@@ -31,7 +31,9 @@ class Update(NamedTuple):
     scale: float
 
 
-def linear(x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, update: Update | None = None) -> Tensor:
+def linear(
+    x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, update: Update | None = None
+) -> Tensor:
     """x · weightᵀ + bias + update: cuBLAS on a GPU, the back end's own product on a CPU."""
     check_shapes("linear", x_TI=x_TI, weight_OI=weight_OI, bias_O=bias)
     check_floats("linear", x_TI, weight_OI, bias)

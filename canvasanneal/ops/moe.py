@@ -72,7 +72,9 @@ def moe_before_norm(
     return Slots(_slots(x_TD, gate_up_EGD, down_EDF, experts_TS), weights_TS)
 
 
-def _check(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor) -> None:
+def _check(
+    x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
+) -> None:
     sizes = check_shapes(
         "moe",
         x_TD=x_TD,

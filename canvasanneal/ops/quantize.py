@@ -12,7 +12,8 @@ from canvasanneal.ops.registry import check_dtype, check_float_dtype, check_floa
 
 _quantize = define(reference.quantize, reference.empty_quantized)
 _dequantize = define(
-    reference.dequantize, lambda values, _, width, dtype: values.new_empty(values.shape[0], width, dtype=dtype)
+    reference.dequantize,
+    lambda values, _, width, dtype: values.new_empty(values.shape[0], width, dtype=dtype),
 )
 
 

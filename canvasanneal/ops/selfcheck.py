@@ -12,11 +12,16 @@ from torch import Tensor
 from canvasanneal import ops
 from canvasanneal.errors import RunError
 from canvasanneal.ops.backends import backend_for, use_backend
+from canvasanneal.ops.fused import fused_rms_norm, fused_swiglu
+from canvasanneal.ops.int8 import int8_moe_before_norm
+from canvasanneal.ops.moe import Slots, moe_before_norm
 from canvasanneal.ops.sampling import commit, draw
 
 # A few roundings of the dtype. The fp32 limit admits cuBLAS in TF32 mode, which some containers turn on.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _ROUNDED_MIDWAY = ("moe", "linear_logprobs")  # even their fp32 results pass through the input's dtype
+# These quantise values that they have computed, where the least difference can tip one to the next level.
+_QUANTIZED_MIDWAY, _ONE_LEVEL = ("int8_moe", "quantized"), 1 / 127
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,11 @@ class Comparison(NamedTuple):
         return self.error <= self.tolerance
 
 
-def check_kernels(device: torch.device, dtype: torch.dtype, widths: Widths | None = None) -> None:
+def check_kernels(
+    device: torch.device, dtype: torch.dtype, widths: Widths | None = None, quantize: str | None = None
+) -> None:
     """Raise RunError unless every kernel that serves `device` agrees with its reference."""
-    for result in compare_kernels(device, dtype, widths):
+    for result in compare_kernels(device, dtype, widths, quantize):
         if not result.passed:
             raise RunError(
                 f"the {backend_for(device)} kernel for {result.name} is wrong on {device} in {dtype}: "
@@ -55,20 +62,19 @@ def check_kernels(device: torch.device, dtype: torch.dtype, widths: Widths | Non
 
 
 def compare_kernels(
-    device: torch.device, dtype: torch.dtype, widths: Widths | None = None
+    device: torch.device, dtype: torch.dtype, widths: Widths | None = None, quantize: str | None = None
 ) -> Iterator[Comparison]:
-    """One comparison for each output and gradient of each op."""
-    for name, op, args in _cases(dtype, widths or Widths()):
+    """One comparison for each output and gradient of each op, and with `quantize` of the int8 ops too."""
+    for name, op, args in _cases(dtype, widths or Widths(), quantize is not None):
         with use_backend("reference"):
             expected = _differentiate(op, [_moved(x, torch.device("cpu"), upcast=True) for x in args])
         for part, got in _differentiate(op, [_moved(x, device, upcast=False) for x in args]).items():
-            precision = dtype if name.startswith(_ROUNDED_MIDWAY) else got.dtype
-            yield Comparison(
-                f"{name} ({part})", _error(got.cpu(), expected[part]), _TOLERANCES.get(precision, 0)
-            )
+            precision = dtype if name.startswith(_ROUNDED_MIDWAY + _QUANTIZED_MIDWAY) else got.dtype
+            tolerance = max(_TOLERANCES.get(precision, 0), _ONE_LEVEL * name.startswith(_QUANTIZED_MIDWAY))
+            yield Comparison(f"{name} ({part})", _error(got.cpu(), expected[part]), tolerance)
 
 
-def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[..., Any], tuple]]:
+def _cases(dtype: torch.dtype, widths: Widths, int8: bool) -> Iterator[tuple[str, Callable[..., Any], tuple]]:
     generator = torch.Generator().manual_seed(0)
     hidden, experts, inner, head = widths.hidden, widths.experts, widths.expert_width, widths.head_width
 
@@ -95,11 +101,13 @@ def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[.
         normal(experts, 2 * inner, hidden, scale=hidden**-0.5),
         normal(experts, hidden, inner, scale=0.1),
     )
+    layers = {}
     for name, rows_each in ("moe, few tokens", 20), ("moe", 140):  # either side of the choice of tile
         tokens = rows_each * experts // widths.top_k + 1
         chosen = integers(max(experts - 1, 1), tokens, widths.top_k)  # the last expert stays idle
         weights = normal(tokens, widths.top_k, dtype=torch.float32)
-        yield name, ops.moe, (normal(tokens, hidden), gate_up, down, weights, chosen)
+        layers[name] = normal(tokens, hidden), gate_up, down, weights, chosen
+        yield name, ops.moe, layers[name]
     yield "grouped_linear", ops.grouped_linear, (normal(tokens, hidden), normal(experts, 16, hidden), chosen)
 
     cu_q, cu_k = torch.tensor([[0, 32, 32, 32, 33, 173], [0, 150, 160, 160, 167, 307]], dtype=torch.int32)
@@ -138,6 +146,59 @@ def _cases(dtype: torch.dtype, widths: Widths) -> Iterator[tuple[str, Callable[.
     yield "partial rope", ops.qk_norm_rope, rotated
     bias = normal(256, scale=0.1, dtype=torch.float32).detach()
     yield "group_route", ops.group_route, (normal(37, 256, dtype=torch.float32), bias, 8, 8, 4, True, 2.5)
+
+    projection = normal(137, hidden), normal(inner, hidden, scale=hidden**-0.5), normal(inner)
+    factors = normal(137, 16), normal(inner, 16, scale=0.25)
+    yield "linear with an update", _updated_linear, projection + factors
+    few = layers["moe, few tokens"]
+    ending = [x.detach() for x in (*few, normal(*few[0].shape), normal(*few[0].shape), normal(hidden))]
+    yield "moe and norm", _moe_and_norm, (*ending, False)
+    if not int8:
+        return
+
+    yield "quantize", lambda x: ops.dequantize(ops.quantize(x), hidden), (projection[0].detach(),)
+    for name, rows in ("int8_linear, few tokens", 37), ("int8_linear", 137):
+        x, low = normal(rows, hidden), normal(rows, 16)
+        yield name, _int8_linear, (x, projection[1].detach(), projection[2], low, factors[1])
+    stacks = gate_up.detach(), down.detach()
+    for name, (x, _, _, weights, chosen) in layers.items():
+        yield f"int8_{name}", _int8_moe, (x, *stacks, weights, chosen)
+    yield "int8_grouped_linear", _int8_grouped_linear, (few[0], stacks[0], few[4])
+    yield "int8_moe and norm", _moe_and_norm, (*ending, True)
+    yield "quantized swiglu", _quantized_swiglu, (normal(37, inner).detach(), normal(37, inner).detach())
+
+
+def _updated_linear(x: Tensor, weight: Tensor, bias: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    return ops.linear(x, weight, bias, ops.Update(low, b, 0.5))
+
+
+def _int8_linear(x: Tensor, weight: Tensor, bias: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    return ops.int8_linear(x, ops.quantize(weight), bias, ops.Update(low, b, 0.5))
+
+
+def _int8_grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    return ops.int8_grouped_linear(x, ops.quantize(weight), experts)
+
+
+def _int8_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    return ops.int8_moe(x, ops.quantize(gate_up), ops.quantize(down), weights, experts)
+
+
+def _moe_and_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    x, gate_up, down, weights, experts, shared, residual, norm, int8 = arguments
+    if int8:
+        y = int8_moe_before_norm(x, ops.quantize(gate_up), ops.quantize(down), weights, experts, None)
+    else:
+        y = moe_before_norm(x, gate_up, down, weights, experts)
+    y = y._replace(shared_TD=shared) if isinstance(y, Slots) else y + shared
+    out, quantized, total = fused_rms_norm(y, residual, norm, 1e-5, int8)
+    return (out, total) if quantized is None else (out, total, ops.dequantize(quantized, len(norm)))
+
+
+def _quantized_swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    out, quantized = fused_swiglu(gate, up, True)
+    assert quantized is not None
+    return out, ops.dequantize(quantized, gate.shape[1])
 
 
 def _moved(x: Any, device: torch.device, upcast: bool) -> Any:

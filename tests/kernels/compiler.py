@@ -33,6 +33,7 @@ CARDS = {
     "a100": Card(80, 163 * 1024),
     # Only the cases whose tiles differ on it, or come near its limit.
     "rtx4090": Card(89, 99 * 1024, ("moe", "moe, few tokens", "moe backward", "block attention")),
+    "rtx3090": Card(86, 99 * 1024, tuple(name for name in CASES if name.startswith(("int8", "quantize")))),
 }
 
 
@@ -54,6 +55,7 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "product": first_in_ptx(tf32=r"\.tf32", wgmma=r"wgmma\.mma_async", mma=r"mma\.sync"),
+        "int8": bool(re.search(r"mma\S*\.s32\.s8\.s8", ptx)),
         "loads": first_in_ptx(
             tma=r"cp\.async\.bulk\.tensor", pipelined=r"cp\.async\.c[ag]", vector=r"ld\.global\S*\.v4"
         ),

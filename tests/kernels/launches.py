@@ -8,9 +8,11 @@ import torch
 from canvasanneal.kernels import (
     block_attention,
     grouped_linear,
+    int8,
     logprobs,
     moe,
     norm,
+    quantize,
     rope,
     route,
     sampling,
@@ -47,10 +49,34 @@ def expert_lora():
         grouped_linear.grouped_linear_backward(y, x, weight, experts, True)
 
 
+def quantized(*shape):
+    return meta(*shape, dtype=torch.int8), meta(*shape[:-1], dtype=torch.float32)
+
+
+def int8_experts(tokens=T, saving=False):
+    x, _, _, *routing = moe_arguments(tokens)
+    layer = *quantized(tokens, D), *quantized(E, 2 * F, D), *quantized(E, D, F)
+    (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing)
+
+
+def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat16):
+    update = (meta(tokens, rank, dtype=dtype), meta(outputs, rank, dtype=dtype)) if rank else (None, None)
+    operands = meta(tokens, inputs, dtype=dtype), *quantized(tokens, inputs), *quantized(outputs, inputs)
+    int8.int8_linear(*operands, meta(outputs, dtype=dtype), *update, 0.5)
+
+
+def quantizers():
+    x, weights = meta(T, D), meta(T, S, dtype=torch.float32)
+    quantize.dequantize(*quantize.quantize(x), D, torch.bfloat16)
+    norm.fused_rms_norm(meta(T, S, D), weights, x, x, meta(D), 1e-5, True)
+    swiglu.quantized_swiglu(meta(T, 18944), meta(T, 18944))  # Dream's, the widest
+
+
 def norms():
     x, weight = meta(T, D), meta(D)
     norm.rms_norm(x, weight, 1e-5)
     norm.add_rms_norm(x, x, weight, 1e-5)
+    norm.fused_rms_norm(meta(T, S, D), meta(T, S, dtype=torch.float32), None, x, weight, 1e-5, False)
     norm.rms_norm_backward(x, x, x, weight, 1e-5, True)
     norm.rms_norm_backward(x, None, x, weight, 1e-5, False)
 
@@ -123,6 +149,11 @@ CASES = {
     "moe backward": moe_backward,
     "moe, ragged fp32": lambda: moe_backward(dtype=torch.float32, hidden=100, width=36, experts=9),
     "expert LoRA": expert_lora,
+    "int8 moe": int8_experts,
+    "int8 moe, few tokens, saving": lambda: int8_experts(12 * 32, saving=True),
+    "int8 linear": int8_projection,
+    "int8 linear, few tokens, ragged": lambda: int8_projection(37, 576, 200, 8),
+    "quantize": quantizers,
     "route": lambda: [route.route(meta(T, E), S, renormalize) for renormalize in (False, True)],
     "route by groups": grouped_routing,
     "norms": norms,

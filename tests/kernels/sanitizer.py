@@ -90,6 +90,8 @@ def sanitized_launches():
         return store(self, pointers, value, mask, *args, **kwargs)
 
     def upcast_dot(self, a, b, *args):
+        if a.dtype.is_int():
+            return dot(self, a, b, *args)
         return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *args)
 
     with (

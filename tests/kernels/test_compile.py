@@ -54,7 +54,17 @@ def test_products_use_the_right_instructions(card):
             assert row["loads"] in ("tma", "pipelined"), row
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", ["a100", "rtx3090", "h100"])
+def test_int8_products_are_pipelined_and_on_int8_tensor_cores(card):
+    kernels = "_product_kernel", "_int8_linear_kernel"
+    rows = [row for row in compiled(card) if "int8" in row["case"] and row["kernel"] in kernels]
+    assert {row["kernel"] for row in rows} == set(kernels)
+    for row in rows:
+        assert row["int8"] and row["product"] == ("wgmma" if card == "h100" else "mma"), row
+        assert row["loads"] in ("tma", "pipelined"), row
+
+
+@pytest.mark.parametrize("card", ["a100", "rtx4090", "h100"])
 def test_block_attention_is_pipelined_and_on_tensor_cores_except_in_fp32(card):
     rows = [r for r in compiled(card) if "block attention" in r["case"] and "bounds" not in r["kernel"]]
     assert rows

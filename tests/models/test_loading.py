@@ -4,6 +4,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -21,7 +22,7 @@ from canvasanneal.models.loading import (
 )
 from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import SpecialTokens
-from tests.models.checkpoints import FAMILIES, edit_json, published_config, random_ids
+from tests.models.checkpoints import FAMILIES, edit_json, published_config, random_ids, write_checkpoint
 
 SECOND = "model-00002-of-00003.safetensors"
 
@@ -126,6 +127,37 @@ def test_a_hub_id_is_judged_by_its_config_before_its_weights_are_fetched(copied,
         with pytest.raises(InputError):
             ca.load_model("owner/model")
         assert requests == [["config.json"]]
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_a_skeleton_downloads_no_weights_and_still_checks_them(checkpoint, tmp_path, monkeypatch, single):
+    remote, snapshot = checkpoint("llada").folder, tmp_path / "0123abc"
+    if single:
+        write_checkpoint(remote := tmp_path / "remote", "llada")
+    snapshot.mkdir()
+
+    def download(repo, allow_patterns):
+        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
+            if not (snapshot / file.name).exists():
+                shutil.copy(file, snapshot)
+        return snapshot
+
+    def header(repo, filename, revision):
+        assert (repo, revision) == ("owner/model", "0123abc")
+        entries = {
+            name: TensorInfo("F32", list(tensor.shape), (0, tensor.nbytes))
+            for name, tensor in load_file(remote / filename).items()
+        }
+        return SafetensorsFileMetadata({}, entries)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    assert load_skeleton("owner/model").origin.path == "owner/model"
+    edit_json(snapshot / "config.json", mlp_hidden_size=40)
+    refused("owner/model", "has shape", [load_skeleton])
+    assert not list(snapshot.glob("*.safetensors"))
+    refused(snapshot, "is missing|has no weights", [load_skeleton])
+    assert load_skeleton(snapshot, weights=False).shape.mlp_width == 40
 
 
 def test_a_path_that_is_no_model(tmp_path):

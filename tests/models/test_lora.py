@@ -70,6 +70,19 @@ def fuse_projections(attention):
         setattr(attention, name, lambda x, index=index: attention.query_key_value(x).split(sizes, -1)[index])
 
 
+def route_by_a_linear_layer(mlp):
+    """As LLaDA-MoE's own code does, which is why PEFT's all-linear adapts its routers."""
+    weight, top_k = mlp.gate.weight, mlp.gate.top_k
+    mlp.gate = nn.Linear(*reversed(weight.shape), bias=False)
+    mlp.gate.weight = weight
+
+    def forward(x):
+        weights, chosen = mlp.gate(x[0]).softmax(-1).topk(top_k)
+        return mlp.experts(x[0], chosen, weights)[None]
+
+    mlp.forward = forward
+
+
 class Published(nn.Module):
     """The transformers model's own layers, arranged under the published model's module names."""
 
@@ -79,6 +92,8 @@ class Published(nn.Module):
         for layer in () if family == "modernbert" else model.model.layers:
             if hasattr(layer.mlp, "experts"):
                 layer.mlp.experts = ExpertList(layer.mlp.experts)
+            if family == "llada-moe":
+                route_by_a_linear_layer(layer.mlp)
             if family == "llada2":
                 fuse_projections(layer.self_attn)
         self.__dict__.update(family=family, runner=model, names={})
@@ -169,6 +184,27 @@ def test_an_adapter_made_by_peft_loads(checkpoint, tmp_path, family, options):
         theirs = peft.get_peft_model(Published(family, checkpoint(family).reference), config)
     theirs.save_pretrained(tmp_path, save_embedding_layers=False)
     assert_close(checkpoint(family).load(adapter=tmp_path).logits(IDS), theirs(IDS), atol=1e-4, rtol=0)
+
+
+def test_an_all_linear_adapter_with_routers_loads_saves_and_merges(checkpoint, tmp_path):
+    source = checkpoint("llada-moe")
+    base = Published("llada-moe", source.reference)
+    targets = [name for name in base.names.values() if name != "lm_head"]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        theirs = peft.get_peft_model(
+            base, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        )
+    theirs.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert any(".mlp.gate.lora_A" in name for name in load_file(tmp_path / WEIGHTS))
+    model = source.load(adapter=tmp_path)
+    save_adapter(model, tmp_path / "again")
+    save_model(model, tmp_path / "merged")
+    edit_json(tmp_path / CONFIG, target_modules="all-linear")
+    others = [source.load(adapter=folder) for folder in (tmp_path, tmp_path / "again")]
+    for policy in (model, *others, ca.load_model(tmp_path / "merged")):
+        assert_close(policy.logits(IDS), theirs(IDS), atol=1e-3, rtol=0)
+    assert not any(".gate." in name for name in lora_parameters(adapted(source.load(), "all")))
 
 
 @pytest.mark.parametrize(

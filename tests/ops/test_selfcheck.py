@@ -17,7 +17,7 @@ TINY = Widths(hidden=32, experts=3, top_k=2, expert_width=16, head_width=16, voc
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_sound_kernels_pass(dtype):
     with torch.no_grad():
-        check_kernels(torch.device(DEVICE), dtype)
+        check_kernels(torch.device(DEVICE), dtype, quantize="int8")
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="watches Triton's interpreter")
@@ -32,7 +32,9 @@ def test_every_triton_kernel_is_checked(monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", recorded)
     with use_backend("triton"), poisoned_memory(), sanitized_launches():
-        check_kernels(CPU, torch.float16, replace(TINY, vocabulary=4200))  # two spans, the last ragged
+        check_kernels(
+            CPU, torch.float16, replace(TINY, vocabulary=4200), "int8"
+        )  # two spans, the last ragged
     source = "".join(path.read_text("utf-8") for path in (Path(__file__).parents[2] / "kernels").glob("*.py"))
     assert launched == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
 

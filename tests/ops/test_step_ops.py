@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from canvasanneal import ops
+from canvasanneal.errors import InputError
 from canvasanneal.ops.backends import use_backend
+from canvasanneal.ops.native import products
 from tests.kernels.sanitizer import DEVICE, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
@@ -34,6 +36,40 @@ def test_norms(typed, tokens, hidden):
     assert_matches(ops.rms_norm, oracles.rms_norm, x, weight, 0.5)
     assert_matches(ops.add_rms_norm, oracles.add_rms_norm, x, residual, weight, 0.5)
     assert_matches(ops.add_rms_norm, oracles.add_rms_norm, x, None, weight.detach(), 0.5)
+
+
+def test_a_single_row_is_normalised(make):
+    assert_matches(ops.rms_norm, oracles.rms_norm, make.normal(24), make.normal(24), 0.5)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+@pytest.mark.parametrize("expert", [-1, 3, 2**31 - 1])
+def test_an_expert_that_does_not_exist_is_refused(backend, expert):
+    make, experts = Inputs("cpu"), torch.tensor([[0, expert]])
+    with use_backend(backend):
+        with pytest.raises(InputError, match=r"experts_TS must lie in \[0, 3\)"):
+            ops.moe(*make.moe(experts, 3, 8, 4))
+        with pytest.raises(InputError, match=r"experts_TS must lie in \[0, 3\)"):
+            ops.grouped_linear(make.normal(1, 8), make.normal(3, 4, 8), experts)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens", "outputs", "rank"), [(1, 1, 1), (0, 5, 2), (53, 70, 33), (200, 33, 8)])
+def test_linear_with_an_update(backend, dtype, tokens, outputs, rank):
+    make = Inputs("cpu", dtype)
+    base = make.normal(tokens, 40), make.normal(outputs, 40), make.normal(outputs)
+    factors = make.normal(tokens, 2 * rank)[:, :rank], make.normal(outputs, rank)
+    with use_backend(backend):
+        assert_matches(
+            lambda x, weight, bias, low, b: ops.linear(x, weight, bias, ops.Update(low, b, 1.7)),
+            lambda x, weight, bias, low, b: oracles.linear(x, weight, bias) + 1.7 * low @ b.T,
+            *base,
+            *factors,
+        )
+        if backend == "native" and not products.torch_multiplies(dtype):
+            apart = torch.add(ops.linear(*base), ops.linear(*factors), alpha=0.5)
+            assert torch.equal(ops.linear(*base, ops.Update(*factors, 0.5)), apart)
 
 
 @pytest.mark.parametrize("normed", [True, False])

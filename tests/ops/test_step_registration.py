@@ -84,6 +84,8 @@ def test_results_are_shaped_without_reading_values(name):
         ("grouped_linear", 2, lambda x: x[:, :1], "experts_TS has shape"),
         ("attention", 0, lambda x: x[:, :3], "2 key heads do not divide 3 query heads"),
         ("attention", 3, lambda x: x.long(), "cu_q must be torch.int32"),
+        ("rms_norm", 0, lambda x: x.tolist(), "must be a tensor, not list"),
+        ("grouped_linear", 2, lambda x: x.numpy(), "experts_TS must be a tensor, not ndarray"),
         ("linear", 2, lambda x: x[1:], "bias_O has shape"),
     ],
 )

@@ -89,10 +89,20 @@ def int8_moe(
     experts, hidden = scales_ED.shape
     sizes = experts, hidden, scales_EG.shape[1] // 2
 
-    def run(out_TD: Tensor, experts_TS: Tensor, values_TP: Tensor, scales_T: Tensor, weights_TS: Tensor) -> None:
+    def run(
+        out_TD: Tensor, experts_TS: Tensor, values_TP: Tensor, scales_T: Tensor, weights_TS: Tensor
+    ) -> None:
         slots = SortedSlots(experts_TS, experts)
         operands = values_TP, scales_T, gate_up_EGP, scales_EG, down_EDQ, scales_ED, weights_TS
         order = slots.starts, slots.tokens_R, slots.rows_TS
-        call("int8_moe", x_TD.dtype, *map(Tensor.contiguous, operands), *order, *experts_TS.shape, *sizes, out_TD)
+        call(
+            "int8_moe",
+            x_TD.dtype,
+            *map(Tensor.contiguous, operands),
+            *order,
+            *experts_TS.shape,
+            *sizes,
+            out_TD,
+        )
 
     return in_chunks(run, x_TD.new_empty(x_TD.shape), experts_TS, values_TP, scales_T, weights_TS)

@@ -14,7 +14,9 @@ def _multiply(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, update: tu
     if x_TI.shape[0] >= _REPACKED and weight_OI.stride(1) != 1:
         weight_OI = weight_OI.contiguous()
     bias_O = None if bias_O is None else bias_O.contiguous()
-    return products.multiply_groups(x_TI, weight_OI[None], products.one_group(x_TI.shape[0]), None, bias_O, update)
+    return products.multiply_groups(
+        x_TI, weight_OI[None], products.one_group(x_TI.shape[0]), None, bias_O, update
+    )
 
 
 def linear(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:

@@ -28,7 +28,9 @@ def moe(
     return in_chunks(run, x_TD.new_empty(x_TD.shape), experts_TS, x_TD, weights_TS)
 
 
-def _experts(slots: SortedSlots, x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor) -> tuple[Tensor, Tensor]:
+def _experts(
+    slots: SortedSlots, x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor
+) -> tuple[Tensor, Tensor]:
     """The experts' outputs, and their gate and up values, as sorted rows."""
     saved_RG = products.multiply_groups(x_TD, gate_up_EGD, slots.starts, slots.tokens_R)
     return products.multiply_groups(swiglu(*saved_RG.chunk(2, 1)), down_EDF, slots.starts), saved_RG

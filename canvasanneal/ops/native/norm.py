@@ -41,7 +41,9 @@ def fused_rms_norm(
     x_TD = x if weights_TS is None else sum_slots(x, weights_TS)  # on a CPU the experts sum their own slots
     x_TD = x_TD if shared_TD is None else x_TD + shared_TD
     quantized = empty_quantized(x_TD if quantizes else x_TD[:0])
-    return *add_rms_norm(x_TD, residual_TD, weight_D, eps, quantized if quantizes else (None, None)), *quantized
+    return *add_rms_norm(
+        x_TD, residual_TD, weight_D, eps, quantized if quantizes else (None, None)
+    ), *quantized
 
 
 def rms_norm_backward(

@@ -34,7 +34,12 @@ def update_arguments(low_RK: Tensor | None, b_OK: Tensor | None, scale: float) -
 
 
 def multiply_groups(
-    x: Tensor, weight_EOI: Tensor, starts: Tensor, index_R: Tensor | None = None, bias_O: Tensor | None = None, update: tuple = NO_UPDATE
+    x: Tensor,
+    weight_EOI: Tensor,
+    starts: Tensor,
+    index_R: Tensor | None = None,
+    bias_O: Tensor | None = None,
+    update: tuple = NO_UPDATE,
 ) -> Tensor:
     """y[r] = weight[group of r] · x[index[r]] + bias + update. A transposed weight is read where it lies."""
     if 1 not in weight_EOI.stride()[1:]:

@@ -29,7 +29,9 @@ def moe_slots(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: T
     return _experts(x_TD, gate_up_EGD, down_EDF, experts_TS)[0]
 
 
-def _experts(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor) -> tuple[Tensor, Tensor]:
+def _experts(
+    x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor
+) -> tuple[Tensor, Tensor]:
     groups = Groups(experts_TS, len(down_EDF))
     saved_RG = groups.multiply(groups.gather(x_TD), gate_up_EGD.mT)
     return groups.scatter(groups.multiply(swiglu(*saved_RG.chunk(2, 1)), down_EDF.mT)), saved_RG
