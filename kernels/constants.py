@@ -2,11 +2,9 @@
 
 from typing import Literal, get_args
 
-SPAN = 4096  # tokens of the vocabulary that are reduced together
-TINY = 1e-20  # added to a sum of sigmoids, which can all round to 0
-
 Remasking = Literal["low_confidence", "entropy", "margin", "random"]
 REMASKINGS = get_args(Remasking)  # in the order of the enum in csrc/sampling.cpp
+
 ROTATION = 64  # neighbours in a row that are mixed before the row is rounded to int8
 ROTATION_GAIN = 8.0  # √ROTATION: of sums and differences alone, over an orthonormal rotation
 SPAN = 4096  # tokens of the vocabulary that are reduced together
