@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from canvasanneal.models.quantization import quantize_policy
 
 from benches import llama_cpp
 from benches.rollout_baseline import baseline_steps
@@ -23,6 +22,7 @@ from benches.step_inputs import seconds_of
 from canvasanneal import sample
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import release_graphs

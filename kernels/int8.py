@@ -87,7 +87,8 @@ def int8_linear(
             describe(values_TP, [tile.m, tile.k]) if tma else values_TP,
             describe(weight_OP, [tile.n, tile.k]) if tma else weight_OP,
             *(None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TK, b_OK)),
-            out_TO, tokens, scale, inputs, outputs, 0 if b_OK is None else b_OK.shape[1], tma, **tile.options(),
+            out_TO, tokens, scale, inputs, outputs, 0 if b_OK is None else b_OK.shape[1], tma,
+            **tile.options(),
         )  # fmt: skip
     return out_TO
 

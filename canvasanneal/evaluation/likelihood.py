@@ -92,8 +92,8 @@ def _block_weights(size: int, samples: int, rng: np.random.Generator) -> np.ndar
         return masked_SL / np.array([[count * math.comb(size, count)] for count in masked_SL.sum(axis=1)])
     # Evenly spaced from a random start, which keeps each count as likely and lowers the variance.
     count_S = 1 + (rng.integers(size) + np.arange(samples) * size) // samples
-    masked_SL = rng.random((samples, size)).argsort(axis=1) < count_S[:, None]
-    return masked_SL * size / (count_S[:, None] * samples)
+    drawn_SL = rng.random((samples, size)).argsort(axis=1) < count_S[:, None]
+    return drawn_SL * size / (count_S[:, None] * samples)
 
 
 def _score(model: Policy, states: list[_State], totals: np.ndarray) -> None:

@@ -4,6 +4,7 @@ import logging
 import platform
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -75,9 +76,8 @@ def resolve_run(config: EvaluateConfig) -> tuple[EvaluateConfig, int | None]:
     model = config.model
     if not config.rescore:
         check_held_out(run, config.task)
-        model = run.model(
-            distributed.from_leader(None if distributed.rank() else loadable(run, weights)), model
-        )
+        exported = Path() if distributed.rank() else loadable(run, weights)
+        model = run.model(distributed.from_leader(exported), model)
     step = weights.step if weights.stage == "step" else 0
     return replace(config, run=None, checkpoint=None, output=folder, model=model), step
 

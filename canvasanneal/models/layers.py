@@ -36,7 +36,7 @@ class LowRank(nn.Module):
         self.rank, self.alpha = a.shape[-2], alpha
 
     def forward(self, x: Tensor, base: Callable[..., Tensor], experts_TS: Tensor | None = None) -> Tensor:
-        """What `base` gives, plus the update. It is never folded into the weight, where bf16 would lose it."""
+        """What `base` gives, plus the update. Folded into a bf16 weight, it would be rounded away."""
         scale = self.alpha / self.rank
         if experts_TS is None:
             return base(update=ops.Update(ops.linear(x, self.a), self.b, scale))

@@ -4,7 +4,7 @@ Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -133,7 +133,7 @@ class Transformer(Policy):
         # Cheap enough to make for each pass, which leaves no buffer for a cast to round.
         rope = self.shape.rotary.tables(batch.extent, batch.ids_T.device)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
-        first_norm, *next_norms = *(layer.input_layernorm for layer in self.layers), self.norm
+        first_norm, *next_norms = *(cast(Layer, layer).input_layernorm for layer in self.layers), self.norm
         settings = self.shape.norm_eps, self.quantize is not None
         state = first_norm(
             fused_rms_norm, self.embed_tokens(functional.embedding, batch.ids_T), None, after=settings

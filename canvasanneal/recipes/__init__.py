@@ -103,7 +103,7 @@ def _layers(name: str, command: str | None) -> list[dict[str, Any]]:
 
 def _mixed(tasks: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     """What a task's recipe says of its data stays that task's own."""
-    sources = {}
+    sources: dict[str, Any] = {}
     for name, layer in tasks.items():
         own = layer.pop("task")
         require(

@@ -123,8 +123,8 @@ def _notes(method: Method) -> Iterator[str]:
         if not run.summary:
             yield f"{run.path} has not finished: it is {run.status}."
         for step, result in run.evaluations():
-            if count := result.get("ungraded"):
-                yield f"{run.path}, step {step}: {count} held-out examples could not be graded."
+            if ungraded := result.get("ungraded"):
+                yield f"{run.path}, step {step}: {ungraded} held-out examples could not be graded."
         warnings = run.summary.get("warnings") or []
         yield from (f"{run.path}, {shortened(str(warning), 400)}" for warning in warnings[:_MAX_WARNINGS])
         if len(warnings) > _MAX_WARNINGS:

@@ -241,7 +241,8 @@ class Batcher:
             x.index_select(0, slots_B).cpu().numpy() for x in (*records, state.failed_at_S)
         )
         unfilled_BW = results[0] == self.model.mask_id  # left by an early stop
-        for x_BW, filling in zip(results, (self.model.eos_id, step_S[slots, None], 0, 0), strict=True):
+        fillings: tuple[int | Ints, ...] = self.model.eos_id, step_S[slots, None], 0, 0
+        for x_BW, filling in zip(results, fillings, strict=True):
             np.copyto(x_BW, filling, where=unfilled_BW)
         rows = self._vacate(slots)
         for index, row in enumerate(rows):

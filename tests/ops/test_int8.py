@@ -27,10 +27,10 @@ HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 8 for j in range(64)] fo
 @pytest.fixture(params=["reference", "triton", *(f"native {isa}" for isa in library.supported_isas())])
 def make(request):
     backend, _, isa = request.param.partition(" ")
-    with use_backend(backend), library.use_isa(isa) if isa else nullcontext():
-        with poisoned_memory(), sanitized_launches():
-            # Triton's interpreter truncates to bf16, where a GPU rounds.
-            yield Inputs(DEVICE, torch.float16) if backend == "triton" else Inputs("cpu", torch.bfloat16)
+    instructions = library.use_isa(isa) if isa else nullcontext()
+    with use_backend(backend), instructions, poisoned_memory(), sanitized_launches():
+        # Triton's interpreter truncates to bf16, where a GPU rounds.
+        yield Inputs(DEVICE, torch.float16) if backend == "triton" else Inputs("cpu", torch.bfloat16)
 
 
 def rotated(x):

@@ -17,7 +17,7 @@ def block_by_block(logits_of, view, size, mask_id):
 
 
 def replay(logits_of, model, prompt, tokens, order, temperature=1.0):
-    """One row's scores [N], from a forward for each distinct order. A block model's later blocks stay masked."""
+    """One row's scores [N], from a forward for each order. A block model's later blocks stay masked."""
     scores, size = torch.zeros(len(tokens)), model.block_size or 1
     rest = torch.full((-(len(prompt) + len(tokens)) % size,), model.mask_id)
     for step in set(order.tolist()) - {-1}:

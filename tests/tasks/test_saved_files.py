@@ -37,8 +37,22 @@ def pairs(examples):
 
 @pytest.mark.parametrize(
     "latex",
-    [r"\frac{4}{2}", r"\beta", r"2 \times 3", r"\theta", r"5\text{ m}", r"\tan x", r"x \to 0", r"a \neq b",
-     r"(1\right)", r"\rho", r"\nabla f", r"x \ne 1", r"\sqrt{2}", r"\underline{a}"],
+    [
+        r"\frac{4}{2}",
+        r"\beta",
+        r"2 \times 3",
+        r"\theta",
+        r"5\text{ m}",
+        r"\tan x",
+        r"x \to 0",
+        r"a \neq b",
+        r"(1\right)",
+        r"\rho",
+        r"\nabla f",
+        r"x \ne 1",
+        r"\sqrt{2}",
+        r"\underline{a}",
+    ],
 )
 @pytest.mark.parametrize(
     "row",

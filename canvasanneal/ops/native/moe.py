@@ -33,7 +33,8 @@ def _experts(
 ) -> tuple[Tensor, Tensor]:
     """The experts' outputs, and their gate and up values, as sorted rows."""
     saved_RG = products.multiply_groups(x_TD, gate_up_EGD, slots.starts, slots.tokens_R)
-    return products.multiply_groups(swiglu(*saved_RG.chunk(2, 1)), down_EDF, slots.starts), saved_RG
+    gate_RF, up_RF = saved_RG.chunk(2, 1)
+    return products.multiply_groups(swiglu(gate_RF, up_RF), down_EDF, slots.starts), saved_RG
 
 
 def moe_slots(x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, experts_TS: Tensor) -> Tensor:

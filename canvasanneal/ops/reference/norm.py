@@ -33,7 +33,7 @@ def fused_rms_norm(
     eps: float,
     quantizes: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`add_rms_norm` of x, [T, D] or [T, S, D] with weights, plus `shared_TD`; then `quantize`, or no rows."""
+    """`add_rms_norm` of x, [T, D] or weighted [T, S, D], plus `shared_TD`; then `quantize`, or no rows."""
     x_TD = x if weights_TS is None else sum_slots(x, weights_TS)
     out_TD, sum_TD = add_rms_norm(x_TD if shared_TD is None else x_TD + shared_TD, residual_TD, weight_D, eps)
     return out_TD, sum_TD, *quantize(out_TD if quantizes else out_TD[:0])

@@ -147,7 +147,7 @@ class Custom(Task):
             return row.text(name), None
         reply = messages.pop() if messages[-1]["role"] == "assistant" else None
         is_asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
-        last = messages[-1] if is_asked else {"role": None}
+        last = messages[-1] if is_asked else {"role": ""}
         if not (last["role"] == "tool" or (last["role"] == "user" and last["content"].strip())):
             raise row.error(
                 name, "messages that end with the user's words or a tool's result, and at most one reply"
