@@ -47,7 +47,7 @@ def log_likelihoods(
     require(samples >= 1, f"samples is {samples}: it must be at least 1")
     budget = max_batch_tokens or default_batch_tokens(model, cached=False)
     totals = np.zeros(len(pairs))
-    batch: dict[tuple[bytes, bytes], _State] = {}
+    batch: dict[tuple[bytes, bytes, int], _State] = {}
     tokens = 0
     for index, (context, continuation) in enumerate(pairs):
         context_P, continuation_L = context.numpy(force=True), continuation.numpy(force=True)
@@ -56,7 +56,8 @@ def log_likelihoods(
         seen = clean[: len(clean) - model.block_size].numpy().tobytes() if model.block_size else b""
         for weights_L in _weights(model, context_P, len(continuation_L), samples, seed):
             sequence = as_sampled(model, context_P, np.where(weights_L > 0, model.mask_id, continuation_L))
-            if (key := (sequence.numpy().tobytes(), seen)) not in batch:
+            # The length counts too, since the masks that fill a last block look like a longer option's.
+            if (key := (sequence.numpy().tobytes(), seen, len(context_P) + len(weights_L))) not in batch:
                 if batch and tokens + len(sequence) > budget:
                     _score(model, list(batch.values()), totals)
                     batch, tokens = {}, 0

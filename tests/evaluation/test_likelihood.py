@@ -48,6 +48,14 @@ def test_short_continuations_are_exact(models):
     assert log_likelihoods(models[0], pairs) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("lengths", [(1, 2), (2, 1)])
+def test_options_of_other_lengths_in_one_block_are_scored_whole(models, lengths):
+    context, *options = random_ids(5, *lengths)
+    pairs = [(context, option) for option in options]
+    expected = [over_every_order(models, *pair) for pair in pairs]
+    assert log_likelihoods(models[0], pairs) == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_estimate_is_unbiased(models):
     pair = random_ids(4, 4, seed=1)  # 15 maskings
     estimates = [log_likelihoods(models[0], [pair], samples=14, seed=seed)[0] for seed in range(150)]
