@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from canvasanneal import recipes
 from canvasanneal.errors import require
@@ -13,8 +14,10 @@ from canvasanneal.models.files import find_folder
 from canvasanneal.saved.checkpoint import file_sha256
 from canvasanneal.saved.run import SavedRun, task_parts
 from canvasanneal.tasks.base import Example, Split
-from canvasanneal.tasks.config import CUSTOM, TaskConfig
+from canvasanneal.tasks.config import CUSTOM, SourceConfig, TaskConfig
 from canvasanneal.tasks.loading import load_examples
+
+Settings = TypeVar("Settings", TaskConfig, SourceConfig)
 
 _MODEL_FILES = ("config.json", "model*.safetensors")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -62,8 +65,10 @@ def check_base(run: SavedRun) -> None:
 def check_held_out(run: SavedRun, task: TaskConfig) -> None:
     """Where `task` asks for the run's own held-out problems, they must still be those."""
     own, asked = run.task(), _held_out_choice(task)
-    if asked == _held_out_choice(own):  # the training data may have moved, or be rows from Python again
-        own = replace(own, train_data=task.train_data, eval_data=task.eval_data)
+    # Whichever other sets are added or exchanged, problems drawn from the training data are still asked.
+    if asked == _held_out_choice(own) or (task.name == own.name and draws_held_out(task)):
+        sources = {label: _with_data_of(each, task.sources.get(label)) for label, each in own.sources.items()}
+        own = replace(_with_data_of(own, task), sources=sources)
     elif asked not in map(_held_out_choice, task_parts(own).values()):
         return
     split, stored = _stored_hash(run)
@@ -79,6 +84,14 @@ def check_held_out(run: SavedRun, task: TaskConfig) -> None:
         "began, so its held-out problems are others, and may have been trained on. Put it back, or give "
         "the problems to score in another file, as task.eval_data",
     )
+
+
+def _with_data_of(own: Settings, given: Settings | None) -> Settings:
+    """The training data may have moved, and either split may be rows from Python again."""
+    if given is None:
+        return own
+    eval_data = given.eval_data if given.eval_data == own.eval_data else own.eval_data
+    return replace(own, train_data=given.train_data, eval_data=eval_data)
 
 
 def _held_out_choice(task: TaskConfig) -> dict[str, str]:

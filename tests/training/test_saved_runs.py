@@ -185,7 +185,20 @@ def test_one_source_of_a_mixed_run_keeps_its_data(tmp_path, capsys):
 def test_changed_data_is_not_scored_as_held_out(project, capsys):
     kept = Path("sums.jsonl").read_text().splitlines(keepends=True)[:200]
     Path("sums.jsonl").write_text("".join(kept) + sums(range(1, 600)))
-    assert "sums.jsonl has changed" in refusal(capsys, evaluate, "--run run --checkpoint 2")
+    Path("more.jsonl").write_text(sums(range(2)))
+    for further in ("", "--task.held_out.more.eval_data more.jsonl"):
+        assert "sums.jsonl has changed" in refusal(capsys, evaluate, f"--run run --checkpoint 2 {further}")
+
+
+def test_a_mixs_held_out_problems_are_checked_wherever_its_data_now_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, first in (("a", 0), ("b", 100), ("moved", 0), ("other", 15)):
+        Path(f"{name}.jsonl").write_text(sums(range(first, first + 20)))
+    mix = "--task.name a+b --task.sources.a.train_data a.jsonl --task.sources.b.train_data b.jsonl"
+    command(sft, f"--recipe quickstart {mix} --steps 1 --batch_size 2 --evaluate false --output run")
+    Path("a.jsonl").unlink()
+    assert "has changed" in refusal(capsys, evaluate, "--run run --task.sources.a.train_data other.jsonl")
+    command(evaluate, "--run run --task.sources.a.train_data moved.jsonl")
 
 
 def test_changed_base_weights_are_noticed(project, capsys):
