@@ -14,6 +14,17 @@ from canvasanneal.evaluation.statistics import wilson_interval
 from canvasanneal.evaluation.store import RECORD, SETTINGS, EvaluationStore, Record
 from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.statistics import Band, interval_over_seeds
+from canvasanneal.sampling.config import SamplingConfig
+
+# What else changes an accuracy, beside the weights, the data, the canvas's length and the draws.
+_CONDITIONS = (
+    "sampling.steps",
+    "sampling.block_length",
+    "sampling.tokens_per_step",
+    "model.quantize",
+    "task.instructions",
+    "task.system_prompt",
+)
 
 
 class Estimate(NamedTuple):
@@ -28,6 +39,7 @@ class Evaluated(NamedTuple):
     """One length of an evaluation."""
 
     length: int
+    steps: int | None
     scores: list[tuple[str, Estimate | None]]
     """The accuracy first. None where nothing could be graded."""
     examples: int
@@ -70,6 +82,7 @@ class Evaluation:
             return [
                 Evaluated(
                     result["length"],
+                    result.get("steps"),
                     [(name, _estimate(score, name != "accuracy")) for name, score in named_scores(result)],
                     result["examples"],
                     result["ungraded"],
@@ -123,11 +136,13 @@ def validation(run: Run) -> Band:
 
 def evaluated(run: Run, evaluations: Sequence[Evaluation], set_name: str | None = None) -> Band:
     """The results of `evaluate` that belong on the run's curve: greedy, of its own data and canvas."""
+    remasking = run.settings.get("sampling.remasking", SamplingConfig.remasking)
     points = [
         (step, *estimate[:3])
         for evaluation in evaluations
         if (step := evaluation.step_of(run)) is not None
-        and evaluation.decoding == "greedy"
+        and evaluation.decoding == describe_decoding({"remasking": remasking})
+        and all(evaluation.settings.get(name) == run.settings.get(name) for name in _CONDITIONS)
         and _data(evaluation.settings) == _data(run.settings)
         for result in evaluation.results()
         if result.length == run.settings.get("sampling.length")

@@ -77,6 +77,18 @@ def test_the_page_opens_with_every_measurement_and_lists_every_evaluation(tmp_pa
     assert "base – sorting 12 greedy 0.0% 0.0–1.9" in others and "early" not in others
 
 
+@pytest.mark.parametrize("remasking", ["low_confidence", "entropy"])
+def test_only_an_evaluation_that_decodes_as_the_run_did_is_on_its_curve(tmp_path, remasking):
+    sampling = {"length": 12, "steps": 4, "remasking": remasking}
+    run = write_run(tmp_path / "run", rounds([0.5]), accuracy=0.5, sampling=sampling)
+    for right, change in ((20, {}), (40, {"steps": 12}), (60, {"remasking": "margin"})):
+        own = sampling | change
+        folder = write_evaluation(run / str(right), run / "model", right, conditions=own)
+        (folder / "config.yaml").write_text(yaml.safe_dump({"task": {"name": "sorting"}, "sampling": own}))
+    [mark] = charts(methods_of(run))["accuracy"][0].marks
+    assert mark.y.tolist() == [0.1]
+
+
 def test_an_unfinished_run_shows_its_latest_accuracy_for_each_set(tmp_path):
     columns = {"eval_accuracy": [0.25, None], "eval_graded": [8, None]}
     columns |= {"eval_accuracy/math": [0.5, None], "eval_graded/math": [4, None]}
