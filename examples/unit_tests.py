@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 SECONDS, MEMORY, FILE_SIZE = 5, 2**30, 2**20
@@ -31,7 +32,15 @@ mark.touch()
 
 def passes_tests(completions: list[str], tests: list[str], **kwargs: object) -> list[float]:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        if any(pool.map(_tests_nothing, set(tests))):
+            raise ValueError("a row's tests pass with no code at all: end them with the call that runs them")
         return list(pool.map(_run, map(_code_in, completions), tests))
+
+
+@cache
+def _tests_nothing(tests: str) -> bool:
+    """As HumanEval's `check` and a unittest class do, which are defined and never called."""
+    return bool(_run("", tests))
 
 
 def _code_in(reply: str) -> str:

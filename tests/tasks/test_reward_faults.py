@@ -90,4 +90,9 @@ def test_the_example_rewards_only_code_that_passes(monkeypatch):
     for tests in ("assert double(3) == 6", "def test_three():\n    assert double(3) == 6\n"):
         assert unit_tests.passes_tests(list(replies), [tests] * len(replies)) == list(replies.values())
     monkeypatch.setattr(unit_tests, "SECONDS", 0.3)
-    assert unit_tests.passes_tests([f"{right}import time; time.sleep(600)"], ["pass"]) == [0]
+    assert unit_tests.passes_tests([f"{right}import time; time.sleep(600)"], [tests]) == [0]
+
+
+def test_the_example_refuses_tests_that_are_never_called():
+    with pytest.raises(ValueError, match="pass with no code"):
+        unit_tests.passes_tests(["pass"], ["def check(candidate):\n    assert candidate(3) == 6\n"])
