@@ -49,8 +49,9 @@ def measure_accuracy(
 
 
 def is_sound(result: dict[str, Any]) -> bool:
-    """Whether most examples got a verdict, without which an accuracy should not choose a model."""
-    return 2 * result["graded"] > result["examples"]
+    """Whether most examples, and some of each set, got a verdict. If not, it should not choose a model."""
+    sets = result["categories"].values()
+    return 2 * result["graded"] > result["examples"] and all(score["graded"] for score in sets)
 
 
 def as_metrics(prefix: str, result: dict[str, Any]) -> dict[str, Any]:

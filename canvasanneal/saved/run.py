@@ -168,7 +168,8 @@ def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
     saved = SavedRun.open(run)
     settings, own = saved.settings, saved.settings["task"]
     if task not in (None, own["name"]):
-        part = task_parts(saved.task()).get(task) if task in own["name"].split("+") else None
+        labels = [*own["name"].split("+"), *own.get("held_out", ())]
+        part = task_parts(saved.task()).get(task) if task in labels else None
         own = recipes.as_stored(part) if part and part.name == task else {}
 
     def section(name: str, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import binomtest
 
 from canvasanneal.evaluation import display, generation
+from canvasanneal.evaluation.accuracy import is_sound
 from tests.evaluation.support import generations, write_rows
 from tests.evaluation.test_evaluate import CANVAS, record, refusal, run
 
@@ -139,3 +140,9 @@ def test_the_cache_is_recorded_as_the_model_ran_it(model, model_folder, problems
     monkeypatch.setattr(type(model), "cache_shape", lambda *_: None)  # as a masked LM has none
     run(*flags, "--output", tmp_path / "plain")
     assert [record(tmp_path / name)["conditions"]["cache"] for name in ("cached", "plain")] == ["dual", None]
+
+
+@pytest.mark.parametrize(("graded", "expected"), [((6, 1), True), ((8, 0), False), ((3, 2), False)])
+def test_an_accuracy_chooses_no_model_while_a_set_goes_ungraded(graded, expected):
+    sets = {name: {"graded": count} for name, count in zip("ab", graded, strict=True)}
+    assert is_sound({"examples": 10, "graded": sum(graded), "categories": sets}) is expected

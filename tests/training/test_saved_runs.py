@@ -175,8 +175,9 @@ def test_flags_and_files_beside_a_run_are_honoured(project, capsys):
     assert printed(capsys, generate, "--run run --task.name math")["task"]["rewards"] == []
 
 
-def test_one_source_of_a_mixed_run_keeps_its_data(tmp_path, capsys):
-    task = {"name": "gsm8k+math", "brief": True, "sources": {"math": {"eval_data": "aime.csv"}}}
+@pytest.mark.parametrize(("name", "field"), [("gsm8k+math", "sources"), ("gsm8k", "held_out")])
+def test_one_set_of_a_mixed_run_keeps_its_data(tmp_path, capsys, name, field):
+    task = {"name": name, "brief": True, field: {"math": {"eval_data": "aime.csv"}}}
     (tmp_path / "config.yaml").write_text(json.dumps({"optimizer": {}, "task": task}))
     found = printed(capsys, evaluate, f"--run {tmp_path} --task.name math")["task"]
     assert {"name": "math", "brief": True, "eval_data": "aime.csv", "sources": {}}.items() <= found.items()
