@@ -42,7 +42,7 @@ def measure_accuracy(
         "error": next((row.error for row in rows if row.correct is None), None),
         "samples": [
             {"prompt": row.question, "completion": row.text}
-            | row.model_dump(include={"gold", "extracted", "correct"})
+            | {"gold": row.gold, "extracted": row.extracted, "correct": row.correct}
             for row in rows[:_SAMPLES_KEPT]
         ],
     }

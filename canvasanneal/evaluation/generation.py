@@ -9,7 +9,7 @@ from itertools import chain
 from torch import Tensor
 
 from canvasanneal.errors import RunError
-from canvasanneal.evaluation.store import Generation, Group
+from canvasanneal.evaluation.replies import Generation, Group
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.sampling.batcher import Batcher

@@ -16,8 +16,9 @@ from canvasanneal.errors import require
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete, grade
+from canvasanneal.evaluation.replies import Groups
 from canvasanneal.evaluation.scores import Answers, compare, finished_lengths, summarise
-from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Groups, Record
+from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Record
 from canvasanneal.evaluation.subject import Subject, describe_environment, resolve_run
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems

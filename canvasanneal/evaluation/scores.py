@@ -6,8 +6,8 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from canvasanneal.evaluation.replies import Group, Groups
 from canvasanneal.evaluation.statistics import paired_bootstrap, pass_at_k, stratified_interval
-from canvasanneal.evaluation.store import Group, Groups
 from canvasanneal.tasks.base import Example, Task
 
 Answers = dict[int, Group]

@@ -10,51 +10,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.evaluation.replies import Generation, Groups
 from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, write_text
-from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.rewards.grading import Grade
 
 RECORD, GENERATIONS, SETTINGS = "evaluation.json", "generations.jsonl", "config.yaml"
 _JOURNALS = "journal-*.jsonl"
-
-
-class Generation(BaseModel):
-    version: Literal[1] = 1
-    length: int
-    index: int
-    """The problem's place in the held-out data."""
-    sample: int
-    source: str
-    category: str | None = None
-    question: Any = None
-    gold: str | None = None
-    extracted: str | None = None
-    correct: bool | None = False
-    """None where the grader gave no verdict."""
-    reward: dict[str, float] = {}
-    logged: dict[str, float | str] = {}
-    error: str | None = None
-    cut_off: bool
-    text: str
-    token_ids: list[int]
-    """Up to and including the first end token."""
-
-    @model_validator(mode="after")
-    def _without_false_verdict(self) -> Self:
-        """The first release, which stored no question, called a reply wrong if its grading failed."""
-        if self.error and self.question is None:
-            self.correct = None
-        return self
-
-    def take(self, grade: Grade, task: Task, example: Example) -> None:
-        self.category, self.question, self.gold = task.category(example), example.prompt, task.gold(example)
-        self.extracted, self.correct = grade.extracted, grade.correct if grade.judged else None
-        self.reward, self.logged, self.error = grade.parts, grade.logged, grade.error
+_GENERATION = TypeAdapter(Generation)
 
 
 class Record(BaseModel):
@@ -70,12 +36,6 @@ class Record(BaseModel):
     """Each one in which some of the completions were written."""
     graders: list[dict[str, str]] = []
     results: list[dict[str, Any]] = []
-
-
-Group = list[Generation]
-"""One problem's completions at one length."""
-Groups = dict[tuple[int, int], Group]
-"""By canvas length and the problem's index."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +66,7 @@ class EvaluationStore:
             for number, line in enumerate(lines if path.name == GENERATIONS else lines[:-1], 1):
                 if line.strip():
                     with _naming(f"{path}:{number}"):
-                        generation = Generation.model_validate_json(line)
+                        generation = _GENERATION.validate_json(line)
                     require(
                         0 <= generation.index < problems,
                         f"{path}:{number}: there is no problem {generation.index} among the {problems}",
@@ -136,9 +96,7 @@ class EvaluationStore:
 
 
 def _lines(generations: Iterable[Generation]) -> str:
-    return "".join(
-        json.dumps(generation.model_dump(), separators=(",", ":")) + "\n" for generation in generations
-    )
+    return "".join(json.dumps(vars(generation), separators=(",", ":")) + "\n" for generation in generations)
 
 
 @contextmanager

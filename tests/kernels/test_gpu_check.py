@@ -1,5 +1,8 @@
 """The GPU owner's command must not report a fault, or something that did not run, as a pass."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -73,3 +76,9 @@ def test_a_wrong_kernel_is_named_and_fails(monkeypatch):
             torch.device("cpu"), "quick", lambda _, row: rows.append(row)
         )
     assert [(row["worst relative error"], row["wrong"]) for row in rows] == [("5.0e-01", "moe (gradient 1)")]
+
+
+def test_the_training_stage_needs_little_more_than_torch_and_transformers():
+    absent = ["datasets", "deepspeed", "jsonargparse", "math_verify", "pydantic"]
+    code = f"import sys; sys.modules |= dict.fromkeys({absent}); import canvasanneal.training.runs"
+    subprocess.run([sys.executable, "-c", code], cwd=gpu_check.ROOT, check=True)

@@ -1,0 +1,46 @@
+"""A graded completion. Training makes these too, and must not need pydantic, which a GPU host may lack."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.rewards.grading import Grade
+
+
+@dataclass(kw_only=True)
+class Generation:
+    version: Literal[1] = 1
+    length: int
+    index: int
+    """The problem's place in the held-out data."""
+    sample: int
+    source: str
+    category: str | None = None
+    question: Any = None
+    gold: str | None = None
+    extracted: str | None = None
+    correct: bool | None = False
+    """None where the grader gave no verdict."""
+    reward: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, float | str] = field(default_factory=dict)
+    error: str | None = None
+    cut_off: bool
+    text: str
+    token_ids: list[int]
+    """Up to and including the first end token."""
+
+    def __post_init__(self) -> None:
+        """The first release, which stored no question, called a reply wrong if its grading failed."""
+        if self.error and self.question is None:
+            self.correct = None
+
+    def take(self, grade: Grade, task: Task, example: Example) -> None:
+        self.category, self.question, self.gold = task.category(example), example.prompt, task.gold(example)
+        self.extracted, self.correct = grade.extracted, grade.correct if grade.judged else None
+        self.reward, self.logged, self.error = grade.parts, grade.logged, grade.error
+
+
+Group = list[Generation]
+"""One problem's completions at one length."""
+Groups = dict[tuple[int, int], Group]
+"""By canvas length and the problem's index."""
