@@ -19,10 +19,11 @@ import torch
 from benches.step_inputs import calls_at_once, repeated, seconds_of
 from benches.tables import table
 from canvasanneal import ops
+from canvasanneal.models.cards import has_gpu
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.native.library import isa
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda" if has_gpu() else "cpu")
 _tables = defaultdict(list)
 
 

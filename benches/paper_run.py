@@ -53,7 +53,7 @@ def cell(skeleton, config, card, gpus):
 
 
 if __name__ == "__main__":
-    machines = [*((card, 1) for card in CARDS), (CARDS[2], 8), (CARDS[2], 64)]
+    machines = [*((card, 1) for card in CARDS), (CARDS[2], 8)]
     print("| Settings |", *(f"{gpus} × {card.name}, {card.gb} GB |" for card, gpus in machines))
     print("|---" * (len(machines) + 1) + "|")
     for name, changes in WAYS.items():

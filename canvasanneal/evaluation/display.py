@@ -52,7 +52,8 @@ def describe(record: dict[str, Any]) -> str:
 
 def describe_decoding(conditions: dict[str, Any]) -> str:
     """How it departs from exact greedy decoding."""
-    names = ("temperature", "top_p", "top_k", "remasking", "cache", "threshold")
+    drawing = ("temperature", "top_p", "top_k") if conditions.get("temperature") else ()
+    names = (*drawing, "remasking", "cache", "threshold")
     usual = {name: getattr(SamplingConfig, name) for name in names}
     changed = [
         f"{name} {conditions[name]}" for name in names if conditions.get(name, usual[name]) != usual[name]

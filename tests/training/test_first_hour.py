@@ -10,11 +10,13 @@ from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
 from canvasanneal.models import cards
 from canvasanneal.models.loading import resolve_dtype
+from canvasanneal.training import trainer
 from canvasanneal.training.config import SftConfig, TrainConfig
+from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.preflight.trial import try_update
 from canvasanneal.training.sft import Supervised, demonstrations
-from tests.training.support import learner, settings
+from tests.training.support import learner, run, settings
 
 AN_A100 = """case $1 in -L) echo 'GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-0)';; *) echo 535.104.05;; esac"""
 
@@ -116,3 +118,9 @@ def test_a_supervised_trial_update_changes_nothing(warm, tmp_path):
     data = demonstrations(setup.training, setup.task, setup.skeleton, config.sampling.length)
     stage = Supervised(data, setup.skeleton, config, config.optimizer, steps=3, batch_size=4)
     assert_a_trial_leaves_no_trace(setup.engine.start(setup.load_policy()), stage)
+
+
+def test_a_fault_of_the_learner_shows_before_the_first_evaluation(warm, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "measure_accuracy", lambda *_, **__: pytest.fail("it evaluated first"))
+    with patch.object(Learner, "update", side_effect=MemoryError), pytest.raises(MemoryError):
+        run(warm, tmp_path, {"evaluate": True})

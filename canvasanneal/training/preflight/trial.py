@@ -24,8 +24,6 @@ def try_kernels(setup: Setup) -> None:
     """On a GPU, compare every kernel with its reference."""
     if setup.device.type != "cuda":
         return
-    # With partial sums in bf16, the router's choices would depend on the batch, and so would the ratio.
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     say(
         f"Checking the kernels on {torch.cuda.get_device_name(setup.device)}. A first run also compiles them."
     )
