@@ -39,7 +39,8 @@ def store_quantized(
     levels = (tl.minimum(rotated * inverse, 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
     lanes = tl.arange(0, BLOCK)[None, :]
     tl.store(values_ptr + rows * PADDED + lanes, levels.to(tl.int8), (rows < tokens) & (lanes < PADDED))
-    tl.store(scales_ptr + rows, step * (1 / _GAIN), rows < tokens)
+    # Stored from the row's own shape: for a [ROWS, 1] store, Triton has every thread rotate the whole row.
+    tl.store(scales_ptr + rows + 0 * lanes, step * (1 / _GAIN), (rows < tokens) & (lanes == 0))
 
 
 @triton.jit(do_not_specialize=["tokens"])

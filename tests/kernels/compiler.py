@@ -56,6 +56,7 @@ def describe(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "product": first_in_ptx(tf32=r"\.tf32", wgmma=r"wgmma\.mma_async", mma=r"mma\.sync"),
         "int8": bool(re.search(r"mma\S*\.s32\.s8\.s8", ptx)),
+        "additions": len(re.findall(r"\b(?:add|sub)\.f32", ptx)),
         "loads": first_in_ptx(
             tma=r"cp\.async\.bulk\.tensor", pipelined=r"cp\.async\.c[ag]", vector=r"ld\.global\S*\.v4"
         ),

@@ -71,3 +71,10 @@ def test_block_attention_is_pipelined_and_on_tensor_cores_except_in_fp32(card):
     for row in rows:
         assert row["product"] in (("",) if "fp32" in row["case"] else ("mma", "wgmma")), row
         assert row["loads"] == "pipelined", row
+
+
+@pytest.mark.parametrize("card", ["a100", "rtx3090", "h100"])
+def test_a_thread_rotates_only_its_share_of_a_row(card):
+    """Its 16 values take six stages and a rounding. Triton may instead give every thread the whole row."""
+    rows = [row for row in compiled(card) if row["kernel"] == "_quantize_kernel"]
+    assert rows and [row for row in rows if row["additions"] > 2 * 16 * 7] == []
