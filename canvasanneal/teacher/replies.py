@@ -50,6 +50,8 @@ def read_reply(
     outcome = _read_text(task, example, text, finish_reason)
     if not thought.strip() or outcome.problem == "refused":
         return outcome
+    if not thought.rstrip().endswith(task.words[1]):  # it may quote the tags that it was asked for
+        thought = re.sub("|".join(map(re.escape, (*task.words[:2], THINK, END_THINK))), "", thought)
     if task.words[0] == THINK and THINK not in text:  # the server took the trace out with its tags
         return _read_text(task, example, THINK + thought + END_THINK * bool(text.strip()), finish_reason)
     return _read_text(task, example, thought, finish_reason) if outcome.problem == "empty" else outcome

@@ -63,6 +63,13 @@ def test_a_thought_that_the_server_split_off(task, text, finish_reason, expected
     assert (outcome.trace or outcome.problem) == expected
 
 
+@pytest.mark.parametrize("name", ["xlam", "gsm8k"])
+def test_a_thought_that_quotes_its_instructions_is_kept_whole(name):
+    task = get_task(name)
+    thought = "I begin with {}, end with {}. Add them.".format(*task.words)
+    assert "Add them." in read_reply(task, EXAMPLE, "", "stop", thought).trace
+
+
 def test_the_request_has_length_tags_and_problem_but_not_the_answer():
     content = request_messages(TASK, EXAMPLE, 200)[0]["content"]
     assert all(part in content for part in ("200 words", "<reasoning>", "</reasoning>", "How many?"))
