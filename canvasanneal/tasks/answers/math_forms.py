@@ -26,6 +26,7 @@ _BRACKETED = re.compile(r"(\\\{|\\langle|[(\[])(.*?)(\\\}|\\rangle|[)\]])")
 _MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*?)(?:\\\\)?\s*\\end\{[pb]matrix\}")
 _IN_BASE = re.compile(r"\(?(-?\d[\dA-F.]*|[A-F]+\d[\dA-F]*)\)?\s*(?:_\s*\{?|\(?(?:in )?base)\s*(\d+)\s*[})]?")
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:\s+[^\W\d_]+)*)\)?")
+_VARIABLE = re.compile("[e-zF-Z]")  # earlier letters may name a choice
 _TERMS = re.compile(r"\\frac\{(\d+)\}\{(\d+)\}|(\d+) ?/ ?(\d+)")
 _UNIT_START = re.compile(rf"[%°{CURRENCIES}]|{TEXT}|(?<=[\d}}\s)])[^\W\d_]{{2,}}")
 _PREAMBLE = re.compile(r"(?i)^(?:(?:so|thus|therefore),? )?(?:the )?(?:final )?answer(?: is:?|:)\s*")
@@ -95,6 +96,8 @@ def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | No
 
 def _words(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
     first, second = _WORDS.fullmatch(gold), _WORDS.fullmatch(answer)
+    if first and second and first[1] != second[1] and _VARIABLE.fullmatch(gold):
+        return False  # `R` is not `r`
     if first and second and first[1].casefold().split() == second[1].casefold().split():
         return True
     return False if first and not all(map(_is_product, first[1].split())) and len(first[1]) > 1 else None

@@ -40,8 +40,9 @@ _EQUALS = re.compile(r"(?<![!<>/=])(?<!\\not)(?<!\\not )=|\\approx")
 
 _DOUBT = re.compile(
     r"n?or|not?|never|cannot|\w+n't|n?either|maybe|perhaps|possibly|except|unless|between|versus|vs|wrong"
-    r"|incorrect|least|most|plus|minus|negative|half|halves|pi|sqrt|factorial|inf|infinity|\w+illions?|zero"
-    r"|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen"
+    r"|false|incorrect|least|most|plus|minus|negative|half|halves|pi|sqrt|factorial|inf|infinity|\w+illions?"
+    r"|zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
+    r"|(?:thir|four|fif|six|seven|eigh|nine)teen"
     rf"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty(?:-\w+)?|(?:{'|'.join(SCALES)})s?|[\u0370-\u03ff]"
 )
 _FRACTIONS = "third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth"
@@ -49,9 +50,13 @@ _DOUBT_BEFORE = re.compile(
     rf"but|than|over|under|above|below|up|nearly|almost|times|twice|double|triple|root|square|cube|log|ln|exp"
     rf"|sin|cos|tan|inverse|reciprocal|opposite|quarter|{_FRACTIONS}"
 )
-_DOUBT_AFTER = re.compile(rf"squared|cubed|doubled|tripled|halved|grand|mil|mod|base|(?:{_FRACTIONS})s")
+_DOUBT_AFTER = re.compile(
+    rf"squared|cubed|doubled|tripled|halved|mod|base|tens|(?:{_FRACTIONS})s"
+    r"|grand|thou|mill?|bil|[mb]ln"
+)
 _SMALL_WORDS = {"a", "an", "as", "at", "by", "if", "is", "of", "on", "to", "sq", "cu"}
 _VARIABLES = "bcdefijknopqrtuvwxyz"  # the letters that are no unit
+_SYMBOL = re.compile(r"^\s+(?:[NJVWCF]|Pa|k[NJV]|m[AV]|eV)\b")  # units only in this case, and set apart
 _ORDINALS = {"st", "nd", "rd", "th"}
 
 
@@ -119,7 +124,7 @@ def is_unit(after: str) -> bool:
     """Whether the text that follows a value says only what it counts or measures."""
     if not _AFTER.fullmatch(_WORD.sub("w", after)) or is_doubtful(after):
         return False
-    after = after.replace(".", "")
+    after = _SYMBOL.sub(" units", after.replace(".", ""))
     if any(len(word) == 1 and word in _VARIABLES for word in _WORD.findall(after)):
         return False
     if not (first := re.match(rf"([\s({{/-]*)({_WORD.pattern})", after)):

@@ -15,13 +15,15 @@ _UNBRACED = re.compile(r"[^$\s]*")
 _REACH = 40
 _GAP = r"(?:[\s$*,({}]|\\[][() ,]|\\q?quad|\\text\{)*"
 _JOINED_BEFORE = re.compile(
-    rf"(?:(?:\b(?i:n?or|not|maybe|minus|negative)|n't|!=|≠|\\neq?){_GAP}|^\s*[-\d.]+\s*(?:,|and)\s*"
+    rf"(?:(?:\b(?i:n?or|not|maybe|minus|negative)|n't|!=|≠|\\neq?){_GAP}|^\s*[-\d.]+(?:\s*(?:,|and)\s*)?"
+    r"|[-−–](?:\\?\$|\\,|\()+|\\(?:pi|log|ln) ?"
     r"|(?:[-−–+/^√±]|\\(?:pm|times|cdot|div)|\d ?\*) ?|(?:\\sqrt|\\[dt]?frac|[\^}])\{)\Z"
 )
 _JOINED_AFTER = re.compile(
     rf"{_GAP}(?:or|maybe|perhaps|squared|cubed|is (?:not|wrong|incorrect)|(?:{'|'.join(SCALES)})s?)\b"
-    r"|\d| ?(?:[-−+*/,^×]|and|\\(?:pm|times|cdot|div)) ?\{?-?\d"
-    r"| ?(?:\\(?:pi|sqrt|[dt]?frac)|[π²³])|[a-zA-Z]\b"
+    r"|[.:e]?\d| ?(?:[-−+*/,;^_×]|and|to|\\(?:pm|times|cdot|div)) ?\{?-?\d"
+    r"| ?(?:[-−+/×]|\\(?:times|cdot) ) ?[b-z]\b"
+    r"|(?: |\\[,; ])?(?:\\(?:pi|sqrt|[dt]?frac)|[π²³¼-¾])|[a-zA-Z]\b"
 )
 
 
