@@ -52,6 +52,12 @@ def pairs(examples):
         r"x \ne 1",
         r"\sqrt{2}",
         r"\underline{a}",
+        r"\nu",
+        r"\ne 0",
+        r"\text {m}",
+        r"x\to0",
+        r"x+\tan x",
+        r"\tbinom{3}{2}",
     ],
 )
 @pytest.mark.parametrize(

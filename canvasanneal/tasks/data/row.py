@@ -34,10 +34,12 @@ _NO_VALUE = {
 # have honest uses, so they count only before what is no word, or in the middle of a formula.
 _LOST_BACKSLASH = re.compile(
     r"""[\a\b\f\v][a-zA-Z]
-    | \t(?:imes|heta|riangle\w*|ilde|herefore|frac(?=[{\d])|ext[a-z]*(?=\{))(?![a-zA-Z])
-    | \t(?:(?<=[$({=\d]\t)|(?<=\S[ ]\t)|(?<![\s\S]\t))(?:o|an|anh|au|op)(?![a-zA-Z])
-    | \r(?:ight\w*|ho|angle|floor|ceil|m)(?![a-zA-Z])
+    | \t(?:imes|heta|riangle\w*|ilde|herefore|(?:frac|binom)(?=[{\d])|ext[a-z]*(?=[ ]?\{))(?![a-zA-Z])
+    | \to(?=[\d\\])
+    | \t(?:(?<=[$({=+\d]\t)|(?<=\S[ ]\t)|(?<![\s\S]\t))(?:o|an|anh|au|op)(?![a-zA-Z])
+    | \r(?:ight\w*|ho|angle|floor|ceil|[vV]ert|m)(?![a-zA-Z])
     | \n(?:abla|otin|leq|geq|eq(?=\d|[ ][-\w\\]))(?![a-zA-Z])
+    | \A\n(?:u|e|eg|ot)(?![a-zA-Z)])
     | \n(?:(?<=\$\n)u(?=[$_^])|(?<=\S[ ]\n)e(?=[ ][-\d\\]))""",
     re.VERBOSE,
 )
