@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
@@ -73,7 +74,7 @@ def run(
 
 def resolve(config_type: type[Config], layers: Sequence[Layer]) -> Config:
     """Settings from dictionaries, nested or with dotted names, the later ones winning."""
-    parser = _parser(config_type)
+    parser = _kept_parser(config_type)
     return _instantiate(config_type, parser, _stack(config_type, parser, layers))
 
 
@@ -143,6 +144,9 @@ def _parser(
     )
     parser.add_class_arguments(config_type, as_group=False)
     return parser
+
+
+_kept_parser = cache(_parser)  # a table or a study resolves hundreds of runs
 
 
 def _with_switch_values(parser: jsonargparse.ArgumentParser, argv: list[str]) -> list[str]:

@@ -15,8 +15,10 @@ from canvasanneal.models.loading import resolve_device
 from canvasanneal.saved.run import trained_model
 from canvasanneal.tasks.base import Split
 from canvasanneal.tasks.loading import load_examples
+from canvasanneal.training.config import RunConfig
 from canvasanneal.training.outputs.console import say
 from canvasanneal.training.runs import fine_tune, train
+from canvasanneal.training.starting import refuse_extension
 
 _ACTIONS: dict[str, Callable[[Any], object]] = {"sft": fine_tune, "train": train, "evaluate": evaluate}
 
@@ -28,6 +30,8 @@ def carry_out(runs: Sequence[PlannedRun]) -> None:
     for number, run in enumerate(runs, 1):
         say(f"[{number}/{len(runs)}] {run.command} {run.folder}")
         config = run.config
+        if isinstance(config, RunConfig):
+            refuse_extension(config)
         if run.after:
             config = replace(config, model=trained_model(run.after, config.model))
         try:

@@ -79,6 +79,14 @@ def check_length(config: RunConfig, steps: int, examples: int = 0) -> None:
     )
 
 
+def refuse_extension(config: RunConfig) -> None:
+    """For an experiment: a run that was made longer keeps its first schedule, and so is another run."""
+    if run := resumed_run(config):
+        for name in {"steps", "epochs"} & vars(config).keys():
+            was, now = run.settings.get(name), getattr(config, name)
+            require(was == now, f"{run.path} is of another experiment: {name} was {was} and is now {now}")
+
+
 def with_true_lora(setup: Setup[Config]) -> Setup[Config]:
     """An adapter goes on as it is, whatever the settings say, and so those are made to say what it is."""
     config, policy = setup.config, setup.skeleton

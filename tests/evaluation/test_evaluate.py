@@ -138,7 +138,8 @@ def test_texts_are_the_samplers_and_scores_count_the_right_ones(model, gold, gre
 def test_pass_at_k_is_of_the_seeded_draws(model, gold, drawn):
     texts = texts_of(model, 8, temperature=1.0, group_size=4, seed=3, keys=range(8))
     assert [row["text"] for row in generations(drawn)[:32]] == texts
-    right = np.reshape([last_number(text) for text in texts], (8, 4)) == np.array(gold)[:, None]
+    examples = [Example("", str(answer)) for answer in np.repeat(gold, 4)]
+    right = np.reshape(list(map(get_task("gsm8k").is_correct, texts, examples)), (8, 4))
     pairs = [right[:, [a, b]].any(1).mean() for a in range(4) for b in range(a)]
     result = record(drawn)["results"][0]
     found = [result["accuracy"], *(result["pass_at"][k]["accuracy"] for k in ("2", "4"))]

@@ -58,7 +58,7 @@ def test_options_of_other_lengths_in_one_block_are_scored_whole(models, lengths)
 
 def test_the_estimate_is_unbiased(models):
     pair = random_ids(4, 4, seed=1)  # 15 maskings
-    estimates = [log_likelihoods(models[0], [pair], samples=14, seed=seed)[0] for seed in range(150)]
+    estimates = [log_likelihoods(models[0], [pair], samples=14, seed=seed)[0] for seed in range(200)]
     error = statistics.stdev(estimates) / len(estimates) ** 0.5
     assert 0 < error < 0.3
     assert statistics.mean(estimates) == pytest.approx(over_every_order(models, *pair), abs=4 * error)

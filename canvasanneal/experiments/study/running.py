@@ -21,6 +21,7 @@ from canvasanneal.experiments.study.prefix import measure_prefix
 from canvasanneal.reporting.runs import Run
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
+from canvasanneal.training.starting import refuse_extension
 
 
 def carry_out(design: Design, jobs: int) -> dict[str, Findings]:
@@ -96,5 +97,6 @@ def _follow_parent() -> None:
 
 
 def _run(config: Any) -> None:
+    refuse_extension(config)
     with contextlib.redirect_stdout(io.StringIO()):
         train(config) if isinstance(config, TrainConfig) else fine_tune(config)
