@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -32,11 +32,13 @@ class Example:
     """The whole row, where reward functions will want it."""
     subset: str = ""
     """The label of its source or held-out set, in a run that has several."""
+    keyed_answer: Any = field(default=None, compare=False, repr=False)
+    """What `key` hashes in place of `answer`, so that stored traces and runs outlive a corrected gold."""
 
     @property
     def key(self) -> str:
         """A hash of the content, which finds the example's trace however the data is ordered or stored."""
-        content = json.dumps([self.prompt, self.answer, self.extra], sort_keys=True)
+        content = json.dumps([self.prompt, self.keyed_answer or self.answer, self.extra], sort_keys=True)
         return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 import pytest
 
 from canvasanneal.errors import InputError
+from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.rows import DataRow
 from canvasanneal.tasks.loading import build_task
@@ -308,6 +309,12 @@ def test_other_checkers_refuse_several_answers(checker, gold, right, wrong):
 def test_a_solution_has_every_value_that_it_boxes_as_its_gold(solution, gold):
     assert SCORERS["math"].parse(DataRow({"problem": "?", "solution": solution}, "here")).answer == gold
     assert example_of(SCORERS["math checker"], solution).answer == gold
+
+
+@pytest.mark.parametrize(("scorer", "field"), [("math", "solution"), ("math checker", "answer")])
+def test_a_gold_of_several_boxes_keeps_the_key_that_stored_runs_and_traces_have(scorer, field):
+    example = SCORERS[scorer].parse(DataRow({"problem": "?", field: r"\boxed{12} and \boxed{18}"}, "here"))
+    assert (example.answer, example.key) == ("12, 18", Example("?", "18").key)
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "math"])

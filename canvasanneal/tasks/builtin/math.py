@@ -45,10 +45,11 @@ class Math(Task):
             raise row.error(
                 field, rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters"
             )
-        trace = self.own_trace(row)
-        if trace is None and (steps := _before_answer(row.optional_text("solution") or "", answer)):
+        trace, last = self.own_trace(row), last_box(row.text(field)) or answer
+        if trace is None and (steps := _before_answer(row.optional_text("solution") or "", last)):
             trace = self.as_trace(steps)
-        return Example(row.text("problem", "question", "prompt"), answer, trace, row.source)
+        problem = row.text("problem", "question", "prompt")
+        return Example(problem, answer, trace, row.source, keyed_answer=last)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
         tagged, closed, _ = before_end(text).partition("<answer>")[2].partition("</answer>")
