@@ -8,6 +8,7 @@ from torch import Tensor
 from canvasanneal.kernels import constants
 from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device, row_tile
 
+WIDEST = 4096  # of the rows that one program can hold and rotate at once
 ROTATION = tl.constexpr(constants.ROTATION)
 _STAGES = tl.constexpr(constants.ROTATION.bit_length() - 1)
 _GAIN = tl.constexpr(constants.ROTATION_GAIN)
@@ -25,39 +26,53 @@ def _rotate(x, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_quantized(
-    x, values_ptr, scales_ptr, rows, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
-    """Quantise whole rows of fp32 values, which are zero from WIDTH on."""
+def _sizes(rotated):
+    """Magnitudes as their bits, so that NaN is the largest and reaches the scale."""
+    return rotated.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _store(rotated, size, values_ptr, scales_ptr, rows, lanes, tokens, WIDTH: tl.constexpr):
     PADDED: tl.constexpr = (WIDTH + ROTATION - 1) // ROTATION * ROTATION
-    rotated = _rotate(x, ROWS, BLOCK)
-    # Sizes are compared by their bits, so that NaN is the largest and reaches the scale.
-    size = tl.max(rotated.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
     step = size.to(tl.float32, bitcast=True) * (1 / 127)
     inverse = tl.div_rn(1.0, tl.maximum(step, _SMALLEST))
     # The bound keeps the product from being fused with the sum that rounds it.
     levels = (tl.minimum(rotated * inverse, 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
-    lanes = tl.arange(0, BLOCK)[None, :]
     tl.store(values_ptr + rows * PADDED + lanes, levels.to(tl.int8), (rows < tokens) & (lanes < PADDED))
     # Stored from the row's own shape: for a [ROWS, 1] store, Triton has every thread rotate the whole row.
     tl.store(scales_ptr + rows + 0 * lanes, step * (1 / _GAIN), (rows < tokens) & (lanes == 0))
 
 
+@triton.jit
+def store_quantized(
+    x, values_ptr, scales_ptr, rows, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Quantise whole rows of fp32 values, which are zero from WIDTH on."""
+    rotated, lanes = _rotate(x, ROWS, BLOCK), tl.arange(0, BLOCK)[None, :]
+    size = tl.max(_sizes(rotated), 1, keep_dims=True)
+    _store(rotated, size, values_ptr, scales_ptr, rows, lanes, tokens, WIDTH)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _quantize_kernel(
-    x_ptr,
-    values_ptr,
-    scales_ptr,
-    stride,
-    tokens,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+    x_ptr, values_ptr, scales_ptr, stride, tokens,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    lanes = tl.arange(0, BLOCK)[None, :]
-    x = tl.load(x_ptr + rows * stride + lanes, (rows < tokens) & (lanes < WIDTH), 0.0)
-    store_quantized(x.to(tl.float32), values_ptr, scales_ptr, rows, tokens, WIDTH, ROWS, BLOCK)
+    lanes, row_ptr = tl.arange(0, BLOCK)[None, :], x_ptr + rows * stride
+    if BLOCK >= WIDTH:
+        x = tl.load(row_ptr + lanes, (rows < tokens) & (lanes < WIDTH), 0.0)
+        store_quantized(x.to(tl.float32), values_ptr, scales_ptr, rows, tokens, WIDTH, ROWS, BLOCK)
+    else:  # one row, read twice
+        sizes = tl.zeros((ROWS, BLOCK), tl.int32)
+        for start in range(0, WIDTH, BLOCK):
+            x = tl.load(row_ptr + start + lanes, start + lanes < WIDTH, 0.0)
+            sizes = tl.maximum(sizes, _sizes(_rotate(x.to(tl.float32), ROWS, BLOCK)))
+        size = tl.max(sizes, 1, keep_dims=True)
+        for start in range(0, WIDTH, BLOCK):
+            x = tl.load(row_ptr + start + lanes, start + lanes < WIDTH, 0.0)
+            rotated = _rotate(x.to(tl.float32), ROWS, BLOCK)
+            _store(rotated, size, values_ptr, scales_ptr, rows, start + lanes, tokens, WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -79,7 +94,7 @@ def empty_quantized(x_TI: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize(x_TI: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, width), x_TI = x_TI.shape, dense_rows(x_TI)
-    quantized, tile = empty_quantized(x_TI), row_tile(constants.padded(width))
+    quantized, tile = empty_quantized(x_TI), row_tile(min(constants.padded(width), WIDEST))
     with on_device(x_TI):
         _quantize_kernel[(triton.cdiv(tokens, tile["ROWS"]),)](
             x_TI, *quantized, x_TI.stride(0), tokens, width, **tile

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from canvasanneal.kernels.constants import padded
 from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device, row_tile
-from canvasanneal.kernels.quantize import empty_quantized, store_quantized
+from canvasanneal.kernels.quantize import WIDEST, empty_quantized, quantize, store_quantized
 
 
 @triton.jit
@@ -64,6 +64,8 @@ def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
 
 
 def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if gate_TF.shape[1] > WIDEST:
+        return (out_TF := swiglu(gate_TF, up_TF)), *quantize(out_TF)
     quantized, tile = empty_quantized(gate_TF), row_tile(padded(gate_TF.shape[1]))
     return _launch(gate_TF, up_TF, quantized, (triton.cdiv(len(gate_TF), tile["ROWS"]),), tile), *quantized
 

@@ -69,7 +69,9 @@ def quantizers():
     x, weights = meta(T, D), meta(T, S, dtype=torch.float32)
     quantize.dequantize(*quantize.quantize(x), D, torch.bfloat16)
     norm.fused_rms_norm(meta(T, S, D), weights, x, x, meta(D), 1e-5, True)
-    swiglu.quantized_swiglu(meta(T, 18944), meta(T, 18944))  # Dream's, the widest
+    for width in (quantize.WIDEST, 18944):  # the second is Dream's
+        swiglu.quantized_swiglu(meta(T, width), meta(T, width))
+    quantize.quantize(meta(T, F, dtype=torch.float32))  # as weights are when they load
 
 
 def norms():

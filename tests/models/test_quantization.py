@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -14,11 +15,13 @@ import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.models import shards
 from canvasanneal.models.config import ModelConfig
+from canvasanneal.models.layers import Experts
 from canvasanneal.models.loading import load_skeleton
 from canvasanneal.models.lora import lora_parameters
 from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.models.saving import save_adapter, save_model
 from canvasanneal.ops.backends import use_backend
+from canvasanneal.ops.reference.quantize import quantize as quantized
 from tests.kernels.sanitizer import INTERPRETED
 from tests.models.checkpoints import (
     AUTOREGRESSIVE,
@@ -43,7 +46,8 @@ def to_levels(x):
 
 
 def rounded_linear(module, x):
-    y = (to_levels(x) @ to_levels(module.weight).T).float()
+    levels, scales = quantized(module.weight)  # in fp64, a few weights would tip to the next level
+    y = (to_levels(x) @ (levels.double() * scales[:, None]).T).float()
     return y if module.bias is None else y + module.bias
 
 
@@ -64,14 +68,28 @@ def distance(got, expected):
     return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 
+def routes(model, ids):
+    chosen = []
+    with ExitStack() as hooks:
+        for module in (module for module in model.modules() if isinstance(module, Experts)):
+            hooks.push(module.register_forward_pre_hook(lambda _, args: chosen.append(args[2].sort().values)))
+        model.logits(ids)
+    return [experts.tolist() for experts in chosen]
+
+
 @pytest.mark.parametrize("family", ALL)
 @torch.no_grad()
 def test_each_family_is_the_simulated_arithmetic(checkpoint, family):
     source = checkpoint(family)
-    model, expected = source.load(quantize="int8"), reference_logits(simulated(source), family, IDS[:8])
-    ordinary = slice(None), slice(EOS)  # converting changes the mask's row of the head
-    assert distance(model.logits(IDS[:8])[ordinary], expected[ordinary]) < 1e-4
-    assert 1e-3 < distance(source.logits(IDS[:8])[ordinary], expected[ordinary]) < 0.1
+    model = source.load(quantize="int8")
+
+    def logits(of):
+        """Of many short texts, since a value that tips reaches its whole text. The mask's are left out."""
+        return torch.cat([of(ids)[:, :EOS] for ids in random_ids(*[4] * 15)])
+
+    expected = logits(partial(reference_logits, simulated(source), family))
+    assert distance(logits(model.logits), expected) < 1e-4
+    assert 1e-3 < distance(logits(source.logits), expected) < 0.1
 
     held = {name for name, weight in model.named_parameters() if weight.dtype == torch.int8}
     endings = "_proj.weight", ".gate_up", ".down"
@@ -105,13 +123,17 @@ def test_an_adapter_learns_through_the_base_and_fits_the_unquantised_one(
         assert torch.equal(source.load(adapter=tmp_path / "adapter", quantize="int8").logits(IDS), live)
     assert distance(live, exact.logits(IDS)) < 0.1 < distance(live, source.logits(IDS))
 
-    def gradients(policy, recompute=False):
+    def gradients(policy, ids=IDS, recompute=False):
         policy.checkpoint_activations = recompute
         factors = [factor.requires_grad_() for factor in lora_parameters(policy).values()]
-        loss = policy([IDS], [torch.arange(len(IDS))], IDS).sum()
+        loss = policy([ids], [torch.arange(len(ids))], ids).sum()
         return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, factors)])
 
-    assert torch.cosine_similarity(gradients(model), gradients(exact), 0) > 0.95
+    # Where rounding sends a token to another expert, the gradient is rightly another.
+    texts = [ids for ids in random_ids(*[4] * 8, seed=1) if routes(model, ids) == routes(exact, ids)]
+    assert len(texts) >= 2
+    for ids in texts:
+        assert torch.cosine_similarity(gradients(model, ids), gradients(exact, ids), 0) > 0.95
     assert_close(gradients(model, recompute=True), gradients(model))
 
     save_model(model, tmp_path / "merged")
@@ -124,9 +146,9 @@ def test_an_adapter_learns_through_the_base_and_fits_the_unquantised_one(
 @pytest.mark.parametrize("family", ["llada-moe", "sdar"])
 def test_rollouts_are_on_policy(checkpoint, family):
     model = adapted(checkpoint(family).load(quantize="int8"), "attention")
-    out = ca.sample(model, [IDS[:6]], length=8, steps=4, block_length=4, temperature=1.0, group_size=3)
+    out = ca.sample(model, [IDS[:8]], length=8, steps=4, block_length=4, temperature=1.0, group_size=3)
     assert_close(
-        ca.trajectory_logprobs(model, IDS[:6], out.tokens, out.commit_step), out.logprobs, atol=1e-4, rtol=0
+        ca.trajectory_logprobs(model, IDS[:8], out.tokens, out.commit_step), out.logprobs, atol=1e-4, rtol=0
     )
 
 

@@ -55,7 +55,7 @@ def same(first, second):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_rows_are_rotated_and_take_their_nearest_level(make, dtype):
-    for tokens, width in (3, 1), (35, 100), (2, 1088), (0, 64):
+    for tokens, width in (3, 1), (35, 100), (2, 1088), (2, 8300), (0, 64):
         x = make.normal(tokens, 2 * width, dtype=dtype, grad=False)[:, :width]
         values, scales = quantized = ops.quantize(x)
         exact = rotated(x.cpu().double())

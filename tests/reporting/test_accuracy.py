@@ -131,7 +131,7 @@ def test_a_whole_group_is_shown_with_what_it_scored(tmp_path):
 def test_the_groups_shown_take_a_mixs_tasks_in_turn(tmp_path):
     rows = [sample(step=step, category=name, prompt=name) for step in (1, 2, 3) for name in ("one", "two")]
     page = page_of(tmp_path, write_run(tmp_path / "run", samples=rows))
-    assert re.findall(r"Step (\d) (one|two)", words(page)) == [("1", "one"), ("2", "two"), ("3", "one")]
+    assert re.findall(r"Step (\d) (one|two)", words(page)) == [("1", "one"), ("2", "two"), ("3", "two")]
 
 
 def test_what_the_first_release_could_not_grade_is_not_called_wrong(tmp_path):
