@@ -1,4 +1,4 @@
 finetune: full
-steps: 300
+steps: 400
 batch_size: 16
 optimizer: {learning_rate: 3.0e-4, ramp: 0.05, betas: [0.9, 0.95]}
