@@ -133,8 +133,8 @@ def lopsided(model, folder):
     """Each rank has experts of its own; or the last has only tied rewards; or all its rows end at once."""
     route, draw, rank = ops.route, Transformer.draw, distributed.rank()
 
-    def own_experts(logits, top_k):
-        return route(logits + 50 * (torch.arange(4) // 2 == rank), top_k)
+    def own_experts(logits, *choice):
+        return route(logits + 50 * (torch.arange(4) // 2 == rank), *choice)
 
     def end_at_once(policy, *arguments, **options):
         tokens, *logs = draw(policy, *arguments, **options)

@@ -110,7 +110,9 @@ def test_evaluation_and_generation_keep_the_runs_block_size(folders, tmp_path):
     assert (record["conditions"]["block_length"], record["conditions"]["tokens_per_step"]) == (6, 4)
     model = ca.load_model(folders / "sdar", adapter=tmp_path / "adapter", block_size=6)
     [tokens] = ca.sample(model, [model.tokenizer.encode_prompt(say("hi"))], 9, tokens_per_step=2).tokens
-    config = GenerateConfig("hi", str(tmp_path), sampling=SamplingConfig(length=9, tokens_per_step=2))
+    config = GenerateConfig(
+        prompt="hi", run=str(tmp_path), sampling=SamplingConfig(length=9, tokens_per_step=2)
+    )
     assert answer(config) == model.tokenizer.decode(tokens)
     assert json.loads((tmp_path / "summary.json").read_text())["result"] == "adapter"
 

@@ -34,12 +34,16 @@ def from_python(warm, output, **changes):
 
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
-    for name in EXAMPLES.values():
-        shutil.copy(ROOT / "examples" / name.partition(":")[0], tmp_path)
-        monkeypatch.delitem(sys.modules, name.partition(".")[0], raising=False)
+    """Copies of the examples, in a process that may have imported the originals."""
+    modules = [name.partition(".")[0] for name in EXAMPLES.values()]
+    for name in modules:
+        shutil.copy(ROOT / "examples" / f"{name}.py", tmp_path)
+        monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return tmp_path
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != str(ROOT / "examples")])
+    yield tmp_path
+    for name in modules:
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("kind", EXAMPLES)

@@ -140,7 +140,7 @@ def test_micro_batches_and_a_restart_in_the_middle_of_a_round_change_nothing(war
 def test_a_gap_that_grows_is_reported_once_for_each_tripling():
     health = Health()
     for step, gap in enumerate([0.05, 0.02, None, 0.09, 0.11, 0.2, 0.4], 1):
-        health.observe(step, {"grad_norm": 1.0, "sampler_gap": gap}, is_last=False)
+        health.observe(step, {"grad_norm": 1.0, "sampler_gap": gap}, is_last=False, reward_faults={})
     assert [warning[:6] for warning in health.warnings] == ["step 5", "step 7"]
     assert "from 0.02 to 0.11 nats" in health.warnings[0]
 

@@ -65,8 +65,9 @@ class Custom(Task):
         prompt, reply = self._prompt(row)
         extra = {name: value for name, value in (("tools", read_tools(row)), ("reply", reply)) if value}
         gold, trace = self._gold(row, reply), self._trace(row, reply)
-        cell = row.get(self.settings.answer_column or "answer")
-        keyed = last_box(cell) if self.checker == "math" and isinstance(cell, str) else None
+        column = self.settings.answer_column or "answer"
+        cell = row.get(column) if self.checker == "math" and row.has(column) else None
+        keyed = last_box(cell) if isinstance(cell, str) else None
         return Example(prompt, gold, trace, row.source, extra or None, columns, keyed_answer=keyed)
 
     def tools(self, example: Example) -> list[dict[str, Any]] | None:
