@@ -146,7 +146,8 @@ def _parser(
     return parser
 
 
-_kept_parser = cache(_parser)  # a table or a study resolves hundreds of runs
+# A table or a study resolves hundreds of runs.
+_kept_parser: Callable[[type], jsonargparse.ArgumentParser] = cache(_parser)
 
 
 def _with_switch_values(parser: jsonargparse.ArgumentParser, argv: list[str]) -> list[str]:
