@@ -28,10 +28,12 @@ def with_commit_steps(rollouts, sampling):
 def replay(learner, prompts_BP, completions_BN, advantages_B, step_BN, states):
     """The first update of a round: a reference and a current forward of every row, for each state."""
     loss_weight, penalty = 1 / (len(prompts_BP) * states), learner.config.objective.kl_weight
-    for step in torch.linspace(0, int(step_BN.max()), states).round():
-        inputs = torch.cat([prompts_BP, completions_BN.masked_fill(step_BN >= step, learner.mask_id)], dim=1)
+    state_BN = step_BN * states // (step_BN.max() + 1)
+    for state in range(states):
+        canvas_BN = completions_BN.masked_fill(state_BN >= state, learner.mask_id)
+        inputs = torch.cat([prompts_BP, canvas_BN], dim=1)
 
-        def logprobs(inputs=inputs, scored_BN=step_BN == step):
+        def logprobs(inputs=inputs, scored_BN=state_BN == state):
             logits = learner.model(inputs, logits_to_keep=step_BN.shape[1]).logits[scored_BN].float()
             tempered = logits / learner.config.sampling.temperature
             losses = functional.cross_entropy(tempered, completions_BN[scored_BN], reduction="none")
@@ -63,9 +65,9 @@ def one_update(length, states, rank):
 
 
 def test_baseline_makes_the_same_update():
-    config = one_update(length=8, states=4, rank=4)
+    config = one_update(length=16, states=4, rank=4)
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
-    rollouts = with_commit_steps(random_rollouts(policy, 1, 8, 8), config.sampling)
+    rollouts = with_commit_steps(random_rollouts(policy, 1, 8, 16), config.sampling)
     theirs = BaselineLearner(policy, "eager", config)
     add_lora(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
@@ -80,10 +82,9 @@ def test_baseline_makes_the_same_update():
 
 
 def test_update(device, effort, race, report, baseline_dtype):
-    """On a CPU, two states of each row stand for the recipe's eight: each costs the same."""
     is_smoke, on_cpu = effort == "smoke", device.type == "cpu"
     divisor, layers, prompt, length = (32, 2, 8, 32) if is_smoke else (4 if on_cpu else 1, 16, 200, 256)
-    config = one_update(length, 2 if on_cpu else RECIPE.objective.states, 128 // divisor)
+    config = one_update(length, RECIPE.objective.states, 128 // divisor)
     policy = random_policy(llada_moe_config(divisor, layers), device)
     twin = (
         policy

@@ -45,8 +45,8 @@ class ObjectiveConfig:
     """The weight of a denoising loss on the teacher's tokens, whatever the rewards."""
     states: int | None = 8
     """trajectory: the most states scored for a completion, or for a block of a block model. null is all."""
-    thinning: Literal["sample", "merge"] = "sample"
-    """trajectory: where there are more steps than `states`, score a sample of them, or merge neighbours."""
+    thinning: Literal["merge", "sample"] = "merge"
+    """trajectory: where there are more steps than `states`, merge neighbours, or score a sample of them."""
     correction: float | None = 2.0
     """trajectory: a token is weighed by the learner's probability over the sampler's, up to this. The two
     differ under an approximate cache. null weighs all alike."""
