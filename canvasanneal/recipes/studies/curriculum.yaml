@@ -26,13 +26,13 @@ tasks:
       task: {name: digit_countdown}
       sampling: {length: 8, steps: 4, block_length: 4}
       steps: 200
-    warm-up: {steps: 600, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
+    warm-up: &warm-up {steps: 70, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
   sorting:
     all:
       task: {name: sorting, train_limit: 4000, eval_limit: 300}
       sampling: {length: 12, steps: 6, block_length: 6}
       steps: 200
-    warm-up: {steps: 70, batch_size: 32, optimizer: {learning_rate: 8.0e-3, ramp: 0.05}}
+    warm-up: *warm-up
 
 methods:
   diffu-grpo: {label: diffu-GRPO, recipe: diffu-grpo, learning_rates: &rates [3.0e-4, 1.0e-3, 2.0e-3]}
@@ -62,5 +62,6 @@ methods:
     variant_of: annealed
     settings: {objective: {states: 2, thinning: merge}}
     plotted: false
+  adaptive: {label: Adaptive, recipe: adaptive, learning_rates: *rates, plotted: false}
   fast: {label: Fast, recipe: fast, settings: {updates_per_round: 2, minibatches: 1}, learning_rates: *rates}
   sft: {label: SFT, command: sft, learning_rates: [1.0e-3, 3.0e-3, 8.0e-3]}
