@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -27,3 +28,11 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no reference data: set CANVASANNEAL_SHARED to a folder with golden/ and data/")
     return folder
+
+
+@pytest.fixture
+def interruptible():
+    """A suite started as a background job ignores SIGINT, and so would its children."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)

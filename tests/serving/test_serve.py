@@ -21,6 +21,7 @@ from tests.serving.servers import say, script
 from tests.training import support
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_the_command_serves_an_adapter_on_loopback_until_interrupted(model_folder, tmp_path):
     model = load_model(model_folder)
     prompt = model.tokenizer.encode_prompt(say("Hello"))

@@ -212,6 +212,7 @@ def test_a_notebooks_event_loop_is_no_obstacle(remote, output):
     assert len(records(output)) == 2
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupt_does_not_wait_for_open_requests(server, remote, output):
     def interrupt():
         server.stalled.acquire()
@@ -219,12 +220,8 @@ def test_an_interrupt_does_not_wait_for_open_requests(server, remote, output):
 
     server.script = {PROBLEMS[2]: ["stall"]}
     threading.Thread(target=interrupt, daemon=True).start()
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
-    try:
-        with pytest.raises(SystemExit, match="130"):
-            main([*remote, "--teacher.concurrency", "1", "--teacher.timeout", "30"])
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with pytest.raises(SystemExit, match="130"):
+        main([*remote, "--teacher.concurrency", "1", "--teacher.timeout", "30"])
     assert len(records(output)) == 2 and server.asked.total() == 3
 
 
