@@ -128,7 +128,8 @@ class Schedule:
             rank_R=read_slot_R * self.block_length + rank_R,
             base_R=base_S[read_slot_R],
             floor_R=floor_S[read_slot_R],
-            pick_N=read_bounds[self.leader_S[slot_N]] + rank_N,
+            # Filler draws take a real read when the reads need no filler of their own.
+            pick_N=np.minimum(read_bounds[self.leader_S[slot_N]] + rank_N, len(rank_R) - 1),
             slot_N=slot_N,
             key_N=mix(self.key_S, step_S)[slot_N],
             block_S=origin_S + block_S,

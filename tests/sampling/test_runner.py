@@ -19,6 +19,7 @@ from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import add_lora
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.sampling import runner
+from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.schedule import Schedule
 from canvasanneal.sampling.step import denoise
@@ -111,6 +112,48 @@ def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, fami
         check(random_ids(2, 3, 1, 2))
         assert captures
         check(PROMPTS)  # in the same buffers, but for a cache that has to grow
+
+
+@pytest.mark.parametrize("family", ["llada", "sdar"])
+def test_draws_are_padded_when_their_reads_need_no_filler(checkpoint, captures, family):
+    """32 shared reads fill a bucket, and the 288 draws from them do not."""
+    model = checkpoint(family).load()
+    block = model.block_size or 8
+    prompts = random_ids(*[block] * (32 // block))
+    graphed, eager = (
+        ca.sample(model, prompts, block, 2, block, 0.8, group_size=9, cuda_graphs=on).tokens
+        for on in (True, False)
+    )
+    assert torch.equal(graphed, eager)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache"), [(Schedule, None), (Schedule, "prefix"), (Schedule, "dual"), (BlockSchedule, None)]
+)
+def test_every_index_of_a_padded_plan_is_in_range(kind, cache):
+    """On a GPU, one that is not would end the process."""
+    random, width = np.random.default_rng(0), 64
+    for _ in range(50):
+        block, groups, size, shift = 1 << random.integers(1, 5), *random.integers([1, 1, 0], [40, 10, 2])
+        slots, config = np.arange(groups * size), SamplingConfig(32, 32, int(block), cache=cache)
+        schedule = kind(len(slots) + random.integers(3), width, config, shift, len(slots) * width)
+        start = (block * random.integers(1, 32 // block + 1, groups)).repeat(size)
+        first = start + (random.integers(32, size=groups) * random.integers(2)).repeat(size)
+        assert all(schedule.reserve(slot, slot // size, first[slot], start[slot] + 32) for slot in slots)
+        masked = (np.arange(width) >= first[:, None]) & (np.arange(width) < start[:, None] + 32)
+        schedule.admit(slots, start, 2, slots, masked)
+        schedule.leader_S[slots] = slots - slots % size
+        while schedule.left_S.any():
+            plan, _ = schedule.plan(padded=True)
+            for indices, limit in (
+                (plan.cells_T, len(plan.k_S) * width),
+                (plan.rank_R, len(plan.k_S) * block),
+                (np.maximum(plan.base_R, plan.floor_R), len(plan.cells_T)),
+                (plan.pick_N, len(plan.rank_R)),
+                (plan.slot_N, len(plan.k_S)),
+            ):
+                assert ((indices >= 0) & (indices < limit)).all()
+            schedule.free(schedule.advance(schedule.left_S - plan.k_S))
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
