@@ -13,6 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from canvasanneal.sampling.config import SamplingConfig
 
 _SECONDS_BETWEEN_LINES = 10.0
+_SHARE_TO_ESTIMATE_FROM = 0.05  # before that, the time spent is mostly set-up and prompts
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -104,7 +105,8 @@ def progress(
             done, now = bar.tasks[task].completed, time.monotonic()
             if in_lines and done and now > last_line + _SECONDS_BETWEEN_LINES:
                 last_line, left = now, timedelta(seconds=round((now - began) * (total - done) / done))
-                console.out(f"{label}: {done:.0f}/{total}, {left} left", highlight=False)
+                estimate = f", {left} left" if done >= _SHARE_TO_ESTIMATE_FROM * total else ""
+                console.out(f"{label}: {done:.0f}/{total}{estimate}", highlight=False)
 
         yield advance
 

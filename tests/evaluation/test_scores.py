@@ -134,6 +134,16 @@ def test_progress_moves_before_any_reply_is_finished(model_folder, problems, tmp
     assert re.findall(r"Problems: (\d)/4", capsys.readouterr().err) == ["0", "2", "2", "4"]
 
 
+def test_the_time_left_is_not_estimated_from_a_sliver_of_the_work(monkeypatch, capsys):
+    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", -1)
+    with display.progress("Problems", 256, shown=True) as advance:
+        advance(0.375)
+        advance(63.625)
+    _, sliver, quarter = capsys.readouterr().err.splitlines()
+    assert sliver == "Problems: 0/256"
+    assert re.fullmatch(r"Problems: 64/256, [\d:]+ left", quarter)
+
+
 def test_the_cache_is_recorded_as_the_model_ran_it(model, model_folder, problems, tmp_path, monkeypatch):
     flags = ["--model.path", model_folder, "--task.eval_data", problems, *CANVAS, "--sampling.cache", "auto"]
     run(*flags, "--output", tmp_path / "cached")
