@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 
 import canvasanneal as ca
+from benches.verdicts import verdicts
 from canvasanneal import cli, recipes
 from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.models.config import ModelConfig
@@ -59,7 +60,7 @@ def test_approximations(subject, device, effort, race, report):
 
     seconds = race({mode: partial(decode, mode) for mode in MODES}, rounds=3 if effort == "full" else 1)
     texts = {mode: [model.tokenizer.decode(row) for row in rows] for mode, rows in tokens.items()}
-    correct = {mode: list(map(task.is_correct, texts[mode], examples)) for mode in MODES}
+    correct = verdicts(task, texts, examples)
     for mode in MODES:
         changes = [new - old for new, old in zip(correct[mode], correct["exact"], strict=True)]
         low, high = bootstrap_interval(changes)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import canvasanneal as ca
+from benches.verdicts import verdicts
 from canvasanneal import cli, recipes
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.statistics import bootstrap_interval
@@ -69,7 +70,7 @@ def test_int8_against_fp32(subject, device, effort, race, report):
         agreements += (exact.argmax(1) == rounded.argmax(1)).tolist()
 
     texts = {mode: [models[mode].tokenizer.decode(row) for row in rollouts[mode].tokens] for mode in MODES}
-    correct = {mode: [*map(task.is_correct, texts[mode], (p.example for p in problems))] for mode in MODES}
+    correct = verdicts(task, texts, [problem.example for problem in problems])
 
     def mean_and_interval(values, sign=""):
         low, high = bootstrap_interval(values)
