@@ -35,6 +35,7 @@ class Subject:
     device: torch.device
     skeleton: Policy
     tokenizer: Tokenizer
+    bare_prompts: bool
 
     @classmethod
     def find(cls, model: ModelConfig, sampling: SamplingConfig) -> Self:
@@ -42,7 +43,12 @@ class Subject:
             raise InputError("set model.path to a model's folder or hub id")
         device = resolve_device(model)
         skeleton = load_skeleton(
-            model.path, resolve_dtype(model, device), model.adapter, model.block_size, model.quantize
+            model.path,
+            resolve_dtype(model, device),
+            model.adapter,
+            model.block_size,
+            model.quantize,
+            bare_prompts=model.bare_prompts,
         )
         if skeleton.tokenizer is None:
             raise InputError(f"{model.path} has no tokenizer, so it cannot read or write text")
@@ -52,11 +58,19 @@ class Subject:
             SamplingConfig.block_length,
         ):
             logger.warning("sampling.block_length has no effect with a block model: set model.block_size")
-        return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer)
+        return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer, model.bare_prompts)
 
     def load(self) -> Policy:
         like = self.skeleton
-        return load_model(self.path, self.device, like.dtype, self.adapter, like.block_size, like.quantize)
+        return load_model(
+            self.path,
+            self.device,
+            like.dtype,
+            self.adapter,
+            like.block_size,
+            like.quantize,
+            bare_prompts=self.bare_prompts,
+        )
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.path, self.adapter)

@@ -9,6 +9,13 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 
+# Attention parks on a text's first token, so that is the start token and not a part of the problem.
+BARE_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
+)
+
+
 def render(backend: Any, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
     """Templates skip what they do not know. A conversation that would lose a part is refused."""
     require(messages, "a prompt needs at least one message")

@@ -32,6 +32,9 @@ class ModelConfig:
     """The tokens in a block of a block model; by default its config's, else its family's."""
     quantize: Literal["int8"] | None = None
     """Hold and multiply the experts, MLPs and projections in int8. It is approximate, and trains by LoRA."""
+    bare_prompts: bool = False
+    """Replace the chat template with one that has no roles and no system message of its own, which spares a
+    short prompt most of its tokens. SFT has to teach the form, and the trained model is saved with it."""
 
     def __post_init__(self) -> None:
         check_quantize(self.quantize, "model.quantize")

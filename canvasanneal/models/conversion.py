@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import require
+from canvasanneal.models.chat_template import BARE_TEMPLATE
 from canvasanneal.models.family import BLOCK_VERSION, BLOCK_VERSION_KEY, Family
 from canvasanneal.models.files import Settings
 from canvasanneal.models.policy import Origin
@@ -16,6 +17,7 @@ from canvasanneal.models.transformer import Transformer
 
 _ROWS = 64  # a vocabulary grows to a multiple of this, which keeps the head's matrix products aligned
 _SUMMED_ROWS = 4096
+_TEMPLATE = "chat_template.jinja"
 _SUPERSEDED = ("added_tokens.json", "special_tokens_map.json")  # they list the tokens without the mask
 
 
@@ -56,6 +58,14 @@ def convert_origin(origin: Origin) -> Origin:
         kept = {name: content for name, content in companions.items() if name not in _SUPERSEDED}
         companions = kept | origin.tokenizer.files()
     return replace(origin, config=config, companions=companions, converted=True)
+
+
+def with_bare_template(origin: Origin) -> Origin:
+    """The origin of a model whose chat template was replaced. Its tokenizer is saved with the new one."""
+    assert origin.tokenizer is not None
+    if origin.companions.get(_TEMPLATE) == BARE_TEMPLATE.encode():
+        return origin
+    return replace(origin, companions=origin.companions | origin.tokenizer.files(), converted=True)
 
 
 def vocabulary_tables(policy: Transformer) -> dict[str, Tensor]:

@@ -35,17 +35,21 @@ def load_model(
     quantize: str | None = None,
     *,
     convert: bool = False,
+    bare_prompts: bool = False,
 ) -> Policy:
     """Load a diffusion LM or a transformers masked LM, and a PEFT adapter if given, all frozen.
 
     `block_size` replaces a block model's own. `quantize="int8"` rounds the experts, MLPs and projections as
     they are read. With `convert`, an autoregressive checkpoint is given a mask token and loads as a block
-    model, which then needs SFT; at `block_size=1` it is the model that it was.
+    model, which then needs SFT; at `block_size=1` it is the model that it was. `bare_prompts` replaces the
+    chat template with one that has no roles.
     """
     if adapter is not None and torch.device(device).type != "meta":
         # A wrong adapter is refused before the weights are read.
         load_skeleton(path, dtype, adapter, block_size, quantize, convert=convert)
-    return _load(path, torch.device(device), dtype, adapter, block_size, quantize, convert, True)
+    return _load(
+        path, torch.device(device), dtype, adapter, block_size, quantize, convert, bare_prompts, True
+    )
 
 
 def load_skeleton(
@@ -56,13 +60,16 @@ def load_skeleton(
     quantize: str | None = None,
     *,
     convert: bool = False,
+    bare_prompts: bool = False,
     weights: bool = True,
 ) -> Policy:
     """The policy on the meta device, checked without reading or downloading any of the model's weights.
 
     With `weights=False` its shards are not checked, and need not exist.
     """
-    return _load(path, torch.device("meta"), dtype, adapter, block_size, quantize, convert, weights)
+    return _load(
+        path, torch.device("meta"), dtype, adapter, block_size, quantize, convert, bare_prompts, weights
+    )
 
 
 def _load(
@@ -73,6 +80,7 @@ def _load(
     block_size: int | None,
     quantize: str | None,
     convert: bool,
+    bare_prompts: bool,
     weights: bool,
 ) -> Policy:
     require(dtype in _DTYPES, f"dtype is {dtype!r}: use torch.float32, torch.bfloat16 or torch.float16")
@@ -99,7 +107,10 @@ def _load(
     repository = None if folder == Path(path).expanduser() else str(path)
     stored = shards.read_headers(folder, None if wanted else repository) if weights else None
     source = repository or str(folder.resolve())
-    origin = Origin(source, config.values, *read_vocabulary(folder, config, family), read_companions(folder))
+    vocabulary = read_vocabulary(folder, config, family, bare_prompts)
+    origin = Origin(source, config.values, *vocabulary, read_companions(folder))
+    if bare_prompts:
+        origin = conversion.with_bare_template(origin)
     if family is None:
         policy: Policy = load_masked_lm(folder, origin, device, dtype)
     else:

@@ -29,7 +29,7 @@ class Origin:
     tokenizer: Tokenizer | None = None
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     converted: bool = False
-    """Made from an autoregressive checkpoint while loading, so the files at `path` are not this model."""
+    """Given a mask token or another chat template while loading, so the files at `path` are not this model."""
     stored: dict[str, Stored] = field(default_factory=dict, repr=False)
     """Where each tensor was read, for a quantised model to find its unrounded weights again."""
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError, first_line, require
-from canvasanneal.models.chat_template import Messages, Tools, render
+from canvasanneal.models.chat_template import BARE_TEMPLATE, Messages, Tools, render
 from canvasanneal.models.family import Family, find_family
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
 
@@ -141,10 +141,16 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
 
 def read_vocabulary(
-    folder: Path, config: Settings, family: Family | None
+    folder: Path, config: Settings, family: Family | None, bare_prompts: bool = False
 ) -> tuple[SpecialTokens, Tokenizer | None]:
     """An autoregressive checkpoint's vocabulary gains a mask token, at the next free id."""
     backend = _read_backend(folder, family)
+    if bare_prompts:
+        require(
+            backend is not None and backend.eos_token,
+            f"bare_prompts needs an end token in {folder}'s tokenizer",
+        )
+        backend.chat_template = BARE_TEMPLATE
     if family is not None and family.needs_conversion(config):
         if backend is not None:
             backend.add_special_tokens({"mask_token": family.mask_token})

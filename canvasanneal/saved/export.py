@@ -135,7 +135,15 @@ def _base(run: SavedRun, device: str, adapter: str | Path | None, dtype: torch.d
     if model["path"] is None:
         shape, words = SmallModelConfig(**settings["small_model"]), build_task(run.task()).words
         return build_small_model(shape, settings["seed"], words).to(dtype)
-    return load_model(model["path"], device, dtype, adapter, model.get("block_size"), convert=True)
+    return load_model(
+        model["path"],
+        device,
+        dtype,
+        adapter,
+        model.get("block_size"),
+        convert=True,
+        bare_prompts=model.get("bare_prompts", False),
+    )
 
 
 def _holds_adapter(folder: Path) -> bool:

@@ -1,3 +1,4 @@
+model: {bare_prompts: true}
 finetune: full
 steps: 400
 batch_size: 16

@@ -54,7 +54,14 @@ class Setup(Generic[Config]):
             return self.skeleton.to(self.device)
         convert = self.skeleton.origin.converted
         policy = load_model(
-            model.path, self.device, dtype, model.adapter, model.block_size, model.quantize, convert=convert
+            model.path,
+            self.device,
+            dtype,
+            model.adapter,
+            model.block_size,
+            model.quantize,
+            convert=convert,
+            bare_prompts=model.bare_prompts,
         )
         return _make_trainable(policy, self.config)
 
@@ -86,10 +93,13 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     model = config.model
     if model.path is None:
         require(model.block_size is None, "model.block_size needs a block model as model.path")
+        require(not model.bare_prompts, "model.bare_prompts needs a checkpoint as model.path")
         skeleton = build_small_model(config.small_model, config.seed, task.words).to(dtype)
     else:
         given = model.path, dtype, model.adapter, model.block_size, model.quantize
-        skeleton = load_skeleton(*given, convert=convert, weights=not config.card_gb)
+        skeleton = load_skeleton(
+            *given, convert=convert, bare_prompts=model.bare_prompts, weights=not config.card_gb
+        )
     if skeleton.tokenizer is None:
         raise InputError(f"model.path {config.model.path} has no tokenizer files, which training needs")
     _make_trainable(skeleton, config)
