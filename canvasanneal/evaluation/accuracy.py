@@ -22,8 +22,10 @@ _SAMPLES_KEPT = 3
 def measure_accuracy(
     policy: Policy, problems: Sequence[Problem], grader: Grader, sampling: SamplingConfig
 ) -> dict[str, Any]:
-    """Exact greedy decoding from a blank canvas, shared among the ranks. Every rank gets the result."""
-    greedy = replace(text_settings(policy, sampling), temperature=0.0, cache=None, threshold=None)
+    """Exact greedy decoding by blocks from a blank canvas, shared among the ranks, who all get the result."""
+    greedy = replace(
+        text_settings(policy, sampling), temperature=0.0, cache=None, threshold=None, causal=False
+    )
     share = distributed.my_share([len(problem.prompt) + greedy.length for problem in problems])
     examples, mine = [problem.example for problem in problems], {index: problems[index] for index in share}
     label = "Evaluating" if distributed.size() == 1 else "Evaluating on rank 0"
@@ -40,6 +42,7 @@ def measure_accuracy(
     del result["pass_at"]
     return result | {
         "error": next((row.error for row in rows if row.correct is None), None),
+        "verdicts": "".join("-" if row.correct is None else str(int(row.correct)) for row in rows),
         "samples": [
             {"prompt": row.question, "completion": row.text}
             | {"gold": row.gold, "extracted": row.extracted, "correct": row.correct}

@@ -1,122 +1,164 @@
 """A block model's pass: one clean copy of the text, and beside it each state of a block that is asked about.
 
 A state has its block's positions, and sees itself and the clean blocks before it. Texts that begin alike
-share those blocks, so a group's prompt and teacher prefix run once, and so does a state that rows share.
+share that beginning, so a group's prompt and teacher prefix run once, and so does a state that rows share.
 In a shifted model, which was autoregressive, clean text is causal and only a state looks both ways.
 
-Shapes: T tokens, R tokens whose outputs are read, S ranges of keys a token.
+Shapes: T tokens, R tokens whose outputs are read, U distinct reads, S ranges of keys a token, L positions of
+a text, G targets a read, K distinct targets of a distinct read.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-
-from canvasanneal.models.packing import Spanned
 
 Span = tuple[int, int]
 
 
-class _Block(NamedTuple):
+class Layout(NamedTuple):
+    ids_T: np.ndarray
+    positions_T: np.ndarray
+    spans_TS2: np.ndarray
+    read_R: np.ndarray
+
+
+class _Piece(NamedTuple):
+    """Tokens that lie together in the pass."""
+
     start: int
-    """Its first token's place in the pass."""
     ids: np.ndarray
     position: int
-    context: tuple[Span, ...]
-    """The keys that it sees. A clean block is itself the end of the last of these."""
+    context: list[Span]
+    """The keys before it that it sees."""
     is_clean: bool
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.ids)
-
-
-_NOTHING = _Block(0, np.empty(0, np.int64), 0, (), True)
 
 
 class _Tree:
-    """Distinct blocks, each known by the block before it and by its own tokens."""
-
     def __init__(self, size: int, shift: int) -> None:
         self.size, self.shift = size, shift
-        self.blocks: list[_Block] = []
-        self._known: dict[tuple[int, bytes, bool], _Block] = {}
+        self.pieces: list[_Piece] = []
+        self._length = 0
+        self._blocks: dict[
+            tuple[int, bytes], int
+        ] = {}  # each one's start, by the token before it and its ids
 
-    def after(self, parent: _Block, ids: np.ndarray, is_clean: bool) -> _Block:
-        # Unless the model is shifted, a state that holds a clean block's tokens is that block.
-        key = parent.end, ids.tobytes(), is_clean or not self.shift
-        if key not in self._known:
-            start, context = self.blocks[-1].end if self.blocks else 0, parent.context
-            if is_clean:
-                adjoins = bool(context) and context[-1][1] == start
-                first = context[-1][0] if adjoins else start
-                context = (*context[: len(context) - adjoins], (first, start + len(ids)))
-            self._known[key] = _Block(start, ids, parent.position + len(parent.ids), context, is_clean)
-            self.blocks.append(self._known[key])
-        return self._known[key]
+    def add(self, before_L: np.ndarray, ids: np.ndarray, is_clean: bool) -> int:
+        """Where in the pass `ids` start, which follow the tokens that lie at `before_L`."""
+        start, self._length = self._length, self._length + len(ids)
+        self.pieces.append(_Piece(start, ids, len(before_L), _ranges(before_L), is_clean))
+        return start
 
-    def add_text(self, ids: np.ndarray, count: int) -> list[_Block]:
-        """The block that precedes each of the text's first `count` + 1."""
-        path = [_NOTHING]
-        for first in range(0, count * self.size, self.size):
-            path.append(self.after(path[-1], ids[first : first + self.size], is_clean=True))
-        return path
+    def add_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Where in the pass each token of each text lies."""
+        keys, places = [text.tobytes() for text in texts], {}
+        last = place_L = np.empty(0, np.int64)
+        # In sorted order, no earlier text shares more of a text's beginning than the one just before it.
+        for key, text in sorted(dict(zip(keys, texts, strict=True)).items()):
+            both = min(len(last), len(text))
+            common = int(np.append(last[:both] != text[:both], True).argmax())
+            common -= 0 if self.shift else common % self.size
+            place_L, last = place_L[:common], text
+            if len(new := text[common:]):
+                place_L = np.append(place_L, self.add(place_L, new, is_clean=True) + np.arange(len(new)))
+            # Unless the model is shifted, a state that holds a clean block's tokens is that block.
+            for first in () if self.shift else range(common, len(text), self.size):
+                self._blocks[self._key(place_L, text, first)] = int(place_L[first])
+            places[key] = place_L
+        return [places[key] for key in keys]
 
-    def add_states(self, ids: np.ndarray, path: list[_Block], wanted_R: np.ndarray) -> np.ndarray:
+    def add_states(self, ids: np.ndarray, place_L: np.ndarray, wanted_R: np.ndarray) -> np.ndarray:
         """The tokens whose outputs predict the positions `wanted_R`."""
-        block_R, column_R = np.divmod(np.maximum(wanted_R - self.shift, 0), self.size)
+        source_R = np.maximum(wanted_R - self.shift, 0)
+        block_R, column_R = np.divmod(source_R, self.size)
         in_state_R = block_R == wanted_R // self.size  # else the clean token before the block predicts it
-        state_starts = np.zeros(len(path), np.int64)
+        read_R, starts = np.empty_like(wanted_R), np.zeros(len(place_L) // self.size + 1, np.int64)
         for block in np.unique(block_R[in_state_R]).tolist():
-            state = ids[block * self.size : (block + 1) * self.size]
-            state_starts[block] = self.after(path[block], state, is_clean=False).start
-        clean_ends = np.array([block.end for block in path])
-        return np.where(in_state_R, state_starts[block_R] + column_R, clean_ends[wanted_R // self.size] - 1)
+            first = block * self.size
+            if (key := self._key(place_L, ids, first)) not in self._blocks:
+                self._blocks[key] = self.add(place_L[:first], ids[first : first + self.size], is_clean=False)
+            starts[block] = self._blocks[key]
+        read_R[in_state_R] = (starts[block_R] + column_R)[in_state_R]
+        read_R[~in_state_R] = place_L[source_R[~in_state_R]]
+        return read_R
 
-    def spans(self) -> np.ndarray:
-        """[T, S, 2]. A state's own block comes last, so that neighbours' other ranges line up."""
-        depth = max(len(block.context) for block in self.blocks)
+    def _key(self, place_L: np.ndarray, ids: np.ndarray, first: int) -> tuple[int, bytes]:
+        return int(place_L[first - 1]) if first else -1, ids[first : first + self.size].tobytes()
+
+    def layout(self, read_R: np.ndarray) -> Layout:
+        """A piece's own range comes last, so that neighbours' other ranges line up."""
+        pieces, depth = self.pieces, max(len(piece.context) for piece in self.pieces)
         rows = [
-            (
-                *block.context,
-                *[(0, 0)] * (depth - len(block.context)),
-                (0, 0) if block.is_clean else (block.start, block.end),
-            )
-            for block in self.blocks
+            [
+                *piece.context,
+                *[(0, 0)] * (depth - len(piece.context)),
+                (piece.start, piece.start + len(piece.ids)),
+            ]
+            for piece in pieces
         ]
-        lengths = [len(block.ids) for block in self.blocks]
+        lengths, token_T = [len(piece.ids) for piece in pieces], np.arange(self._length)
         spans_TS2 = np.array(rows, np.int32).repeat(lengths, axis=0)
-        if self.shift:
-            clean_T = np.repeat([block.is_clean for block in self.blocks], lengths)
-            own_T = np.repeat([len(block.context) - 1 for block in self.blocks], lengths)
-            spans_TS2[clean_T, own_T[clean_T], 1] = np.flatnonzero(clean_T) + 1
-        return spans_TS2
+        positions_T = token_T + np.repeat([piece.position - piece.start for piece in pieces], lengths)
+        clean_T = np.repeat([piece.is_clean for piece in pieces], lengths)
+        end_T = token_T + (1 if self.shift else self.size - positions_T % self.size)
+        spans_TS2[clean_T, -1, 1] = end_T[clean_T]
+        return Layout(np.concatenate([piece.ids for piece in pieces]), positions_T, spans_TS2, read_R)
 
 
-def pack_blocks(
+def _ranges(place_L: np.ndarray) -> list[Span]:
+    """The fewest ranges that hold these places."""
+    if not len(place_L):
+        return []
+    last = np.append(np.flatnonzero(np.diff(place_L) != 1), len(place_L) - 1)
+    return list(zip(place_L[np.append(0, last[:-1] + 1)].tolist(), (place_L[last] + 1).tolist(), strict=True))
+
+
+def lay_out_blocks(
     states: Sequence[np.ndarray],
     texts: Sequence[np.ndarray],
     positions: Sequence[np.ndarray],
     size: int,
     shift: int,
-    device: torch.device,
-) -> Spanned:
-    """Predicts `positions[i]` from their own blocks of `states[i]` and the earlier blocks of `texts[i]`."""
-    tree = _Tree(size, shift)
-    paths = [
-        tree.add_text(text, int(wanted.max(initial=0)) // size)
-        for text, wanted in zip(texts, positions, strict=True)
-    ]
-    read_R = np.concatenate([tree.add_states(*row) for row in zip(states, paths, positions, strict=True)])
-    if not tree.blocks:  # with nothing to read, the kernels still get a token
-        tree.after(_NOTHING, states[0][:1], is_clean=True)
-    lengths = [len(block.ids) for block in tree.blocks]
-    positions_T = np.repeat([block.position - block.start for block in tree.blocks], lengths)
-    positions_T += np.arange(len(positions_T))
-    arrays = np.concatenate([block.ids for block in tree.blocks]), positions_T, tree.spans(), read_R
-    ids, places, spans, reads = (torch.from_numpy(array).to(device) for array in arrays)
-    return Spanned(ids, places, spans, reads, extent=int(positions_T.max()) + 1)
+    causal: Sequence[bool],
+) -> Layout:
+    """Predicts `positions[i]` from their own blocks of `states[i]` and the earlier blocks of `texts[i]`.
+
+    Where `causal[i]`, each is instead predicted from all the text before it.
+    """
+    tree, needed = _Tree(size, shift), []
+    for text, wanted_R, is_causal in zip(texts, positions, causal, strict=True):
+        last = int(wanted_R.max(initial=0))
+        needed.append(text[: last if is_causal else last - last % size])
+    reads = []
+    for ids, place_L, wanted_R, is_causal in zip(
+        states, tree.add_texts(needed), positions, causal, strict=True
+    ):
+        if not is_causal:
+            reads.append(tree.add_states(ids, place_L, wanted_R))
+            continue
+        # The first position has no text before it, and is read from its own mask.
+        first = [tree.add(place_L[:0], ids[:1], is_clean=False) if 0 in wanted_R else 0]
+        reads.append(np.append(first, place_L)[wanted_R])
+    if not tree.pieces:  # with nothing to read, the kernels still get a token
+        tree.add(np.empty(0, np.int64), states[0][:1], is_clean=False)
+    return tree.layout(np.concatenate(reads))
+
+
+def share_reads(
+    read_R: np.ndarray, temperature_R: np.ndarray, targets_RG: np.ndarray, ignored: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Reads of one token at one temperature, which need only one row of logits.
+
+    Returns the first read of each such set [U], its targets [U, K], and each given target's place in those.
+    """
+    keys_R = read_R << 32 | temperature_R.astype(np.float32).view(np.uint32)
+    _, first_U, set_R = np.unique(keys_R, return_index=True, return_inverse=True)
+    pairs, pair_RG = np.unique(set_R[:, None] << 32 | targets_RG - ignored, return_inverse=True)
+    set_P = pairs >> 32
+    column_P = np.arange(len(pairs)) - np.searchsorted(set_P, set_P)
+    targets_UK = np.full((len(first_U), column_P.max(initial=0) + 1), ignored)
+    targets_UK[set_P, column_P] = (pairs & 0xFFFFFFFF) + ignored
+    return first_U, targets_UK, (set_P * targets_UK.shape[1] + column_P)[pair_RG]
 
 
 def whole_blocks(length: int, size: int | None) -> int:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.models.blocks import pack_blocks
-from canvasanneal.models.packing import Batch, pack
+from canvasanneal.models.blocks import Layout, lay_out_blocks, share_reads
+from canvasanneal.models.packing import Batch, Spanned, pack
 from canvasanneal.models.shards import Stored
 from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
+from canvasanneal.ops.logprobs import IGNORED
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Origin:
     tokenizer: Tokenizer | None = None
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     converted: bool = False
-    """Given a mask token or another chat template while loading, so the files at `path` are not this model."""
+    """Given a mask token or a chat template while loading, so the files at `path` are not this model."""
     stored: dict[str, Stored] = field(default_factory=dict, repr=False)
     """Where each tensor was read, for a quantised model to find its unrounded weights again."""
 
@@ -63,6 +64,11 @@ class Policy(nn.Module, ABC):
         self.stop_ids = origin.special.stop_ids
 
     @property
+    def has_causal_text(self) -> bool:
+        """Whether finished text attends only backwards, so that it can also be written a token at a time."""
+        return bool(self.block_size and self.shift)
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
@@ -77,14 +83,34 @@ class Policy(nn.Module, ABC):
         targets: Tensor,
         clean: Sequence[Tensor] | None = None,
         temperature_R: Tensor | None = None,
+        causal: Sequence[bool] | None = None,
     ) -> Tensor:
         """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
 
         A block model reads a position's own block from the sequence, and the blocks before it from `clean`,
-        the finished sequences, if those are given.
+        the finished sequences, if those are given. Of a sequence that is `causal`, a model with causal text
+        reads all the clean tokens before the position instead.
         """
-        batch, targets = self.pack(sequences, positions, clean), targets.to(self.device, torch.int64)
-        return self.score(batch, targets, None if temperature_R is None else temperature_R.to(self.device))
+        device = self.device
+        if not self.block_size or not targets.numel():
+            batch, targets = self.pack(sequences, positions, clean, causal), targets.to(device, torch.int64)
+            return self.score(batch, targets, None if temperature_R is None else temperature_R.to(device))
+        layout = self._lay_out(sequences, positions, clean, causal)
+        require(len(targets) == len(layout.read_R), "give a row of targets for each position")
+        self.check_ids([targets[targets != IGNORED]], "target")
+        tempers_R = np.ones(len(targets)) if temperature_R is None else temperature_R.numpy(force=True)
+        targets_RG = targets.numpy(force=True).astype(np.int64).reshape(len(targets), -1)
+        first_U, targets_UK, place_RG = share_reads(layout.read_R, tempers_R, targets_RG, IGNORED)
+        logprobs_UK = self.score(
+            self._spanned(layout._replace(read_R=layout.read_R[first_U])),
+            torch.from_numpy(targets_UK).to(device),
+            None if temperature_R is None else torch.from_numpy(tempers_R[first_U]).to(device),
+        )
+        return (
+            logprobs_UK.flatten()
+            .index_select(0, torch.from_numpy(place_RG.ravel()).to(device))
+            .view(targets.shape)
+        )
 
     def logits(self, ids: Tensor) -> Tensor:
         """[L] -> [L, V]; row i predicts position i."""
@@ -104,9 +130,25 @@ class Policy(nn.Module, ABC):
             )
 
     def pack(
-        self, sequences: Sequence[Tensor], positions: Sequence[Tensor], clean: Sequence[Tensor] | None = None
+        self,
+        sequences: Sequence[Tensor],
+        positions: Sequence[Tensor],
+        clean: Sequence[Tensor] | None = None,
+        causal: Sequence[bool] | None = None,
     ) -> Batch:
-        """The pass that `forward` makes, laid out as this model needs it."""
+        """A pass that predicts what `forward` scores, laid out as this model needs it."""
+        if self.block_size:
+            return self._spanned(self._lay_out(sequences, positions, clean, causal))
+        self._check_pass(sequences, positions, causal)
+        return pack(sequences, positions, self.shift, self.device)
+
+    def _check_pass(
+        self, sequences: Sequence[Tensor], positions: Sequence[Tensor], causal: Sequence[bool] | None
+    ) -> None:
+        require(
+            self.has_causal_text or not any(causal or ()),
+            "causal needs a model whose finished text is causal",
+        )
         require(len(sequences) == len(positions) > 0, "give at least one sequence, and positions for each")
         self.check_ids(sequences, "sequence")
         lengths = np.array([ids.shape[0] for ids in sequences])
@@ -116,16 +158,32 @@ class Policy(nn.Module, ABC):
         wanted_R = torch.cat(list(positions)).numpy(force=True)
         inside_R = (wanted_R >= 0) & (wanted_R < lengths.repeat([row.shape[0] for row in positions]))
         require(inside_R.all(), "a position lies outside its sequence")
-        if not self.block_size:
-            return pack(sequences, positions, self.shift, self.device)
+
+    def _lay_out(
+        self,
+        sequences: Sequence[Tensor],
+        positions: Sequence[Tensor],
+        clean: Sequence[Tensor] | None,
+        causal: Sequence[bool] | None,
+    ) -> Layout:
+        assert self.block_size
+        self._check_pass(sequences, positions, causal)
         if clean is not None:
             self.check_ids(clean, "clean sequence")
-            require([len(ids) for ids in clean] == lengths.tolist(), "clean must be shaped as the sequences")
+            require(
+                list(map(len, clean)) == list(map(len, sequences)), "clean must be shaped as the sequences"
+            )
         states, texts, wanted = (
             [row.numpy(force=True).astype(np.int64) for row in rows]
             for rows in (sequences, sequences if clean is None else clean, positions)
         )
-        return pack_blocks(states, texts, wanted, self.block_size, self.shift, self.device)
+        return lay_out_blocks(
+            states, texts, wanted, self.block_size, self.shift, causal or [False] * len(states)
+        )
+
+    def _spanned(self, layout: Layout) -> Spanned:
+        ids_T, positions_T, spans_TS2, read_R = (torch.from_numpy(array).to(self.device) for array in layout)
+        return Spanned(ids_T, positions_T, spans_TS2, read_R, extent=int(layout.positions_T.max()) + 1)
 
     @abstractmethod
     def predict(self, batch: Batch) -> Tensor:

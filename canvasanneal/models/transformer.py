@@ -158,8 +158,8 @@ class Transformer(Policy):
     def draw(
         self, batch: Batch, pick_N: Tensor, keys_N: Tensor, temperature_N: Tensor, **options: Any
     ) -> tuple[Tensor, ...]:
-        op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N, **options)
-        return self.lm_head(op, self.hidden(batch).index_select(0, pick_N), after=(keys_N,))
+        op = partial(head_draw, mask_id=self.mask_id, temperature=temperature_N, pick_N=pick_N, **options)
+        return self.lm_head(op, self.hidden(batch), after=(keys_N,))
 
     def published_name(self, name: str) -> str:
         return self.family.published_name(name)

@@ -25,6 +25,8 @@ from canvasanneal.ops.vocabulary import (
     products,
 )
 
+_CACHED_ROWS = 32  # of logits: a larger copy leaves a CPU's cache, and its allocator maps fresh pages for it
+
 
 def unmask_topk(
     logits: Tensor,
@@ -111,15 +113,29 @@ def head_draw(
     remasking: Remasking = "low_confidence",
     active_R: Tensor | None = None,
     chunk_bytes: int | None = None,
+    pick_N: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`draw` from `hidden @ weight.T`, holding `chunk_bytes` of logits at a time."""
+    """`draw` from `hidden @ weight.T`, holding `chunk_bytes` of logits at a time.
+
+    Given `pick_N`, draw n is from row `pick_N[n]`, the keys and settings are those of the draws, and draws
+    from one row share its product.
+    """
     check_shapes("head_draw", hidden_RD=hidden_RD, weight_VD=weight_VD)
     check_floats("head_draw", hidden_RD, weight_VD)
     _check_remasking(remasking)
     chunk_bytes = chunk_bytes or default_chunk_bytes(hidden_RD.device)
     chunk_rows = max(chunk_bytes // (weight_VD.shape[0] * weight_VD.element_size()), 1)
-    per_row = _per_row(hidden_RD, keys_R, temperature, top_p, top_k, active_R)
-    return _head_draw(hidden_RD.detach(), weight_VD.detach(), *per_row, mask_id, remasking, chunk_rows)
+    hidden_RD, weight_VD = hidden_RD.detach(), weight_VD.detach()
+    drawn_from = hidden_RD if pick_N is None else hidden_RD.index_select(0, pick_N)
+    per_row = _per_row(drawn_from, keys_R, temperature, top_p, top_k, active_R)
+    # Sorting the draws by chunk would make a GPU wait, so there they share only if one chunk has every row.
+    if (
+        pick_N is None
+        or len(pick_N) <= len(hidden_RD)
+        or not (hidden_RD.is_cpu or len(hidden_RD) <= chunk_rows)
+    ):
+        return _head_draw(drawn_from, weight_VD, *per_row, mask_id, remasking, chunk_rows)
+    return _shared_head_draw(hidden_RD, weight_VD, pick_N, *per_row, mask_id, remasking, chunk_rows)
 
 
 def commit(
@@ -242,6 +258,35 @@ def _head_draw(
         parts = chunk(hidden_RD[rows], (x_R[rows] for x_R in per_row))
         for result_R, part in zip(results, parts, strict=True):
             result_R[rows] = part
+    return results
+
+
+@operator(lambda hidden, weight, pick, keys, *_: _empty_draws(keys))
+def _shared_head_draw(
+    hidden_RD: Tensor,
+    weight_VD: Tensor,
+    pick_N: Tensor,
+    keys_N: Tensor,
+    temperature_N: Tensor,
+    top_p_N: Tensor,
+    top_k_N: Tensor,
+    active_N: Tensor,
+    mask_id: int,
+    remasking: str,
+    chunk_rows: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    per_draw, results = (keys_N, temperature_N, top_p_N, top_k_N, active_N), _empty_draws(keys_N)
+    for first in range(0, len(hidden_RD), chunk_rows):
+        with products(hidden_RD.device) as product:
+            logits_CV = product.linear(hidden_RD[first : first + chunk_rows], weight_VD, None)
+        own = torch.arange(len(pick_N), device=pick_N.device)
+        if len(hidden_RD) > chunk_rows:
+            own = own[(pick_N >= first) & (pick_N < first + chunk_rows)]
+        for draws in own.split(min(chunk_rows, _CACHED_ROWS) if hidden_RD.is_cpu else chunk_rows):
+            picked_CV = logits_CV.index_select(0, pick_N.take(draws) - first)
+            parts = _run_draw(picked_CV[None], (x_N.take(draws) for x_N in per_draw), mask_id, remasking)
+            for result_N, part in zip(results, parts, strict=True):
+                result_N.index_copy_(0, draws, part)
     return results
 
 

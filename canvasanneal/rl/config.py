@@ -30,6 +30,9 @@ class ObjectiveConfig:
     """ε: a probability ratio is clipped to 1 ± this. wd1 and spg have no ratio."""
     clip_high: float | None = None
     """A separate ε for the upper clip, as in DAPO. By default `clip`."""
+    advantages: Literal["reward", "maxrl"] = "reward"
+    """A reward less its group's mean (Eq. 4); or MaxRL's, a verdict of 1 or 0 less the group's pass rate,
+    over that rate. The latter weighs a problem more the less often it is solved, and ignores part marks."""
     scale_advantages: bool = False
     """Divide each advantage by the standard deviation of its group's rewards. Eq. 4 does not."""
     average: Literal["completions", "tokens"] | None = None
@@ -43,6 +46,8 @@ class ObjectiveConfig:
     """Score the teacher's tokens as if generated (Eq. 9), or show them and score only the rest."""
     distillation: float = 0.0
     """The weight of a denoising loss on the teacher's tokens, whatever the rewards."""
+    masked_loss: float = 0.0
+    """The weight of SFT's loss on the right replies. It keeps parallel decoding up with causal rollouts."""
     states: int | None = 8
     """trajectory: the most states scored for a completion, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
@@ -62,9 +67,13 @@ class ObjectiveConfig:
         for name in ("clip", "clip_high", "states", "correction", "bound_power", "draws"):
             value = getattr(self, name)
             require(value is None or value > 0, f"objective.{name} must be positive, not {value}")
-        for name in ("kl_weight", "distillation"):
+        for name in ("kl_weight", "distillation", "masked_loss"):
             value = getattr(self, name)
             require(0 <= value < math.inf, f"objective.{name} must be 0 or more, not {value}")
+        require(
+            self.advantages == "reward" or not self.scale_advantages,
+            "objective.advantages maxrl has a scale of its own: set objective.scale_advantages to false",
+        )
         require(
             0 <= self.prompt_mask_rate < 1,
             f"objective.prompt_mask_rate must be at least 0 and below 1, not {self.prompt_mask_rate}",

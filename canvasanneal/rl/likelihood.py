@@ -45,6 +45,8 @@ class View:
     temperature: float = 1.0
     replayed_GN: np.ndarray | None = None
     """Where the state is the sampler's own, so that the two log-probabilities should agree."""
+    causal: bool = False
+    """Each token is predicted from all the clean text before it, as a causal sampler drew it."""
 
     @cached_property
     def scored_GN(self) -> np.ndarray:
@@ -59,7 +61,7 @@ class View:
 
     @cached_property
     def states(self) -> States:
-        if self.order_GN is None:
+        if self.order_GN is None or self.causal:
             row_S = np.flatnonzero(self.scored_GN.any(axis=1))
             return States(row_S, self.canvas_GN[row_S], self.scored_GN[row_S])
         orders = self.order_GN.max(initial=0) + 1
@@ -82,9 +84,12 @@ class View:
         prompt, length = len(self.prompt_P), self.canvas_GN.shape[1]
         if not block_size:
             return len(self.inputs) * (prompt + length)
+        clean = prompt + int((self.scored_GN * np.arange(length)).max(axis=1).sum())
+        if self.causal:
+            return clean + (not prompt) * len(self.states.row_S)
         state_E, position_E = self.states.scored_SN.nonzero()
         blocks = len(np.unique(state_E * (prompt + length) + (prompt + position_E) // block_size))
-        return prompt + int((self.scored_GN * np.arange(length)).max(axis=1).sum()) + blocks * block_size
+        return clean + blocks * block_size
 
 
 def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Tensor:
@@ -105,9 +110,10 @@ def as_arrays(model: Policy, prompt: Tensor, completions: Tensor) -> tuple[np.nd
     return prompt.to("cpu", torch.int64).numpy(), completions.to("cpu", torch.int64).numpy()
 
 
-def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int) -> View:
+def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int, causal: bool = False) -> View:
     blank_GN = np.full_like(targets_GN, mask_id)
-    return View(prompt_P, blank_GN, targets_GN, np.where(targets_GN == IGNORED, blank_GN, targets_GN))
+    clean_GN = np.where(targets_GN == IGNORED, blank_GN, targets_GN)
+    return View(prompt_P, blank_GN, targets_GN, clean_GN, causal=causal)
 
 
 def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
@@ -144,6 +150,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
         torch.from_numpy(targets_RG),
         [as_sampled(model, *text) for text in texts] if model.block_size else None,
         None if (temperature_R == 1).all() else torch.from_numpy(temperature_R),
+        [view.causal for view, _ in inputs],
     )
     source_E, place_E = (
         torch.from_numpy(np.ravel_multi_index(*where)).to(logprobs_RG.device)

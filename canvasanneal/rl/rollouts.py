@@ -65,6 +65,8 @@ class Rollouts:
     """Each group's completions that the guidance did not keep: whether it had help, and its grade."""
     rewards_BG: Tensor = _NOT_YET
     """NaN where a reward failed."""
+    verdicts_BG: Tensor = _NOT_YET
+    """1 where a completion is right, 0 where it is wrong, and NaN where the task did not say."""
     advantages_BG: Tensor = _NOT_YET
     old_BUVGN: Tensor = _NOT_YET
     """Scores under the rollout policy for every update but the first, whose own scores those are."""
@@ -77,7 +79,7 @@ class Rollouts:
 
     @property
     def correct_BG(self) -> Tensor:
-        return torch.tensor([[grade.correct for grade in group] for group in self.grades], dtype=torch.bool)
+        return self.verdicts_BG == 1
 
     @property
     def fills_canvas_B(self) -> Tensor:
@@ -93,9 +95,9 @@ class Rollouts:
 
     def with_grades(self, grades: list[list[Grade]]) -> Self:
         totals = [[math.nan if grade.error else grade.total for grade in group] for group in grades]
-        return replace(
-            self, grading=None, grades=grades, rewards_BG=torch.tensor(totals, dtype=torch.float64)
-        )
+        verdicts = [[grade.correct if grade.judged else math.nan for grade in group] for group in grades]
+        rewards_BG, verdicts_BG = (torch.tensor(x, dtype=torch.float64) for x in (totals, verdicts))
+        return replace(self, grading=None, grades=grades, rewards_BG=rewards_BG, verdicts_BG=verdicts_BG)
 
     @classmethod
     def join(cls, parts: Sequence["Rollouts"]) -> Self:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from canvasanneal.errors import require
 from canvasanneal.models.policy import Policy
-from canvasanneal.rl.likelihood import IGNORED, View, as_arrays, view_logprobs
+from canvasanneal.rl.likelihood import IGNORED, View, as_arrays, live_positions, view_logprobs
 
 
 def trajectory_logprobs(
@@ -22,11 +22,14 @@ def trajectory_logprobs(
     commit_step: Tensor,
     segments: int | None = None,
     temperature: float = 1.0,
+    *,
+    causal: bool = False,
 ) -> Tensor:
     """Differentiable log-probabilities [G, N] of the `tokens` and `commit_step` that `sample` gave.
 
     Prefilled tokens are visible and score 0. `segments` merges neighbouring steps into that many states of a
     row, or of each block of a block model; from a blank canvas, 1 is Eq. 3. Temperature 0 is untempered.
+    Give `temperature` and `causal` as they were given to `sample`.
     """
     prompt_P, tokens_GN = as_arrays(model, prompt, tokens)
     require(
@@ -36,7 +39,15 @@ def trajectory_logprobs(
     require(segments is None or segments >= 1, f"segments is {segments}: use a positive integer, or None")
     require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), len(prompt_P), model.block_size)
-    drawn_GN = step_GN >= 0
+    drawn_GN, end = step_GN >= 0, len(prompt_P) + tokens_GN.shape[1]
+    last_block = slice(max(0, tokens_GN.shape[1] - end % (model.block_size or 1)), None)
+    require(
+        temperature
+        or causal
+        or not (drawn_GN & live_positions(tokens.cpu(), model.stop_ids).numpy())[:, last_block].any(),
+        "greedy decoding also fills the last block beyond the canvas, and those tokens are not returned: "
+        f"sample above temperature 0, or make prompt and canvas whole blocks of {model.block_size}",
+    )
     view = View(
         prompt_P,
         np.where(drawn_GN, model.mask_id, tokens_GN),
@@ -44,6 +55,7 @@ def trajectory_logprobs(
         np.where(tokens_GN == IGNORED, model.mask_id, tokens_GN),
         order_GN=merge_steps(step_GN, drawn_GN, segments) if segments else step_GN,
         temperature=temperature or 1.0,
+        causal=causal,
     )
     return view_logprobs(model, [view])[0]
 

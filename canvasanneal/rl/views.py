@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
+from canvasanneal.rl.noise import draw_masks
 from canvasanneal.rl.objectives.parts import Maskable, Objective
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.rl.trajectory import in_own_state, number_steps
@@ -27,6 +29,8 @@ class Viewer:
     """Of a block model."""
     temperature: float
     """Of the sampler."""
+    causal: bool = False
+    """Whether the sampler writes causally. Its states are then those of a model with blocks of one."""
 
     def covered(self, rollouts: Rollouts) -> Tensor:
         """[B, G, N]: the live tokens that the objective covers."""
@@ -41,15 +45,13 @@ class Viewer:
         prompt_P, tokens_GN = rollouts.starts[group].prompt.numpy(), rollouts.tokens_BGN[group].numpy()
         live_GN, position_N = rollouts.live_BGN[group].numpy(), np.arange(tokens_GN.shape[1])
         counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
-        size = self.block_size
+        size = 1 if self.causal else self.block_size
         block_N = (len(prompt_P) + position_N) // size if size else position_N // self.block_length
         replays = self.objective.replays
         # What a block model has after an end token is mostly filler, and would give the end away.
         hidden_GN = ~live_GN & bool(size) & (not replays)
         step_GN = number_steps(rollouts.commit_step_BGN[group].numpy(), len(prompt_P), size)
         open_GN = ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
-        # The sampler also fills what a block model's last block has beyond the canvas, and that is not kept.
-        known_N = position_N < len(position_N) - (len(prompt_P) + len(position_N)) % (size or 1)
         prompt_mask_rate = 0.0 if replays else self.config.prompt_mask_rate
         return [
             View(
@@ -60,9 +62,8 @@ class Viewer:
                 masking.rate,
                 masking.order_GN,
                 self.temperature if replays else 1.0,
-                known_N & in_own_state(step_GN, masking.order_GN)
-                if replays and masking.order_GN is not None
-                else None,
+                in_own_state(step_GN, masking.order_GN) if replays and masking.order_GN is not None else None,
+                self.causal,
             )
             for masking in self.objective.draw(
                 Maskable(open_GN, open_GN & live_GN, block_N, step_GN), self.config, rng
@@ -82,4 +83,26 @@ class Viewer:
             np.where(teacher_GN & ~hidden_GN, tokens_GN, self.mask_id),
             np.where(hidden_GN, tokens_GN, IGNORED),
             tokens_GN,
+            causal=self.causal,
+        )
+
+    def right_replies(self, rollouts: Rollouts, group: int, eos_id: int, rng: np.random.Generator) -> View:
+        """A group's right replies, masked as SFT masks a target. The teacher's tokens stay visible.
+
+        All rows get the same masks, so that those which agree share their states.
+        """
+        prompt_P, tokens_GN = rollouts.starts[group].prompt.numpy(), rollouts.tokens_BGN[group].numpy()
+        live_GN, length = rollouts.live_BGN[group].numpy(), tokens_GN.shape[1]
+        span = whole_blocks(len(prompt_P) + length, self.block_size) - len(prompt_P)
+        masked_GN = draw_masks(span, self.block_size, rng)[0][:length] & ~rollouts.teacher_BGN[group].numpy()
+        scored_GN = masked_GN & rollouts.correct_BG[group].numpy()[:, None]
+        if self.block_size:  # its reply ends with the block of its end token
+            block_N = (len(prompt_P) + np.arange(length)) // self.block_size
+            scored_GN &= block_N <= (block_N * live_GN).max(axis=1, keepdims=True)
+        padded_GN = np.where(live_GN, tokens_GN, eos_id)
+        return View(
+            prompt_P,
+            np.where(masked_GN, self.mask_id, padded_GN),
+            np.where(scored_GN, padded_GN, IGNORED),
+            padded_GN,
         )

@@ -19,11 +19,13 @@ from canvasanneal.sampling.runner import borrow_runner, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
 from canvasanneal.sampling.step import State
 
+_COPY_BYTES = 64 << 20  # of the cache, at a time
+
 
 @dataclass(frozen=True, eq=False)
 class _Group:
     cells: Ints
-    """The prompt, then the canvas, which a block model fills to the end of its last block."""
+    """The prompt, then the canvas, and for a block model masks to the end of its last block."""
     start: int
     first_mask: int
     config: SamplingConfig
@@ -32,6 +34,15 @@ class _Group:
     @property
     def canvas(self) -> slice:
         return slice(self.start, self.start + self.config.length)
+
+    @property
+    def limit(self) -> int:
+        """The end of what is filled.
+
+        Greedy decoding fills a last block past the canvas, as the published samplers do. Draws stay on the
+        canvas, since their likelihood must follow from the tokens that are returned.
+        """
+        return self.canvas.stop if self.config.temperature else len(self.cells)
 
 
 @dataclass(eq=False)
@@ -112,12 +123,11 @@ class Batcher:
             raise InputError(
                 f"a prompt of {start} tokens and a length of {config.length} pass the limit of {limit} tokens"
             )
-        cells = np.full(
-            whole_blocks(start + config.length, self.model.block_size), self.model.mask_id, np.int64
-        )
+        size = config.block_length if self.model.block_size else 1
+        cells = np.full(whole_blocks(start + config.length, size), self.model.mask_id, np.int64)
         cells[:start] = prompt.numpy(force=True)
         require(
-            self.model.mask_id not in cells[start - start % (self.model.block_size or 1) : start],
+            self.model.mask_id not in cells[start - start % size : start],
             "a prompt has a mask in the block that it shares with the canvas, where it would be filled",
         )
         if canvas is not None:
@@ -139,19 +149,22 @@ class Batcher:
         schedule, thresholded = self._schedule, self.config.threshold is not None
         plan, longest = schedule.plan(self._runner.padded)
         self._runner.run(self.model, plan, longest)
-        if self.config.cache:
-            self._share_caches()
-        left_S, stopped_S = schedule.left_S - plan.k_S, np.zeros(len(plan.k_S), bool)
-        # Only these two options make progress depend on the tokens, and so wait for the device.
-        if thresholded or self.config.stop_early:
-            slots, state = np.flatnonzero(schedule.left_S), self._state
-            tokens_BW = state.tokens_SW.index_select(0, upload(slots, state.tokens_SW.device)).cpu().numpy()
+        slots, left_S = np.flatnonzero(schedule.left_S), schedule.left_S - plan.k_S
+        stopped_S, tokens_BW = np.zeros(len(left_S), bool), None
+        # Only these make the next step depend on the tokens, and so wait for the device.
+        if thresholded or self.config.stop_early or schedule.has_followers:
+            tokens_SW = self._state.tokens_SW
+            tokens_BW = tokens_SW.index_select(0, upload(slots, tokens_SW.device)).cpu().numpy()
             if thresholded:
                 block_BL = schedule.block_start()[slots, None] + np.arange(self.config.block_length)
-                left_S[slots] = (np.take_along_axis(tokens_BW, block_BL, 1) == self.model.mask_id).sum(1)
+                is_mask_BL = np.take_along_axis(tokens_BW, block_BL, 1) == self.model.mask_id
+                left_S[slots] = (is_mask_BL & (block_BL < schedule.limit_S[slots, None])).sum(1)
             if self.config.stop_early:
                 stopped_S[slots] = self._text_is_complete(slots, tokens_BW)
         stopped_S[schedule.advance(left_S)] = True
+        if tokens_BW is not None:
+            going_on_B = ~stopped_S[slots]
+            self._copy_cells(*schedule.regroup(slots[going_on_B], tokens_BW[going_on_B]))
         if stopped_S.any():
             ended += self._retire(np.flatnonzero(stopped_S), plan.step_S)
         return ended
@@ -176,6 +189,7 @@ class Batcher:
     def cancel(self, row: Row) -> None:
         """Drop a row that is waiting or running. One that has ended is left as it is."""
         if row._slot is not None:
+            self._copy_cells(*self._schedule.hand_over(row._slot))
             self._vacate(np.array([row._slot]))
         elif row in self._waiting:
             self._waiting.remove(row)
@@ -203,27 +217,24 @@ class Batcher:
             tokens_BW[index, : len(group.cells)] = group.cells
             leader = leaders.setdefault(group, row._slot)
             steps = group.config.steps_per_block
-            facts.append((row._slot, leader, group.start, steps, group.key, row._member))
-        slots, leader_B, start_B, steps_B, key_B, member_B = np.array(facts, np.int64).T.copy()
-        masked_BW = (tokens_BW == self.model.mask_id) & (np.arange(schedule.width) >= start_B[:, None])
-        schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW)
-        schedule.leader_S[:] = schedule.slot_S
-        schedule.leader_S[slots] = leader_B  # a group's rows are equal until their first draw
+            facts.append((row._slot, leader, group.start, group.limit, steps, group.key, row._member))
+        slots, leader_B, start_B, limit_B, steps_B, key_B, member_B = np.array(facts, np.int64).T.copy()
+        cell_W = np.arange(schedule.width)
+        masked_BW = (
+            (tokens_BW == self.model.mask_id) & (cell_W >= start_B[:, None]) & (cell_W < limit_B[:, None])
+        )
+        schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW, leader_B)
         self._runner.seat(slots, tokens_BW, [row._group.config for row in rows], self.model.vocab_size)
         full = slots[schedule.left_S[slots] == 0]
         return self._retire(full, schedule.step_S) if len(full) else []
 
-    def _share_caches(self) -> None:
-        """Give the rows that shared this step's pass their own copy of its keys and values."""
-        schedule, cache = self._schedule, self._state.cache
-        if cache is None or not len(followers := np.flatnonzero(schedule.leader_S != schedule.slot_S)):
+    def _copy_cells(self, sources: Ints, targets: Ints) -> None:
+        if (cache := self._state.cache) is None or not len(sources):
             return
-        follower_B, leader_B = (
-            upload(followers, cache.device),
-            upload(schedule.leader_S[followers], cache.device),
-        )
-        for part_SX in cache.view(2 * len(cache), len(schedule.slot_S), -1):  # in parts, to bound the copy
-            part_SX.index_copy_(0, follower_B, part_SX.index_select(0, leader_B))
+        source_C, target_C = upload(sources, cache.device), upload(targets, cache.device)
+        parts = -(-len(sources) * cache[:, :, 0].nbytes // _COPY_BYTES)
+        for part_LCGK in cache.flatten(0, 1).chunk(parts):
+            part_LCGK.index_copy_(1, target_C, part_LCGK.index_select(1, source_C))
 
     def _text_is_complete(self, slots: Ints, tokens_BW: Ints) -> np.ndarray:
         """Which of these rows have an end token with no mask before it."""
@@ -263,6 +274,11 @@ class Batcher:
 
 def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
     """The settings as this model runs them, or a refusal. A skeleton will do."""
+    require(
+        model.has_causal_text or not config.causal,
+        "sampling.causal needs a model whose finished text is causal, such as one that sft converted from an "
+        "autoregressive checkpoint; this one's attends both ways, so set it to false",
+    )
     if model.cache_shape(1) is None:
         require(
             config.cache in (None, "auto"),

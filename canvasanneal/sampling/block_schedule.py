@@ -2,7 +2,8 @@
 
 The cache is one pool of cells. A group keeps what precedes its first open block there once, and each row
 keeps the rest. A step runs whatever a row has not stored yet, with its open block: the whole prompt at first,
-and later the block that it has just finished. Shapes as in step.py.
+and later the block that it has just finished. Causal sampling is the case of blocks of one.
+Shapes as in step.py.
 """
 
 from collections.abc import Hashable
@@ -60,11 +61,15 @@ class BlockSchedule(Schedule):
         return self.passes_S.copy()
 
     def advance(self, left_S: Ints) -> Ints:
-        self.stored_S = self._settled(self.block_start())
+        block_S = self.block_start()
+        self.stored_S = np.where(left_S > 0, self._settled(block_S), block_S)
         self.passes_S += 1
         for shared in self._groups.values():
             shared.is_stored = True
         return super().advance(left_S)
+
+    def _own_cells(self) -> tuple[Ints, Ints]:
+        return self.own_at_S, self.stored_S - self.shared_S
 
     def _first_block(self, start: Ints) -> Ints:
         return start - start % self.block_length
@@ -74,7 +79,10 @@ class BlockSchedule(Schedule):
         return np.maximum(block_start - self.shift, 0)
 
     def _window(self, block_S: Ints) -> tuple[Ints, Ints]:
-        return self.stored_S * (self.left_S > 0), block_S + self.block_length
+        # Nothing reads the lone mask of a shifted model's block of one, unless no token precedes it.
+        is_causal = self.shift and self.block_length == 1
+        last_S = np.maximum(block_S, 1) if is_causal else block_S + self.block_length
+        return self.stored_S * (self.left_S > 0), last_S
 
     def _with_keys(
         self, plan: Plan[Ints], slot_T: Ints, runs_S: Ints, padded: bool

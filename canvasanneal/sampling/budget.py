@@ -53,6 +53,8 @@ def tokens_run(model: Policy, config: SamplingConfig, prompt: int, canvas_N: Ten
     else:
         steps_B = np.minimum(masks_B, config.steps_per_block)
     opens_B = steps_B > 0
+    if config.causal:
+        return len(canvas_N) - int(opens_B.argmax())
     if model.block_size:
         return int((steps_B + opens_B).sum()) * size  # a finished block runs once more, to be stored
     windows = {None: width, "prefix": len(canvas_N) - size * np.arange(len(masks_B)), "dual": size}

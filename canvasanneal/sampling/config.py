@@ -41,6 +41,9 @@ class SamplingConfig:
     remasking: Remasking = "low_confidence"
     """Which draws of a step are committed: the most probable (low_confidence), those at the positions of
     least entropy, those with the widest margin between the two best tokens, or random ones."""
+    causal: bool = False
+    """Write one token at a time from left to right, as an autoregressive model does. Only for a model whose
+    finished text is causal, as a converted one's is. Training still measures accuracy by blocks."""
 
     def __post_init__(self) -> None:
         given = [name for name in ("tokens_per_step", "top_k") if getattr(self, name) is not None]
@@ -61,6 +64,10 @@ class SamplingConfig:
             self.threshold is None or self.remasking == "low_confidence",
             f"threshold commits by confidence, so it cannot be used with remasking={self.remasking!r}",
         )
+        require(
+            self.threshold is None or not self.causal,
+            "threshold chooses among a block's positions, so it cannot be used with causal",
+        )
         caches = (None, "prefix", "dual", "auto")
         require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or none")
         require(
@@ -80,6 +87,8 @@ class SamplingConfig:
                 f"cache={self.cache!r} is an approximation for bidirectional models; "
                 "a block model's cache is exact and always on, so leave sampling.cache unset",
             )
+            if self.causal:
+                return replace(self, block_length=1, tokens_per_step=1, cache=None)
             each = self.tokens_per_step or math.ceil(self.length / self.steps)
             return replace(self, block_length=block_size, tokens_per_step=each, cache=None)
         blocks, rest = divmod(self.length, self.block_length)

@@ -52,6 +52,7 @@ def sample(
     top_p: float = 1.0,
     top_k: int | None = None,
     remasking: Remasking = "low_confidence",
+    causal: bool = False,
     rows: Sequence[int] | None = None,
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
@@ -75,6 +76,7 @@ def sample(
         top_p,
         top_k,
         remasking,
+        causal,
     )
     require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
     for name, values in (("canvases", canvases), ("keys", keys)):

@@ -2,7 +2,8 @@
 
 A block that opens with n masks commits n // s of them in each of its s steps, and one more in the first
 n % s, unless `tokens_per_step` fixes the number. Steps that would commit nothing, and blocks without masks,
-are never run. Shapes as in step.py. Nothing here loops over rows.
+are never run. Rows of a group that are in the same state follow one leader, and draw from its forward pass.
+Shapes as in step.py. Nothing here loops over rows.
 """
 
 from collections.abc import Hashable
@@ -33,10 +34,13 @@ class Schedule:
         self.config, self.budget = config, budget
         self.slot_S, zeros = np.arange(slots + 1), self._zeros
         self.start_S, self.end_S = zeros(), zeros()  # of the canvas, within the slot
+        self.limit_S = zeros()  # no cell from this one on is filled
+        self.group_S = zeros()  # equal for the rows of a group that were seated together
         self.steps_per_block_S, self.key_S = zeros() + 1, zeros()
         self.block_S, self.step_S = zeros(), zeros()  # the current block, and the step within it
         self.opened_S, self.left_S = zeros(), zeros()  # its masks when it opened, and now; 0 in a free slot
         self.leader_S = self.slot_S.copy()  # the slot whose forward pass this one uses
+        self._hash_W = mix(np.zeros(width, np.int64), np.arange(width))
         self.masks = np.zeros(
             (slots + 1, width // self.block_length), np.int64
         )  # in each block not yet opened
@@ -52,10 +56,16 @@ class Schedule:
         self.end_S[slot] = length
         return True
 
-    def admit(self, slots: Ints, start: Ints, steps_per_block: Ints, key: Ints, masked: NDArray) -> None:
-        """Seat rows that have their room, given which of their W cells are masks to fill."""
-        self.start_S[slots] = start
+    def admit(
+        self, slots: Ints, start: Ints, steps_per_block: Ints, key: Ints, masked: NDArray, leader: Ints
+    ) -> None:
+        """Seat rows that have their room, given which of their W cells are masks to fill.
+
+        Rows with the same `leader` are of one group, and so equal until their first draw.
+        """
+        self.start_S[slots], self.limit_S[slots] = start, self.width - masked[:, ::-1].argmax(1)
         self.steps_per_block_S[slots], self.key_S[slots] = steps_per_block, key
+        self.leader_S[slots], self.group_S[slots] = leader, self.group_S.max() + 1 + leader
         row, cell = masked.nonzero()
         blocks = self.masks.shape[1]
         block = (cell - self._first_block(start)[row]) // self.block_length
@@ -67,6 +77,40 @@ class Schedule:
     def free(self, slots: Ints) -> None:
         for record in (self.start_S, self.end_S, self.block_S, self.opened_S, self.left_S):
             record[slots] = 0
+        self.leader_S[slots] = slots
+
+    @property
+    def has_followers(self) -> bool:
+        return bool((self.leader_S != self.slot_S).any())
+
+    def regroup(self, slots: Ints, tokens_BW: Ints) -> tuple[Ints, Ints]:
+        """Let the first of each set of these running rows whose states are equal lead the others.
+
+        Returns cells of the cache, and where each is to be copied: a follower stores no keys of its own, so
+        it takes its leader's when they part.
+        """
+        # An approximate cache depends on the way to a state too, so there rows that have parted stay apart.
+        kind_B = (self.leader_S if self.cache else self.group_S)[slots]
+        hash_B = mix(tokens_BW @ self._hash_W, kind_B)
+        _, first_U, distinct_B = np.unique(hash_B, return_index=True, return_inverse=True)
+        first_B = first_U[distinct_B]
+        is_equal_B = (tokens_BW == tokens_BW[first_B]).all(1) & (kind_B == kind_B[first_B])
+        return self._lead(slots, np.where(is_equal_B, slots[first_B], slots))
+
+    def hand_over(self, slot: int) -> tuple[Ints, Ints]:
+        """Give the followers of a row that is leaving another leader. Returns what `regroup` does."""
+        followers = np.flatnonzero((self.leader_S == slot) & (self.slot_S != slot))
+        return self._lead(followers, followers[:1].repeat(len(followers)))
+
+    def _lead(self, slots: Ints, leaders: Ints) -> tuple[Ints, Ints]:
+        parting = slots[(leaders == slots) & (self.leader_S[slots] != slots)]
+        sources, (first_S, count_S) = self.leader_S[parting], self._own_cells()
+        self.leader_S[slots] = leaders
+        return _runs(first_S[sources], count_S[parting]), _runs(first_S[parting], count_S[parting])
+
+    def _own_cells(self) -> tuple[Ints, Ints]:
+        """Where each row's own cells of the cache begin, and how many of them its next step reads."""
+        return self.slot_S * self.width, self.end_S * bool(self.cache)
 
     def step_number(self) -> Ints:
         """What `commit_step` records, and what keys a step's noise."""
@@ -90,7 +134,7 @@ class Schedule:
     def advance(self, left_S: Ints) -> Ints:
         """Record a step that left so many masks in each current block. Returns the slots that are done."""
         closed = np.flatnonzero((self.left_S > 0) & (left_S == 0))
-        self.left_S, self.leader_S = left_S, self.slot_S.copy()
+        self.left_S = left_S
         self.step_S += 1
         self._open_next_block(closed)
         return closed[self.left_S[closed] == 0]
@@ -193,6 +237,11 @@ def _only_running(plan: Plan[Ints], slots: Ints, longest: int) -> Plan[Ints]:
     token_bounds = np.append(plan.token_bounds[slots], np.minimum(filler + piece_P * longest, tokens))
     read_bounds = np.append(plan.read_bounds[slots], np.where(piece_P, reads, filler_reads))
     return plan._replace(token_bounds=token_bounds, read_bounds=read_bounds, key_bounds=token_bounds)
+
+
+def _runs(starts: Ints, lengths: Ints) -> Ints:
+    """Runs of consecutive numbers, end to end."""
+    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
 
 def mix(key: Ints, counter: Ints) -> Ints:

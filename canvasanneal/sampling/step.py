@@ -125,7 +125,7 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
 
     place_N = torch.add(column_N, slot_N, alpha=block_length)
     drawn_SL = _put(before_SL.clone(), place_N, drawn_N)
-    score_SL = _put(score_N.new_zeros(before_SL.shape), place_N, score_N)
+    score_SL = _put(score_N.new_full(before_SL.shape, -torch.inf), place_N, score_N)
     after_SL = commit(before_SL, drawn_SL, score_SL, plan.k_S, mask_id=model.mask_id, threshold=threshold)
     tokens.index_copy_(0, cells_SL.view(-1), after_SL.view(-1))
     cell_N = cells_SL.take(place_N)

@@ -18,14 +18,16 @@ from canvasanneal.errors import require
 if TYPE_CHECKING:
     from torch import Tensor
 
-VERSION = 2
+VERSION = 3
 STAGES = ("warmup", "step")
 INDEX = "checkpoint.json"
 # Version 1 kept only who wrote each token and which rewards failed, which is all that its objectives read.
-_FROM_VERSION_1: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
+_FROM_EARLIER: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
     "round/commit_step_BGN": lambda stored: -stored("round/teacher_BGN").long(),
     "round/logprobs_BGN": lambda stored: stored("round/teacher_BGN").float().zero_(),
     "round/rewards_BG": lambda stored: (ok := stored("round/graded_BG")).double().zero_().where(ok, math.nan),
+    # Version 2 kept no verdicts, which none of its settings read.
+    "round/verdicts_BG": lambda stored: stored("round/rewards_BG").fill_(math.nan),
 }
 
 
@@ -72,8 +74,8 @@ class Checkpoint:
         return self
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self.shard_of and name in _FROM_VERSION_1:
-            return _FROM_VERSION_1[name](self.tensor)
+        if name not in self.shard_of and name in _FROM_EARLIER:
+            return _FROM_EARLIER[name](self.tensor)
         with safe_open(self.folder / self.shard_of[name], "pt") as shard:
             return shard.get_tensor(name).clone()  # a view would keep the file mapped after it is pruned
 

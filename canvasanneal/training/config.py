@@ -194,8 +194,9 @@ class TrainConfig(RunConfig):
     """G: completions for each prompt."""
     updates_per_round: int = 12
     """μ: updates made from one round of rollouts."""
-    minibatches: int = 1
-    """Each update learns from one of this many parts of its round, in turn. 1 is the whole round."""
+    minibatches: int | None = 1
+    """Each update learns from one of this many parts of its round, in turn. 1 is the whole round. null is a
+    part for each update, so that a completion is learned from once."""
     log_all_groups: bool = False
     """Write every group of each round to samples.jsonl, and not only one pure and one guided group."""
     curriculum: Curriculum = field(default_factory=Curriculum)
@@ -205,17 +206,18 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least(1, "", self, "steps", "batch_size", "updates_per_round", "minibatches")
-        _at_least(1, "", self, *([] if self.anneal_steps is None else ["anneal_steps"]))
+        _at_least(1, "", self, "steps", "batch_size", "updates_per_round")
+        given = [name for name in ("anneal_steps", "minibatches") if getattr(self, name) is not None]
+        _at_least(1, "", self, *given)
         _at_least(2, "", self, "group_size")
         require(
-            self.updates_per_round % self.minibatches == 0,
+            self.updates_per_round % self.parts == 0,
             f"updates_per_round {self.updates_per_round} must be a multiple of minibatches "
-            f"{self.minibatches}, so that every completion is learned from equally often",
+            f"{self.parts}, so that every completion is learned from equally often",
         )
         require(
-            self.minibatches <= self.batch_size * self.group_size,
-            f"minibatches {self.minibatches} exceeds a round's completions, batch_size × group_size",
+            self.parts <= self.batch_size * self.group_size,
+            f"minibatches {self.parts} exceeds a round's completions, batch_size × group_size",
         )
         require(
             self.curriculum.reserve < self.sampling.length,
@@ -225,6 +227,11 @@ class TrainConfig(RunConfig):
         require(
             self.sampling.temperature > 0, "sampling.temperature must be above 0, or a group's rows all tie"
         )
+
+    @property
+    def parts(self) -> int:
+        """The number of minibatches in a round."""
+        return self.minibatches or self.updates_per_round
 
     def steps_of(self, number: int) -> range:
         """The updates that round `number`, counted from 0, feeds."""

@@ -17,6 +17,7 @@ class Stream(enum.IntEnum):
     SFT_MASK = 5
     HINTS = 6
     DISTILLATION = 7
+    MASKED_LOSS = 8
 
     def rng(self, seed: int, *place: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self.value, *place)))

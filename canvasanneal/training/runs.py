@@ -45,9 +45,7 @@ def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:
     with Grader(setup.task) as grader:
         stage = Reinforcement(config, setup.training, skeleton, grader)
         row, group = stage.learner.most_tokens(replace(stage.actor.starts(0)[0], prompt=longest))
-        tokens = max(
-            tokens, _peak_tokens(row, group, math.ceil(config.batch_size / config.minibatches), config)
-        )
+        tokens = max(tokens, _peak_tokens(row, group, math.ceil(config.batch_size / config.parts), config))
         return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 
 

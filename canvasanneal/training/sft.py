@@ -20,7 +20,7 @@ from canvasanneal.errors import require
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, encode_solutions
-from canvasanneal.rl.objectives.parts import choose
+from canvasanneal.rl.noise import draw_masks
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
@@ -28,8 +28,6 @@ from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.order import Order
 from canvasanneal.training.stage import Logs, Stage
-
-_MIN_MASK_RATE = 0.001
 
 logger = logging.getLogger(__name__)
 
@@ -133,28 +131,13 @@ class Supervised(Stage):
         for index in self._order.batch(step - 1, self.batch_size):
             row, size = self.data[index], self.skeleton.block_size
             length, clean = len(row.target), torch.cat([row.prompt, row.target])
-            masked_N, rate_N = _mask_blocks(length, size, rng) if size else _mask_evenly(length, rng)
+            masked_N, rate_N = draw_masks(length, size, rng)
             weight_N = 1 / (self.batch_size * length * (rate_N if self.time_weighting else np.ones(length)))
             positions = torch.from_numpy(len(row.prompt) + np.flatnonzero(masked_N))
             sequence = clean.index_fill(0, positions, self.skeleton.mask_id)
             weights = torch.from_numpy(weight_N[masked_N]).float()
             batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, row.tokens))
         return batch
-
-
-def _mask_evenly(length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Which positions are masked, and at what rate: one t, uniform from 0.001 to 1."""
-    rate = rng.uniform(_MIN_MASK_RATE, 1.0)
-    return rng.random(length) < rate, np.full(length, rate)
-
-
-def _mask_blocks(length: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each block has from one mask to all, evenly, as it has over its denoising steps."""
-    shared = -length % size  # the first block's positions that the prompt fills
-    open_BL = (np.arange(shared + length) >= shared).reshape(-1, size)
-    count_B = rng.integers(1, open_BL.sum(axis=1), endpoint=True)
-    rate_B = count_B / open_BL.sum(axis=1)
-    return choose(open_BL, count_B, rng).flatten()[shared:], rate_B.repeat(size)[shared:]
 
 
 def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:

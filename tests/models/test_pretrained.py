@@ -65,3 +65,15 @@ def test_the_tokenizer_and_template_give_the_ids_of_transformers(model, publishe
                 assert ours.encode_prompt(chat).tolist() == expected
         assert ours.spell(torch.tensor([model.mask_id])) == ["<|mask|>"]
         assert model.mask_id not in ours.encode("<|mask|>")
+
+
+@torch.no_grad()
+def test_causal_rollouts_give_the_greedy_tokens_and_logprobs_of_transformers(saved):
+    model = ca.load_model(saved, block_size=4)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
+    prompts = [model.tokenizer.encode(text) for text in TEXTS]
+    out = ca.sample(model, prompts, 8, causal=True)
+    for prompt, tokens, logprobs in zip(prompts, out.tokens, out.logprobs, strict=True):
+        expected = reference(torch.cat([prompt, tokens])[None]).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+        assert torch.equal(tokens, expected.argmax(1))
+        assert_close(logprobs, expected.amax(1), atol=1e-3, rtol=0)

@@ -1,8 +1,10 @@
 import math
+from itertools import product
 
+import pytest
 import torch
 
-from canvasanneal.rl.advantages import group_advantages
+from canvasanneal.rl.advantages import group_advantages, maxrl_advantages
 
 
 def test_advantages_are_centred_and_not_scaled():
@@ -24,3 +26,19 @@ def test_scaled_advantages_are_divided_by_each_groups_own_deviation():
     )
     expected = torch.tensor([[-1.0, 0, 1, 0], [-0.5, -0.5, -0.5, 1.5], [0] * 4, [0] * 4])
     torch.testing.assert_close(group_advantages(rewards, scaled=True), expected, atol=0, rtol=6e-4)
+
+
+def test_maxrl_divides_by_the_pass_rate_of_the_judged():
+    verdicts = torch.tensor([[1, 0, 0, 0], [1, 1, 0, math.nan], [0] * 4, [1] * 4, [math.nan] * 4])
+    expected = torch.tensor([[3, -1, -1, -1], [0.5, 0.5, -1, 0], *[[0] * 4] * 3])
+    torch.testing.assert_close(maxrl_advantages(verdicts), expected)
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.3, 0.9])
+def test_maxrl_follows_the_series_of_the_log_pass_rate(rate):
+    """Over every group of G, the gradient is that of -Σ (1 - p)^k / k for k below G."""
+    groups = torch.tensor(list(product([0.0, 1.0], repeat=6)), dtype=torch.float64)
+    chances = (groups * rate + (1 - groups) * (1 - rate)).prod(1)
+    scores = groups / rate - (1 - groups) / (1 - rate)  # of each verdict's log-probability, by p
+    gradient = (chances * (maxrl_advantages(groups) * scores).mean(1)).sum()
+    assert gradient == pytest.approx(sum((1 - rate) ** (k - 1) for k in range(1, 6)), rel=1e-5)

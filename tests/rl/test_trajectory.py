@@ -52,6 +52,28 @@ def test_the_sampler_and_the_learner_agree_with_a_naive_replay(checkpoint, famil
     assert ((found == 0) == (out.commit_step < 0)).all() and not out.logprobs[out.commit_step < 0].any()
 
 
+@pytest.mark.parametrize(
+    "mode", [{"tokens_per_step": 1}, {"tokens_per_step": 3}, {"threshold": 0.2}], ids=str
+)
+@pytest.mark.parametrize("family", [*BLOCK_FAMILIES, "llama"])
+def test_they_agree_in_a_block_that_passes_the_canvass_end(checkpoint, family, mode):
+    model, prompts = checkpoint(family).load(), random_ids(4, 5, 6, 7)
+    out = ca.sample(model, prompts, 8, temperature=1.0, group_size=4, **mode)
+    assert model.mask_id not in out.tokens
+    for prompt, *group, logprobs in zip(
+        prompts, out.tokens.split(4), out.commit_step.split(4), out.logprobs.split(4), strict=True
+    ):
+        torch.testing.assert_close(ca.trajectory_logprobs(model, prompt, *group), logprobs, **CLOSE)
+
+
+def test_greedy_tokens_are_not_scored_in_a_block_whose_end_was_cut_off(checkpoint):
+    model = checkpoint("sdar").load()
+    model.stop_ids = ()
+    out = ca.sample(model, [PROMPT], 9, tokens_per_step=1)
+    with pytest.raises(InputError, match="whole blocks of 4"):
+        ca.trajectory_logprobs(model, PROMPT, out.tokens, out.commit_step, temperature=0)
+
+
 @pytest.mark.parametrize("family", ["dream", "sdar", "llama"])
 def test_gradients_equal_the_replays_and_one_segment_is_the_one_step_likelihood(checkpoint, family):
     model = checkpoint(family).load().requires_grad_()

@@ -80,11 +80,12 @@ def test_a_groups_prompt_and_prefix_are_run_and_stored_once(checkpoint):
     [prompt], canvas = random_ids(100), torch.full((16,), model.mask_id)
     canvas[:8] = 7
     with Batcher(model, SamplingConfig(length=16, tokens_per_step=2, temperature=1.0), 6, 116) as batcher:
-        batcher.add(prompt, canvas=canvas, group_size=6)
+        rows, distinct = batcher.add(prompt, canvas=canvas, group_size=6), []
         while batcher:
             batcher.step()
+            distinct.append(len({tuple(batcher.read(row).tolist()) for row in rows}))
         assert batcher._state.cache.shape[2] == 1 + 108 + 6 * 8
-    assert ran == [112, 6 * 4, 6 * 8, 6 * 4]  # the third pass also stores the first block
+    assert ran == [112, distinct[0] * 4, distinct[1] * 8, distinct[2] * 4]  # the third also stores a block
 
 
 def test_rows_join_a_running_batch_and_show_their_finished_blocks(checkpoint):

@@ -114,6 +114,16 @@ def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, fami
         check(PROMPTS)  # in the same buffers, but for a cache that has to grow
 
 
+def test_causal_replays_equal_eager_steps_while_rows_part(checkpoint, captures):
+    model = checkpoint("llama").load()
+    with poisoned_memory():
+        graphed, eager = (
+            ca.sample(model, PROMPTS, 14, temperature=0.4, group_size=9, causal=True, cuda_graphs=on).tokens
+            for on in (True, False)
+        )
+    assert captures and torch.equal(graphed, eager)
+
+
 @pytest.mark.parametrize("family", ["llada", "sdar"])
 def test_draws_are_padded_when_their_reads_need_no_filler(checkpoint, captures, family):
     """32 shared reads fill a bucket, and the 288 draws from them do not."""
@@ -141,8 +151,7 @@ def test_every_index_of_a_padded_plan_is_in_range(kind, cache):
         first = start + (random.integers(32, size=groups) * random.integers(2)).repeat(size)
         assert all(schedule.reserve(slot, slot // size, first[slot], start[slot] + 32) for slot in slots)
         masked = (np.arange(width) >= first[:, None]) & (np.arange(width) < start[:, None] + 32)
-        schedule.admit(slots, start, 2, slots, masked)
-        schedule.leader_S[slots] = slots - slots % size
+        schedule.admit(slots, start, 2, slots, masked, slots - slots % size)
         while schedule.left_S.any():
             plan, _ = schedule.plan(padded=True)
             for indices, limit in (
@@ -211,7 +220,7 @@ def test_a_long_filler_is_cut_into_sequences_no_longer_than_the_rows():
     schedule, slots = Schedule(rows, width, config, shift=0, budget=rows * width), np.arange(rows)
     assert all(schedule.reserve(slot, slot, width - 32, width) for slot in slots)
     schedule.admit(
-        slots, np.full(rows, width - 32), 16, slots, np.tile(np.arange(width) >= width - 32, (rows, 1))
+        slots, np.full(rows, width - 32), 16, slots, np.tile(np.arange(width) >= width - 32, (rows, 1)), slots
     )
     plan, longest = schedule.plan(padded=True)
     tokens, reads = np.diff(plan.token_bounds), np.diff(plan.read_bounds)

@@ -58,6 +58,14 @@ _RANDOM = {
     "task": {"rewards": f"{Path(__file__).with_name('own_functions.py')}:checksum"},
 }
 BLOCKS = {"blocks_full": (_RANDOM | {"steps": 2}, 2), "blocks_lora": (_RANDOM | LORA | {"steps": 2}, 3)}
+CAUSAL = (
+    _RANDOM,
+    {
+        "sampling": {"causal": True},
+        "objective": {"name": "trajectory", "advantages": "maxrl", "masked_loss": 0.5},
+        "steps": 2,
+    },
+)
 BF16 = {"model": {"dtype": "bfloat16"}, "finetune": "lora", "evaluate": False}
 
 
@@ -117,6 +125,7 @@ def masked_lm(model, folder):
 def blocks(model, folder):
     for name, (changes, stage) in BLOCKS.items():
         run(folder.parent / "llada2", folder / name, changes, engine={"zero_stage": stage})
+    run(folder.parent / "converted", folder / "causal", *CAUSAL, engine={"zero_stage": 3})
 
 
 def one_prompt(model, folder):

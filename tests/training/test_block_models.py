@@ -33,7 +33,7 @@ def folders(tmp_path_factory):
     return root
 
 
-def sft_settings(model, output, **changes):
+def sft_settings(model, output, /, **changes):
     own = {"model": {"path": str(model)}, "output": str(output), "steps": 3, "batch_size": 4}
     small = {"task": {"name": "sorting", "train_limit": 50, "eval_limit": 2}, "lora": {"rank": 2}}
     return cli.resolve(SftConfig, [own, small, {"sampling": {"length": 10, "tokens_per_step": 2}}, changes])
@@ -76,6 +76,18 @@ def test_an_autoregressive_checkpoint_becomes_a_model_like_any_other(folders, tm
 
     summary = run(tmp_path / "sft" / "model", tmp_path / "rl", steps=2, finetune="lora")
     assert summary["result"] == "adapter" and summary["backends"]["attention"] == "native"
+
+
+@pytest.mark.parametrize("family", ["llama", "sdar"])
+def test_bare_prompts_are_trained_on_and_saved_with_the_model(folders, tmp_path, family):
+    config = sft_settings(folders / family, tmp_path, model={"bare_prompts": True})
+    [problem, *_] = prepare(config, convert=True).training
+    assert fine_tune(config)["result"] == "model"  # an adapter could not carry the template
+    exported = ca.run("export", run=str(tmp_path), checkpoint=3, output=str(tmp_path / "exported"))
+    for folder in (tmp_path / "model", exported["path"]):
+        tokenizer = ca.load_model(folder).tokenizer
+        assert torch.equal(tokenizer.encode_prompt(say(problem.example.prompt)), problem.prompt)
+        assert tokenizer.decode_all(problem.prompt) == f"{problem.example.prompt}\n"
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
+from canvasanneal import load_model
 from canvasanneal.distributed import deal, deal_rows
+from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
-from tests.training.scenarios import BLOCKS, GUIDED, LORA, ONE_PROMPT, SPARSE
+from tests.training.scenarios import BLOCKS, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
 from tests.training.support import ROOT, assert_identical, assert_same_training, flat, rows, run, state
 
 LOOPBACK = ["--master-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
@@ -39,6 +41,8 @@ def jobs(warm, tmp_path_factory):
     """Each job's folder and finished process, by its number of ranks. The lone one has no launcher."""
     root, finished = tmp_path_factory.mktemp("ranks"), {}
     write_checkpoint(root / "llada2", "llada2", tokenizer=True)
+    write_checkpoint(root / "llama", "llama", tokenizer=True)
+    save_model(load_model(root / "llama", convert=True), root / "converted")
     for ranks, names in SCENARIOS.items():
         folder = root / str(ranks)
         folder.mkdir()
@@ -116,6 +120,13 @@ def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
     folder = after(jobs, 2, "blocks")
     run(folder.parent / "llada2", tmp_path, BLOCKS[name][0])
     assert_same_training(folder / name, tmp_path)
+
+
+def test_causal_rollouts_train_alike_on_two_ranks(jobs, tmp_path):
+    folder = after(jobs, 2, "blocks")
+    run(folder.parent / "converted", tmp_path, *CAUSAL)
+    assert_same_training(folder / "causal", tmp_path)
+    assert rows(tmp_path)[0]["masked_loss"] > 0
 
 
 @pytest.mark.parametrize("stage", [2, 3])

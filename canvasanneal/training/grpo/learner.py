@@ -25,6 +25,7 @@ from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
 
 _ROWS_PROBED = 16  # probing is quadratic in the rows, and one costs as much as another
+_SUPERVISED = {"distillation": "distillation_loss", "masked_loss": "masked_loss"}  # each setting's metric
 
 
 class _Piece(NamedTuple):
@@ -33,15 +34,17 @@ class _Piece(NamedTuple):
     group: int
     rows_G: np.ndarray
     views: list[View]
-    is_lesson: bool
-    """Whether it is for distillation, and not for the objective."""
+    term: str | None = None
+    """The setting that weighs it, if it is for a supervised term and not for the objective."""
+    weight: float = 1.0
+    """Of each of its rows within that term."""
 
 
 class Learner:
     reference: Policy | None = None
 
     def __init__(self, config: TrainConfig, skeleton: Policy) -> None:
-        self.config, self.block_size = config, skeleton.block_size
+        self.config, self.block_size, self.eos_id = config, skeleton.block_size, skeleton.eos_id
         self.objective = get_objective(config.objective.name)
         self.sampling = sampling = config.sampling.fitted(self.block_size)
         self.viewer = Viewer(
@@ -51,13 +54,14 @@ class Learner:
             sampling.block_length,
             self.block_size,
             sampling.temperature,
+            sampling.causal,
         )
 
     def minibatch(self, step: int) -> np.ndarray:
         """[B, G]: the completions of the whole round that an update learns from."""
         config, rows = self.config, self.config.batch_size * self.config.group_size
-        part_BG = np.arange(rows).reshape(config.batch_size, -1) * config.minibatches // rows
-        return part_BG == (step - 1) % config.minibatches
+        part_BG = np.arange(rows).reshape(config.batch_size, -1) * config.parts // rows
+        return part_BG == (step - 1) % config.parts
 
     def views(self, rollouts: Rollouts, group: int, step: int) -> list[View]:
         """How one group is scored at one update: the same for the current, old and reference policies."""
@@ -90,7 +94,11 @@ class Learner:
         return lacks_old or (self.reference is not None and rollouts.reference_BUVGN.shape[1] < updates)
 
     def update(self, engine: Engine, step: int, rollouts: Rollouts) -> dict[str, Any]:
-        config, pieces, sums = self.config, list(self._pieces(rollouts, step)), [torch.zeros(6)]
+        config, pieces, sums = (
+            self.config,
+            list(self._pieces(rollouts, step)),
+            [torch.zeros(5 + len(_SUPERVISED))],
+        )
 
         def loss(chosen: list[int], policy: Policy) -> Tensor:
             terms = self._terms(policy, step, rollouts, [pieces[index] for index in chosen])
@@ -103,33 +111,40 @@ class Learner:
         norm = engine.update([partial(loss, chosen) for chosen in micro_batches], rate)
 
         mine = torch.stack([each.cpu() for each in sums]).sum(dim=0)
-        value, kl, clipped, distillation, gaps, replayed = (
+        value, kl, clipped, gaps, replayed, *supervised = (
             torch.stack(distributed.gather(mine)).sum(dim=0).tolist()
         )
         return {
             "loss": value,
             "kl": kl if self.reference else None,
             "clip_fraction": clipped,
-            **({"distillation_loss": distillation} if config.objective.distillation else {}),
+            **{
+                metric: mean
+                for (term, metric), mean in zip(_SUPERVISED.items(), supervised, strict=True)
+                if getattr(config.objective, term)
+            },
             **({"sampler_gap": gaps / replayed if replayed else None} if self.objective.replays else {}),
             "grad_norm": norm,
             "learning_rate": rate,
         }
 
     def _pieces(self, rollouts: Rollouts, step: int) -> Iterator[_Piece]:
-        # A group with tied rewards teaches nothing, unless the KL penalty or the teacher's tokens pull on it.
-        pulled_B = rollouts.advantages_BG.any(dim=1) | (self.reference is not None)
-        taught_B = rollouts.teacher_BGN.flatten(1).any(dim=1) & (self.config.objective.distillation > 0)
+        objective, seed = self.config.objective, self.config.seed
+        # A group with tied rewards has no gradient, unless there is a KL penalty.
+        has_gradient_B = rollouts.advantages_BG.any(dim=1) | (self.reference is not None)
+        distills_B = rollouts.teacher_BGN.flatten(1).any(dim=1) & (objective.distillation > 0)
+        right_BG = rollouts.correct_BG.numpy() & (objective.masked_loss > 0)
         for group, rows_G in enumerate(self.minibatch(step)):
-            if rows_G.any() and pulled_B[group]:
-                yield from self._cut(
-                    _Piece(group, rows_G, self.views(rollouts, group, step), is_lesson=False)
-                )
-            if rows_G.any() and taught_B[group]:
-                lesson = self.viewer.lesson(
-                    rollouts, group, Stream.DISTILLATION.rng(self.config.seed, step, group)
-                )
-                yield from self._cut(_Piece(group, rows_G, [lesson.only(rows_G)], is_lesson=True))
+            if rows_G.any() and has_gradient_B[group]:
+                yield from self._cut(_Piece(group, rows_G, self.views(rollouts, group, step)))
+            if rows_G.any() and distills_B[group]:
+                view = self.viewer.lesson(rollouts, group, Stream.DISTILLATION.rng(seed, step, group))
+                yield from self._cut(_Piece(group, rows_G, [view.only(rows_G)], "distillation"))
+            if (right_G := rows_G & right_BG[group]).any():
+                rng = Stream.MASKED_LOSS.rng(seed, step, group)
+                view = self.viewer.right_replies(rollouts, group, self.eos_id, rng)
+                weight = len(rows_G) / right_BG[group].sum()  # each solved problem counts the same
+                yield from self._cut(_Piece(group, right_G, [view.only(right_G)], "masked_loss", weight))
 
     def _cut(self, whole: _Piece) -> Iterator[_Piece]:
         """The whole group if it fits a micro-batch. Rows that share their forwards always stay together."""
@@ -153,16 +168,25 @@ class Learner:
         return sum(view.tokens(self.block_size) for view in views)
 
     def _terms(self, policy: Policy, step: int, rollouts: Rollouts, pieces: list[_Piece]) -> Tensor:
-        """A micro-batch's loss, KL, clip fraction, distillation loss, and sum and count of sampler gaps."""
+        """A micro-batch's loss, KL, clip fraction, sum and count of sampler gaps, and supervised terms."""
         config, minibatch_BG = self.config.objective, self.minibatch(step)
         rows = int(minibatch_BG.sum())
-        lessons = [piece.views[0] for piece in pieces if piece.is_lesson]
-        pieces = [piece for piece in pieces if not piece.is_lesson]
+        taught, pieces = (
+            [piece for piece in pieces if piece.term],
+            [piece for piece in pieces if not piece.term],
+        )
+        lessons = [piece.views[0] for piece in taught]
         views = [view for piece in pieces for view in piece.views]
         logprobs = view_logprobs(policy, views + lessons)
         device, place = logprobs.device, (step - 1) % self.config.updates_per_round
         scored = torch.from_numpy(np.stack([view.scored_GN for view in views + lessons])).to(device)
-        distillation = -(logprobs[len(views) :] * even_weights(scored[len(views) :])).sum() / rows
+        losses = -(logprobs[len(views) :] * even_weights(scored[len(views) :])).sum(dim=(1, 2)) / rows
+        supervised = {
+            term: (
+                losses * losses.new_tensor([piece.weight * (piece.term == term) for piece in taught])
+            ).sum()
+            for term in _SUPERVISED
+        }
 
         loss = kl = clipped = gaps = replayed = logprobs.new_zeros(())
         if pieces:
@@ -197,9 +221,8 @@ class Learner:
                 total_tokens=max(1, int(covered_BGN[minibatch_BG].sum())),
             )
             loss, kl, clipped = self.objective.terms(scores, config)
-        return torch.stack(
-            [loss + config.distillation * distillation, kl, clipped, distillation, gaps, replayed]
-        )
+        loss = loss + sum(getattr(config, term) * mean for term, mean in supervised.items())
+        return torch.stack([loss, kl, clipped, gaps, replayed, *supervised.values()])
 
     def most_tokens(self, start: Start) -> tuple[int, int]:
         """The most that scoring can take for one row, which no micro-batch splits, and for its group."""
@@ -227,6 +250,10 @@ class Learner:
         ]
         shared = [len(view.inputs) == 1 and not self.block_size for view in views]
         lesson = (len(start.prompt) + 2 * sampling.length) * (self.config.objective.distillation > 0)
+        if self.config.objective.masked_loss:
+            lesson += self.config.group_size * (
+                len(start.prompt) + (2 if self.block_size else 1) * sampling.length
+            )
         return sum(rows), lesson + sum(
             row if one else self.config.group_size * row for row, one in zip(rows, shared, strict=True)
         )

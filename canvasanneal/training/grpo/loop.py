@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from canvasanneal.rl.advantages import group_advantages
+from canvasanneal.rl.advantages import round_advantages
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.grpo.actor import Actor
@@ -26,8 +26,7 @@ def anneal(
             rollouts = guidance.revise(policy, actor, rollouts)
             rollouts = learner.with_frozen_scores(policy, rollouts)  # under the old and reference policies
         rollouts = actor.gather(rollouts.graded())
-        advantages_BG = group_advantages(rollouts.rewards_BG, config.objective.scale_advantages)  # Eq. 4
-        rollouts = replace(rollouts, advantages_BG=advantages_BG)
+        rollouts = replace(rollouts, advantages_BG=round_advantages(rollouts, config.objective))  # Eq. 4
         guidance.observe(rollouts)
         for step in config.steps_of(number):  # μ updates
             yield rollouts, learner.update(engine, step, rollouts)  # Eq. 6

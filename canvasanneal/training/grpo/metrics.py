@@ -31,6 +31,8 @@ def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
     graded = [grade for _, grade in pairs]
     parts = dict.fromkeys(part for grade in graded for part in grade.parts)
     rewards = [[grade.total for grade in group if not grade.error] for group in rollouts.grades]
+    verdicts = [[grade.correct for grade in group if grade.judged] for group in rollouts.grades]
+    cut_off_BG = _cut_off(rollouts.tokens_BGN, model)
     drawn_BGN = rollouts.live_BGN & ~rollouts.teacher_BGN
     return {
         "reward": _mean([grade.total for grade in graded]),
@@ -44,8 +46,11 @@ def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
         "guided_fraction": fmean(map(_had_help, groups)),
         "full_canvas_fraction": fmean(rollouts.fills_canvas_B.tolist()),
         "no_signal_fraction": fmean((rollouts.advantages_BG == 0).all(dim=1).tolist()),
+        "solved_fraction": _mean([any(group) for group in verdicts if group]),
+        "all_right_fraction": _mean([all(group) for group in verdicts if group]),
         "completion_length": fmean(rollouts.live_BGN.sum(dim=2).flatten().tolist()),
-        "cut_off_fraction": fmean(_cut_off(rollouts.tokens_BGN, model).flatten().tolist()),
+        "cut_off_fraction": fmean(cut_off_BG.flatten().tolist()),
+        "overrun_fraction": fmean((cut_off_BG & ~rollouts.correct_BG).flatten().tolist()),
         "entropy": _mean(rollouts.entropy_BGN[drawn_BGN].tolist()),
     }
 

@@ -85,7 +85,7 @@ def seconds_at_peak(
 ) -> dict[str, float]:
     """Of the busiest rank, by use."""
     costs = _Costs(skeleton, card, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
-    length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None)
+    length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None, causal=False)
     # A backward pass through frozen weights costs one forward, and through trained weights two.
     passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
     rollouts, tokens = 0.0, passes * sizes.supervised / ranks
@@ -97,9 +97,7 @@ def seconds_at_peak(
         rollouts = rounds * costs.sampling(math.ceil(rows / ranks), config.sampling)
         passes += config.objective.kl_weight > 0
         passes += get_objective(config.objective.name).has_ratio * (1 - 1 / config.updates_per_round)
-        tokens += (
-            passes * sizes.steps * math.ceil(config.batch_size / config.minibatches / ranks) * sizes.group
-        )
+        tokens += passes * sizes.steps * math.ceil(config.batch_size / config.parts / ranks) * sizes.group
 
     def evaluations(examples: int, every: int, besides: int) -> float:
         times = besides + (math.ceil(sizes.steps / every) if every else 0)
@@ -135,7 +133,7 @@ class _Costs:
         size, length, each = settings.block_length, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
         if self.skeleton.block_size:
-            tokens = width + blocks * each * size
+            tokens = width + (0 if settings.causal else blocks * each * size)
         else:
             later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
             tokens = blocks * (width + (each - 1) * later)

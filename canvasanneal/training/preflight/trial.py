@@ -90,5 +90,6 @@ def _made_up(starts: list[Start], learner: Learner) -> Rollouts:
         live_BGN=every_BGN,
         counted_BGN=every_BGN,
         rewards_BG=advantages_BG.double(),
+        verdicts_BG=(advantages_BG > 0).double(),
         advantages_BG=advantages_BG,
     )

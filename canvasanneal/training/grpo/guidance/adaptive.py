@@ -63,6 +63,7 @@ class Adaptive(Guidance):
                 start.prompt.numpy(),
                 np.pad(start.trace, (0, length - len(start.trace)), constant_values=IGNORED)[None],
                 self.mask_id,
+                self.config.sampling.causal,
             )
             for start in (starts[index] for index in share)
         ]

@@ -1,0 +1,25 @@
+"""The forward process of Eq. 2: which tokens of a reply are masked, and at what rate. N is its length."""
+
+import numpy as np
+
+from canvasanneal.rl.objectives.parts import choose
+
+_MIN_MASK_RATE = 0.001
+
+
+def draw_masks(
+    length: int, block_size: int | None, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of a reply's positions are masked [N], and at what rate [N]. A block model's reply ends a block.
+
+    A bidirectional model has one rate, uniform from 0.001 to 1. A block has from one mask to all, evenly, as
+    it has over its denoising steps.
+    """
+    if not block_size:
+        rate = rng.uniform(_MIN_MASK_RATE, 1.0)
+        return rng.random(length) < rate, np.full(length, rate)
+    shared = -length % block_size  # the first block's positions that the prompt fills
+    open_BL = (np.arange(shared + length) >= shared).reshape(-1, block_size)
+    count_B = rng.integers(1, open_BL.sum(axis=1), endpoint=True)
+    rate_B = count_B / open_BL.sum(axis=1)
+    return choose(open_BL, count_B, rng).flatten()[shared:], rate_B.repeat(block_size)[shared:]
