@@ -54,6 +54,7 @@ def charts(methods: Sequence[Method], threshold: float | None = None) -> dict[st
         "mask-ratio": [
             smoothed("All groups", "Mask ratio", _round("mask_ratio"), percent=True),
             smoothed("Guided groups", "Mask ratio", _guided_mask_ratio, percent=True),
+            smoothed("Groups with a right answer", "Share", _round("solved_fraction"), percent=True),
             smoothed("Groups with tied rewards", "Share", _round("no_signal_fraction"), percent=True),
         ],
         "replies": [

@@ -18,6 +18,7 @@ from canvasanneal.prompts import Problem
 from canvasanneal.saved.checkpoint import Checkpoint
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
+from canvasanneal.training.diagnosis import Diagnosis, long_golds
 from canvasanneal.training.health import Health
 from canvasanneal.training.history import History, check_inputs, rewind
 from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks
@@ -79,6 +80,7 @@ class Trainer:
         self.setup, self.grader, self.checkpoint = setup, grader, checkpoint
         self.config, self.folder, self.leading = setup.config, setup.folder, distributed.rank() == 0
         self.history, self.health = History(setup.data_hashes()), Health()
+        self.diagnosis = Diagnosis(**(checkpoint.record.get("diagnosis", {}) if checkpoint else {}))
         self._at_last_step: dict[str, Any] | None = None
         if checkpoint:
             self.history, self.health = (
@@ -106,16 +108,24 @@ class Trainer:
     def train(self, stage: Stage) -> dict[str, Any]:
         done = self._begin(stage, "step")
         if done == 0:
+            setup, length = self.setup, self.config.sampling.length
+            assert setup.skeleton.tokenizer is not None
+            if finding := long_golds(setup.training, setup.task, setup.skeleton.tokenizer, length):
+                self.health.warn(finding)
+            self.diagnosis.begin(self.engine)
             if self.setup.held_out:
                 try_update(self.engine, stage)  # a fault of the learner must not wait for the evaluation
             self.history.eval_before = self._evaluate(f"before {stage.label}")
         built_in = built_in_callbacks(self.config, self.folder.path, self.history.run_id, done)
         with built_in if self.leading else nullcontext(list[Callback]()) as callbacks:
             self._run(stage, "step", done, [*self.setup.callbacks, *callbacks])
+        after = self._evaluate(f"after {stage.label}", self._at_last_step)
+        if finding := self.diagnosis.decline(self.history.eval_before, after, self.config):
+            self.health.warn(finding)
         summary = {
             "version": self.config.version,
             "steps": stage.steps,
-            "eval_after": self._evaluate(f"after {stage.label}", self._at_last_step),
+            "eval_after": after,
             **asdict(self.history),
             "skipped_updates": self.health.skipped_updates,
             "warnings": self.health.warnings,
@@ -157,6 +167,11 @@ class Trainer:
                     if samples:
                         self.folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
                 self.health.observe(step, metrics, is_last, stage.reward_faults)
+                if callbacks is not None:
+                    for finding in self.diagnosis.observe(
+                        step, stage.steps, metrics, self.engine, self.config
+                    ):
+                        self.health.warn(finding)
                 advance(step, metrics)
 
                 stopping = any(distributed.gather(request.is_set()))
@@ -187,6 +202,7 @@ class Trainer:
             record = {
                 "history": asdict(self.history),
                 "health": asdict(self.health),
+                "diagnosis": asdict(self.diagnosis),
                 "stage": stage.record(),
                 "log_sizes": self.folder.log_sizes(),
             }
