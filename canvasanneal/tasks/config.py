@@ -46,9 +46,9 @@ class TaskConfig:
     """The problems, where they come from, and how a reply is rewarded."""
 
     name: str = "gsm8k"
-    """gsm8k, math, countdown, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom, for your
-    own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks and labels
-    of task.sources joined by +."""
+    """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom,
+    for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
+    and labels of task.sources joined by +."""
     train_data: str | None = None
     """A JSON Lines, JSON, CSV or Parquet file; a data set folder or hub id, as name[:config[:split]];
     or "generated". By default the task's own."""

@@ -147,3 +147,11 @@ def test_an_impossible_problem_has_no_trace_and_no_target():
     assert TASK.solve(problem([1, 1, 1], 50)) is None
     with pytest.raises(InputError, match="here: 50 cannot be made"):
         TASK.solution(problem([1, 1, 1], 50))
+
+
+def test_the_task_of_four_numbers_generates_problems_that_its_solver_answers():
+    task = get_task("countdown4")
+    held_out = task.generate("eval")
+    assert {len(example.extra) for example in held_out} == {4}
+    assert all(task.is_correct(task.solution(example), example) for example in held_out[:40])
+    assert not set(map(task.identity, held_out)) & set(map(task.identity, task.generate("train")))

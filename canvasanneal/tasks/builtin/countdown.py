@@ -23,6 +23,8 @@ class Countdown(Task):
     """An example's answer is its target, and its `extra` the numbers."""
 
     name = "countdown"
+    numbers = 3
+    """In each problem that is generated, or taken from the default data. The paper trains on three."""
     has_brief_form = True
     hub: ClassVar = {"train": "Jiayi-Pan/Countdown-Tasks-3to4::train"}
     instructions = (
@@ -49,17 +51,15 @@ class Countdown(Task):
         return _example([number or 0 for number in numbers], target, row.source, self.own_trace(row))
 
     def load(self, split: Split) -> list[Example]:
-        """The paper trains on the problems with three numbers."""
-        return [example for example in super().load(split) if len(example.extra) == 3]
+        return [example for example in super().load(split) if len(example.extra) == self.numbers]
 
     def generate(self, split: Split) -> list[Example]:
-        """Three numbers and a target, all from 1 to 100. A checksum assigns each problem to one split."""
+        """Numbers and a target, all from 1 to 100. A checksum assigns each problem to one split."""
         rng = random.Random(f"countdown {split}")
         examples: dict[Hashable, Example] = {}
         while len(examples) < _GENERATED[split]:
-            numbers = [
-                1 + int(100 * rng.random()) for _ in range(3)
-            ]  # only random() is stable across Pythons
+            # Only random() is stable across Pythons.
+            numbers = [1 + int(100 * rng.random()) for _ in range(self.numbers)]
             target = _random_value(numbers, rng)
             is_held_out = (sum(number**2 for number in numbers) + target) % 11 == 0
             if 1 <= target <= 100 and is_held_out == (split == "eval"):

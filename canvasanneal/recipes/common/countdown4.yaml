@@ -1,0 +1,2 @@
+include: llada-moe
+task: {name: countdown4, train_limit: 7500}
