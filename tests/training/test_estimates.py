@@ -10,6 +10,7 @@ import pytest
 import canvasanneal as ca
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, rollout_flops
+from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
 from canvasanneal.models import loading
 from canvasanneal.prompts import Problem
@@ -52,6 +53,41 @@ def test_a_dry_run_answers_for_a_card_without_the_card_or_the_weights(dry_run):
         dry_run(24)
     assert "RTX 4090" in dry_run(24, engine={"checkpoint_activations": True})["Time"]
     assert "updates" in dry_run(40, command="sft")["Time"]
+
+
+def a100_hours(findings):
+    value, unit = re.search(r"to (\S+) (\w+) on 1 × A100", findings["Time"]).groups()
+    return float(value) / (60 if unit == "minutes" else 1)
+
+
+# Against the default. The dear ones make more rounds or forwards, as their authors' settings do.
+MOST = {
+    "fast": 0.6,
+    "adaptive": 1.2,
+    "trajectory": 1.9,
+    "espo": 3.2,
+    "spg": 3.4,
+    "igpo": 4,
+    "coupled-grpo": 6.7,
+}
+METHODS = sorted(path.stem for path in (recipes.FOLDER / "train").glob("*.yaml"))
+OF_OTHER_SIZES = {"quickstart", "small", "smollm"}
+
+
+@pytest.mark.parametrize("recipe", [name for name in METHODS if name not in OF_OTHER_SIZES])
+def test_what_each_recipe_costs_at_the_papers_sizes(dry_run, recipe):
+    ratio = a100_hours(dry_run(80, recipe=recipe)) / a100_hours(dry_run(80))
+    assert ratio <= MOST.get(recipe, 1.05)
+
+
+@pytest.mark.parametrize("method", ["", "+fast", "+adaptive", "+diffu-grpo"])
+@pytest.mark.parametrize(
+    ("recipe", "most"), [("quickstart", 60_000), ("gsm8k+small", 200), ("smollm", 40_000)]
+)
+def test_the_recipes_for_a_cpu_keep_their_rollouts_under_any_guidance(recipe, most, method):
+    config = cli.resolve(TrainConfig, recipes.load(recipe + method, "train"))
+    rollouts = config.steps // config.updates_per_round * config.batch_size * config.group_size
+    assert most / 2 < rollouts <= most
 
 
 @pytest.mark.parametrize("cache", [None, "prefix", "dual"])
