@@ -47,7 +47,8 @@ class ObjectiveConfig:
     distillation: float = 0.0
     """The weight of a denoising loss on the teacher's tokens, whatever the rewards."""
     masked_loss: float = 0.0
-    """The weight of SFT's loss on the right replies. It keeps parallel decoding up with causal rollouts."""
+    """The weight of SFT's loss on a right reply of each group, which keeps parallel decoding up with causal
+    rollouts."""
     states: int | None = 8
     """trajectory: the most states scored for a completion, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"

@@ -86,23 +86,15 @@ class Viewer:
             causal=self.causal,
         )
 
-    def right_replies(self, rollouts: Rollouts, group: int, eos_id: int, rng: np.random.Generator) -> View:
-        """A group's right replies, masked as SFT masks a target. The teacher's tokens stay visible.
-
-        All rows get the same masks, so that those which agree share their states.
-        """
-        prompt_P, tokens_GN = rollouts.starts[group].prompt.numpy(), rollouts.tokens_BGN[group].numpy()
-        live_GN, length = rollouts.live_BGN[group].numpy(), tokens_GN.shape[1]
-        span = whole_blocks(len(prompt_P) + length, self.block_size) - len(prompt_P)
-        masked_GN = draw_masks(span, self.block_size, rng)[0][:length] & ~rollouts.teacher_BGN[group].numpy()
-        scored_GN = masked_GN & rollouts.correct_BG[group].numpy()[:, None]
-        if self.block_size:  # its reply ends with the block of its end token
-            block_N = (len(prompt_P) + np.arange(length)) // self.block_size
-            scored_GN &= block_N <= (block_N * live_GN).max(axis=1, keepdims=True)
-        padded_GN = np.where(live_GN, tokens_GN, eos_id)
-        return View(
-            prompt_P,
-            np.where(masked_GN, self.mask_id, padded_GN),
-            np.where(scored_GN, padded_GN, IGNORED),
-            padded_GN,
-        )
+    def reply(self, rollouts: Rollouts, group: int, row: int, eos_id: int, rng: np.random.Generator) -> View:
+        """One completion, padded and masked as SFT's targets are. The teacher's tokens stay visible."""
+        prompt_P, live_GN = rollouts.starts[group].prompt.numpy(), rollouts.live_BGN[group].numpy()
+        padded_GN = np.where(live_GN, rollouts.tokens_BGN[group].numpy(), eos_id)
+        length = span = padded_GN.shape[1]
+        if self.block_size:  # its target ends with the block of its end token
+            span = whole_blocks(len(prompt_P) + int(live_GN[row].sum()), self.block_size) - len(prompt_P)
+        masked_GN = np.zeros_like(live_GN)
+        masked_GN[row, :span] = draw_masks(span, self.block_size, rng)[0][:length]
+        masked_GN &= ~rollouts.teacher_BGN[group].numpy()
+        canvas_GN = np.where(masked_GN, self.mask_id, padded_GN)
+        return View(prompt_P, canvas_GN, np.where(masked_GN, padded_GN, IGNORED), padded_GN)

@@ -1,6 +1,5 @@
 """RL on causal rollouts, with MaxRL's advantages and a masked loss on the right replies."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -9,7 +8,6 @@ from canvasanneal.errors import InputError
 from canvasanneal.models.saving import save_model
 from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.sampling.batcher import Batcher
-from canvasanneal.training.keyed import Stream
 from tests.models.checkpoints import BLOCK, write_checkpoint
 from tests.rl.naive import block_by_block
 from tests.training.support import assert_identical, learner, rows, run, settings, terminated_at
@@ -38,7 +36,7 @@ def test_an_update_is_maxrl_on_the_exact_likelihood_plus_the_masked_loss(convert
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         setattr(stepwise.get_submodule(owner), leaf, weight)
-    surrogate = masked = 0
+    surrogate, masked, pieces = 0, 0, list(stage.learner._pieces(rollouts, 1))
     for group, start in enumerate(rollouts.starts):
         right = rollouts.correct_BG[group].float()
         if not right.any():
@@ -49,14 +47,13 @@ def test_an_update_is_maxrl_on_the_exact_likelihood_plus_the_masked_loss(convert
             )
             own = rollouts.live_BGN[group, row] & ~rollouts.teacher_BGN[group, row]
             surrogate += (right[row] / right.mean() - 1) * table[torch.arange(14), tokens][own].mean() / 32
-        view = stage.learner.viewer.right_replies(
-            rollouts, group, model.eos_id, Stream.MASKED_LOSS.rng(0, 1, group)
+        [view] = [each.views[0] for each in pieces if each.term and each.group == group]
+        scored_GN = torch.tensor(view.scored_GN)
+        assert not scored_GN[right == 0].any() and not (scored_GN & rollouts.teacher_BGN[group]).any()
+        assert start.mask_ratio < 1 or scored_GN.any(1).sum() == 1
+        masked -= (
+            block_by_block(model.logits, view, BLOCK, model.mask_id).sum() / scored_GN.sum().clamp(min=1) / 8
         )
-        assert not view.scored_GN[right.numpy() == 0].any()
-        assert start.mask_ratio < 1 or np.array_equal(view.scored_GN.any(1), right.bool())
-        assert not (view.scored_GN & rollouts.teacher_BGN[group].numpy()).any()
-        scores = block_by_block(model.logits, view, BLOCK, model.mask_id)
-        masked -= (scores.sum(1) / torch.tensor(view.scored_GN.sum(1)).clamp(min=1)).sum() / right.sum() / 8
     gradients = torch.autograd.grad(0.3 * masked - surrogate, list(model.parameters()))
     assert metrics["masked_loss"] == pytest.approx(masked.item(), rel=1e-4) and metrics["sampler_gap"] < 1e-4
     assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients).item(), rel=1e-3)

@@ -140,11 +140,11 @@ class Learner:
             if rows_G.any() and distills_B[group]:
                 view = self.viewer.lesson(rollouts, group, Stream.DISTILLATION.rng(seed, step, group))
                 yield from self._cut(_Piece(group, rows_G, [view.only(rows_G)], "distillation"))
-            if (right_G := rows_G & right_BG[group]).any():
-                rng = Stream.MASKED_LOSS.rng(seed, step, group)
-                view = self.viewer.right_replies(rollouts, group, self.eos_id, rng)
-                weight = len(rows_G) / right_BG[group].sum()  # each solved problem counts the same
-                yield from self._cut(_Piece(group, right_G, [view.only(right_G)], "masked_loss", weight))
+            if len(right := np.flatnonzero(rows_G & right_BG[group])):
+                # One reply stands for the others, and each solved problem counts the same.
+                rng, weight = Stream.MASKED_LOSS.rng(seed, step, group), len(right) / right_BG[group].mean()
+                view = self.viewer.reply(rollouts, group, rng.choice(right), self.eos_id, rng)
+                yield _Piece(group, view.scored_GN.any(axis=1), [view], "masked_loss", weight)
 
     def _cut(self, whole: _Piece) -> Iterator[_Piece]:
         """The whole group if it fits a micro-batch. Rows that share their forwards always stay together."""
@@ -249,11 +249,8 @@ class Learner:
             for view in views
         ]
         shared = [len(view.inputs) == 1 and not self.block_size for view in views]
-        lesson = (len(start.prompt) + 2 * sampling.length) * (self.config.objective.distillation > 0)
-        if self.config.objective.masked_loss:
-            lesson += self.config.group_size * (
-                len(start.prompt) + (2 if self.block_size else 1) * sampling.length
-            )
+        supervised = sum(getattr(self.config.objective, term) > 0 for term in _SUPERVISED)
+        lesson = (len(start.prompt) + 2 * sampling.length) * supervised
         return sum(rows), lesson + sum(
             row if one else self.config.group_size * row for row, one in zip(rows, shared, strict=True)
         )
