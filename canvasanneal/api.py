@@ -9,7 +9,7 @@ from typing import Any, Literal
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.plugins import Given
-from canvasanneal.saved.defaults import run_defaults
+from canvasanneal.saved.defaults import kept_on_resuming, run_defaults
 from canvasanneal.tasks.rewards.functions import name_of
 
 # Each command's settings and its work, imported when wanted.
@@ -48,8 +48,11 @@ def run(
         objects["callbacks"] = _all_named(settings["callbacks"])
     flags = _as_yaml_has_it(_with(settings, objects))
     beneath = run_defaults(config_type, layers, {}, flags)
-    if command in ("train", "sft") and not recipe:
-        layers = [*cli.training_settings(flags, command), {"callbacks": []}]  # each call brings its own
+    if command in ("train", "sft"):
+        stored = (
+            [kept_on_resuming(config_type, {}, flags)] if recipe else cli.training_settings(flags, command)
+        )
+        layers = [*layers, *stored, {"callbacks": []}]  # each call brings its own
     config = cli.resolve(config_type, [beneath, *layers, flags])
     return action(_with(config, objects))
 

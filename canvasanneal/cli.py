@@ -18,7 +18,7 @@ from canvasanneal.errors import InputError, RunError, Stopped, one_line, require
 from canvasanneal.recipes.flags import as_meant
 from canvasanneal.recipes.paths import with_home
 from canvasanneal.recipes.reading import read_own
-from canvasanneal.saved.defaults import run_defaults, training_defaults
+from canvasanneal.saved.defaults import kept_on_resuming, run_defaults, training_defaults
 from canvasanneal.saved.run import SETTINGS, SavedRun
 
 Config = TypeVar("Config")
@@ -118,7 +118,8 @@ def _parse(
         file = _read_file(config_type, parser, flags["config"], command) if flags.get("config") else {}
         names = [str(name) for name in (flags.get("recipe"), file.pop("recipe", None)) if name]
         recipe = recipes.load("+".join(names), command) if names else []
-        layers = [*recipe, file] if names or flags.get("config") or not fallback else fallback(flags)
+        kept = kept_on_resuming(config_type, file, flags)
+        layers = [*recipe, kept, file] if names or flags.get("config") or not fallback else fallback(flags)
         layers = [run_defaults(config_type, recipe, file, flags), *layers, inner]
         settings = parser.parse_args(argv, namespace=_stack(config_type, parser, layers))
     except jsonargparse.ArgumentError as error:

@@ -10,10 +10,11 @@ from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.recipes.paths import as_seen_from
 from canvasanneal.saved.config import RunChoice
-from canvasanneal.saved.run import SavedRun, trained_on
+from canvasanneal.saved.run import SavedRun, is_run, trained_on
 
 Layer = dict[str, Any]
 _OF_ONE_RUN = ("output", "model", "small_model", "task", "prompts", "warmup", "anneal_steps")
+_OF_ONE_CALL = ("output", "run", "checkpoint", "resume", "dry_run", "card_gb")
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,23 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     elif "sampling.steps" in beneath | typed:
         inherited["sampling"].pop("tokens_per_step", None)  # or it would stand in place of those steps
     return {field.name: inherited[field.name] for field in fields(config_type) if field.name in inherited}
+
+
+def kept_on_resuming(config_type: type, file: Layer, flags: Layer) -> Layer:
+    """A resumed run's stored settings that it may change, to lay over a recipe and beneath those given.
+
+    The others are compared with the stored ones. These would silently go back to their defaults, and
+    `keep_checkpoints` would then delete what the run had kept.
+    """
+    given = dict(recipes.flatten(file)) | dict(recipes.flatten(flags))
+    trains = "keep_checkpoints" in {field.name for field in fields(config_type)}
+    if not (trains and given.get("resume") and given.get("output") and is_run(str(given["output"]))):
+        return {}
+    settings = SavedRun.open(str(given["output"])).settings
+    deciding = recipes.deciding(settings)
+    return {
+        name: value for name, value in recipes.flatten(settings) if name not in (*deciding, *_OF_ONE_CALL)
+    }
 
 
 def training_defaults(run: SavedRun, command: str) -> list[Layer]:

@@ -49,6 +49,10 @@ class Weights(NamedTuple):
         return checkpoint_name(self.stage, self.step)
 
 
+def is_run(folder: str | Path) -> bool:
+    return (Path(folder).expanduser() / SETTINGS).is_file()
+
+
 @dataclass(frozen=True)
 class SavedRun:
     path: Path
