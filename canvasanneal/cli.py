@@ -19,7 +19,7 @@ from canvasanneal.recipes.flags import as_meant
 from canvasanneal.recipes.paths import with_home
 from canvasanneal.recipes.reading import read_own
 from canvasanneal.saved.defaults import kept_on_resuming, run_defaults, training_defaults
-from canvasanneal.saved.run import SETTINGS, SavedRun
+from canvasanneal.saved.run import SETTINGS, SavedRun, is_run
 
 Config = TypeVar("Config")
 Layer = dict[str, Any]
@@ -86,7 +86,7 @@ def resumed_settings(flags: Layer) -> list[Layer]:
 
 def training_settings(flags: Layer, command: str) -> list[Layer]:
     """The same for train and sft, from any folder, and where `--run FOLDER` needs no other flag either."""
-    if resumed_settings(flags):
+    if resumed_settings(flags) and is_run(flags["output"]):
         saved = SavedRun.open(flags["output"])
         require(saved.command == command, f"{saved.path} was begun by {saved.command}: resume it with that")
         return [saved.settings]

@@ -11,7 +11,7 @@ from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.checkpoint import STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
+from canvasanneal.saved.checkpoint import INDEX, STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
 from canvasanneal.storage import read_text
 from canvasanneal.tasks.config import TaskConfig
 
@@ -50,7 +50,10 @@ class Weights(NamedTuple):
 
 
 def is_run(folder: str | Path) -> bool:
-    return (Path(folder).expanduser() / SETTINGS).is_file()
+    """Whether a run has written there. Settings alone do not show that: users keep a config.yaml too."""
+    path = Path(folder).expanduser()
+    signs = RECORD, "metrics.jsonl", "warmup.jsonl", f"checkpoints/*/{INDEX}"
+    return (path / SETTINGS).is_file() and any(any(path.glob(sign)) for sign in signs)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,7 @@ def rewind(setup: Setup[RunConfig], checkpoint: Checkpoint | None, steps: int) -
             lasting(run, run.weights(None))  # the new result will take its place
         earlier = [end for end in record.ends if end["step"] != ended["steps"]]
         record = replace(record, ends=[*earlier, {"step": ended["steps"], **(ended["eval_after"] or {})}])
-    if checkpoint:
-        folder.write(RECORD, record.dump())
+    folder.write(RECORD, record.dump())  # first, since it marks the settings as a run's
     if checkpoint is None or (checkpoint.stage, checkpoint.step) != ("step", steps):
         (folder.path / SUMMARY).unlink(missing_ok=True)
     folder.write(SETTINGS, recipes.dump(replace(setup.config, resume=False)))

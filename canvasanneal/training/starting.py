@@ -14,7 +14,7 @@ from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.layers import LowRank
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.saved.export import lasting, loadable, write
-from canvasanneal.saved.run import SETTINGS, SavedRun
+from canvasanneal.saved.run import SavedRun, is_run
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.preflight.checks import Setup
 
@@ -44,7 +44,7 @@ def from_its_run(config: Config) -> Iterator[Config]:
 
 
 def resumed_run(config: RunConfig) -> SavedRun | None:
-    is_begun = config.resume and config.output and (Path(config.output) / SETTINGS).is_file()
+    is_begun = config.resume and config.output and is_run(config.output)
     return SavedRun.open(str(config.output)) if is_begun else None
 
 

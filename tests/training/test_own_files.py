@@ -1,11 +1,14 @@
 """A run deletes or replaces only what it wrote, and only as it was told to."""
 
+import shutil
+
 import pytest
 import yaml
 
 import canvasanneal as ca
 from canvasanneal import train
-from tests.training.support import command
+from canvasanneal.errors import InputError
+from tests.training.support import command, refusal, run
 
 BRIEF = {"warmup": {"steps": 0}, "batch_size": 2, "evaluate": False, "task": {"train_limit": 9}}
 
@@ -28,3 +31,27 @@ def test_resuming_keeps_the_settings_that_it_does_not_repeat(tmp_path, way):
 
     command(train, f"--config {file} --steps 6 --keep_checkpoints 1")
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-000006"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("base", ["model", "weights"])
+@pytest.mark.parametrize("flags", ["", "--resume"])
+def test_a_projects_own_folder_is_not_taken_for_a_run(warm, tmp_path, monkeypatch, capsys, base, flags):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(warm, base)
+    own = BRIEF | {"recipe": "quickstart", "model": {"path": base, "dtype": "float32"}, "steps": 1}
+    (tmp_path / "config.yaml").write_text(f"# notes\n{yaml.safe_dump(own | {'optimizer': {'ramp': 0}})}")
+    before = contents(tmp_path)
+    message = refusal(capsys, train, f"--config config.yaml --output . {flags}")
+    assert "choose another --output" in message and "--resume" not in message
+    assert contents(tmp_path) == before
+
+
+def test_a_run_does_not_start_from_weights_that_it_would_replace(warm, tmp_path):
+    shutil.copytree(warm, tmp_path / "run" / "best")
+    (tmp_path / "link").symlink_to(tmp_path / "run" / "best")
+    with pytest.raises(InputError, match=r"model\.path .*link lies in .*best, which this run would replace"):
+        run(tmp_path / "link", tmp_path / "run", resume=True)

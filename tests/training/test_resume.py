@@ -157,7 +157,7 @@ def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(
     assert_identical(stopped, unbroken)
 
 
-@pytest.mark.parametrize(("index", "message"), [("{", "None is intact"), ('{"version": 3}', "has format 3")])
+@pytest.mark.parametrize(("index", "message"), [("{", "None is intact"), ('{"version": 4}', "has format 4")])
 def test_unreadable_checkpoints_do_not_restart_the_run(warm, stopped, index, message):
     for path in stopped.glob("checkpoints/*/checkpoint.json"):
         path.write_text(index)

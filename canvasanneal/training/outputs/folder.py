@@ -12,7 +12,7 @@ from typing import Any
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun
+from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun, is_run
 from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.outputs.best import BestFolder
@@ -38,17 +38,19 @@ class RunFolder:
     def check(self) -> None:
         """Refuse a folder that holds a run, unless it is this very run being resumed or extended."""
         require(self.path.is_dir() or not self.path.exists(), f"--output {self.path} is a file, not a folder")
+        self._check_sources()
         found = [name for name in _CONTENTS if (self.path / name).exists()]
-        if not found:
+        if not found or (found == [RECORD] and self._config.resume and self._is_own_record()):
             return
+        require(
+            is_run(self.path),
+            f"{self.path} holds {found[0]}, which a run would replace, and no run that can be resumed: "
+            "choose another --output",
+        )
         require(
             self._config.resume,
             f"{self.path} already holds a run ({found[0]}): "
             "add --resume to continue it, or choose another --output",
-        )
-        require(
-            "config.yaml" in found,
-            f"{self.path} holds {found[0]} but no config.yaml, so it cannot be resumed",
         )
         defaults = recipes.deciding(
             recipes.as_stored(type(self._config)())
@@ -67,6 +69,20 @@ class RunFolder:
             changed.keys() <= _OF_THE_LENGTH,
             f"{self.path} cannot be resumed with other settings: {'; '.join(changed.values())}",
         )
+
+    def _check_sources(self) -> None:
+        for setting in ("path", "adapter"):
+            if source := getattr(self._config.model, setting):
+                for name in _CONTENTS:
+                    require(
+                        not Path(source).resolve().is_relative_to((self.path / name).resolve()),
+                        f"model.{setting} {source} lies in {self.path / name}, which this run would replace: "
+                        "choose another --output",
+                    )
+
+    def _is_own_record(self) -> bool:
+        """A run's first file, which stands alone if the run was killed before its second."""
+        return b'"started_in"' in (self.path / RECORD).read_bytes()
 
     @contextmanager
     def claim(self) -> Iterator[None]:
