@@ -133,11 +133,11 @@ def _ties(tied: float, all_right: float, config: TrainConfig) -> str | None:
     """`Health` reports rounds in which all groups tie. A model that gets most groups right has learned."""
     if not 0.5 < tied < 1 or all_right > 0.75 * tied:
         return None
-    advantages = "objective.advantages maxrl, " * (config.objective.advantages != "maxrl")
+    other = "maxrl" if config.objective.advantages == "reward" else "reward (if it gives part marks)"
     return (
         f"most groups are tied, and teach nothing: {tied:.0%} in the last {_WINDOW} rounds, with "
-        f"{all_right:.0%} all right. If the share has grown, try {advantages}a lower optimizer.learning_rate "
-        "or a higher sampling.temperature; if it began so, a larger group_size or more SFT"
+        f"{all_right:.0%} all right. Try objective.advantages {other}. If the share has grown, try a lower "
+        "optimizer.learning_rate or a higher sampling.temperature; if it began so, a larger group_size or SFT"
     )
 
 

@@ -1,6 +1,7 @@
-"""stored_run_v1/ was written by the first release. Never regenerate it: later ones must keep opening it.
+"""stored_run_vN/ was written by the release whose checkpoints have version N. Never regenerate one: later
+releases must keep opening it. They share the first one's model and data.
 
-`run/` got SIGTERM at step 2 of its one round of 4. `unbroken/` is what the same run left when not stopped.
+`run/` was stopped at step 2 of a round of 4. `unbroken/` is what the same run left when not stopped.
 """
 
 import shutil
@@ -13,8 +14,13 @@ from canvasanneal import load_model, train
 from tests.training.support import numbers, rows
 
 
-def test_a_run_stored_in_format_1_resumes_to_the_same_result(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored_run_v1"), tmp_path / "stored"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_stored_by_an_earlier_release_resumes_to_the_same_result(tmp_path, monkeypatch, version):
+    here = Path(__file__).parent
+    shutil.copytree(
+        here / "stored_run_v1", tmp_path, ignore=lambda *_: ["run", "unbroken"], dirs_exist_ok=True
+    )
+    monkeypatch.chdir(shutil.copytree(here / f"stored_run_v{version}", tmp_path, dirs_exist_ok=True))
     assert len(rows("run")) == 2
     train.main(["--output", "run", "--resume"])
     for found, expected in zip(rows("run"), map(numbers, rows("unbroken")), strict=True):
