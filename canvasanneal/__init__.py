@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # By default an idle OpenMP thread spins 300,000 times, for milliseconds. On a busy machine it so spends the
 # time slice in which it is next needed, and every small op waits for the scheduler. This is long enough to

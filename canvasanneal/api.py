@@ -49,9 +49,7 @@ def run(
     flags = _as_yaml_has_it(_with(settings, objects))
     beneath = run_defaults(config_type, layers, {}, flags)
     if command in ("train", "sft"):
-        stored = (
-            [kept_on_resuming(config_type, {}, flags)] if recipe else cli.training_settings(flags, command)
-        )
+        stored = [kept_on_resuming(command, {}, flags)] if recipe else cli.training_settings(flags, command)
         layers = [*layers, *stored, {"callbacks": []}]  # each call brings its own
     config = cli.resolve(config_type, [beneath, *layers, flags])
     return action(_with(config, objects))

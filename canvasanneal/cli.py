@@ -18,7 +18,7 @@ from canvasanneal.errors import InputError, RunError, Stopped, one_line, require
 from canvasanneal.recipes.flags import as_meant
 from canvasanneal.recipes.paths import with_home
 from canvasanneal.recipes.reading import read_own
-from canvasanneal.saved.defaults import kept_on_resuming, run_defaults, training_defaults
+from canvasanneal.saved.defaults import begun_by, kept_on_resuming, run_defaults, training_defaults
 from canvasanneal.saved.run import SETTINGS, SavedRun, is_run
 
 Config = TypeVar("Config")
@@ -87,9 +87,7 @@ def resumed_settings(flags: Layer) -> list[Layer]:
 def training_settings(flags: Layer, command: str) -> list[Layer]:
     """The same for train and sft, from any folder, and where `--run FOLDER` needs no other flag either."""
     if resumed_settings(flags) and is_run(flags["output"]):
-        saved = SavedRun.open(flags["output"])
-        require(saved.command == command, f"{saved.path} was begun by {saved.command}: resume it with that")
-        return [saved.settings]
+        return [begun_by(command, flags["output"]).settings]
     return training_defaults(SavedRun.open(flags["run"]), command) if flags.get("run") else []
 
 
@@ -118,8 +116,10 @@ def _parse(
         file = _read_file(config_type, parser, flags["config"], command) if flags.get("config") else {}
         names = [str(name) for name in (flags.get("recipe"), file.pop("recipe", None)) if name]
         recipe = recipes.load("+".join(names), command) if names else []
-        kept = kept_on_resuming(config_type, file, flags)
-        layers = [*recipe, kept, file] if names or flags.get("config") or not fallback else fallback(flags)
+        if names or flags.get("config") or not fallback:
+            layers = [*recipe, kept_on_resuming(command, file, flags), file]
+        else:
+            layers = fallback(flags)
         layers = [run_defaults(config_type, recipe, file, flags), *layers, inner]
         settings = parser.parse_args(argv, namespace=_stack(config_type, parser, layers))
     except jsonargparse.ArgumentError as error:

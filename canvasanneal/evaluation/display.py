@@ -59,7 +59,7 @@ def describe_decoding(conditions: dict[str, Any]) -> str:
     changed = [
         f"{name} {conditions[name]}" for name in names if conditions.get(name, usual[name]) != usual[name]
     ]
-    return ", ".join(changed) or "greedy"
+    return (", ".join(changed) or "greedy") + ", causal" * conditions.get("causal", False)
 
 
 def named_scores(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

@@ -156,9 +156,10 @@ def share_reads(
     pairs, pair_RG = np.unique(set_R[:, None] << 32 | targets_RG - ignored, return_inverse=True)
     set_P = pairs >> 32
     column_P = np.arange(len(pairs)) - np.searchsorted(set_P, set_P)
-    targets_UK = np.full((len(first_U), column_P.max(initial=0) + 1), ignored)
+    width = 1 << int(column_P.max(initial=0)).bit_length()  # a GPU compiles its kernels for each width
+    targets_UK = np.full((len(first_U), width), ignored)
     targets_UK[set_P, column_P] = (pairs & 0xFFFFFFFF) + ignored
-    return first_U, targets_UK, (set_P * targets_UK.shape[1] + column_P)[pair_RG]
+    return first_U, targets_UK, (set_P * width + column_P)[pair_RG]
 
 
 def whole_blocks(length: int, size: int | None) -> int:

@@ -69,7 +69,7 @@ class BlockSchedule(Schedule):
         return super().advance(left_S)
 
     def _own_cells(self) -> tuple[Ints, Ints]:
-        return self.own_at_S, self.stored_S - self.shared_S
+        return self.own_at_S, np.maximum(self.stored_S - self.shared_S, 0)
 
     def _first_block(self, start: Ints) -> Ints:
         return start - start % self.block_length

@@ -47,21 +47,27 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     return {field.name: inherited[field.name] for field in fields(config_type) if field.name in inherited}
 
 
-def kept_on_resuming(config_type: type, file: Layer, flags: Layer) -> Layer:
+def kept_on_resuming(command: str | None, file: Layer, flags: Layer) -> Layer:
     """A resumed run's stored settings that it may change, to lay over a recipe and beneath those given.
 
     The others are compared with the stored ones. These would silently go back to their defaults, and
     `keep_checkpoints` would then delete what the run had kept.
     """
     given = dict(recipes.flatten(file)) | dict(recipes.flatten(flags))
-    trains = "keep_checkpoints" in {field.name for field in fields(config_type)}
-    if not (trains and given.get("resume") and given.get("output") and is_run(str(given["output"]))):
+    output = str(given.get("output") or "")
+    if command not in ("train", "sft") or not (given.get("resume") and output and is_run(output)):
         return {}
-    settings = SavedRun.open(str(given["output"])).settings
-    deciding = recipes.deciding(settings)
-    return {
-        name: value for name, value in recipes.flatten(settings) if name not in (*deciding, *_OF_ONE_CALL)
-    }
+    settings = begun_by(command, output).settings
+    stored, deciding = dict(recipes.flatten(settings)), recipes.deciding(settings)
+    if "<" in str(stored.get("callbacks")):  # objects, of which only the names were stored
+        del stored["callbacks"]
+    return {name: value for name, value in stored.items() if name not in (*deciding, *_OF_ONE_CALL)}
+
+
+def begun_by(command: str, folder: str) -> SavedRun:
+    run = SavedRun.open(folder)
+    require(run.command == command, f"{run.path} was begun by {run.command}: resume it with that")
+    return run
 
 
 def training_defaults(run: SavedRun, command: str) -> list[Layer]:

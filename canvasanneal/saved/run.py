@@ -50,10 +50,19 @@ class Weights(NamedTuple):
 
 
 def is_run(folder: str | Path) -> bool:
-    """Whether a run has written there. Settings alone do not show that: users keep a config.yaml too."""
+    """Whether a run has stored its settings there. Names alone do not show it: users have such files too."""
     path = Path(folder).expanduser()
-    signs = RECORD, "metrics.jsonl", "warmup.jsonl", f"checkpoints/*/{INDEX}"
-    return (path / SETTINGS).is_file() and any(any(path.glob(sign)) for sign in signs)
+    if not (path / SETTINGS).is_file():
+        return False
+    if has_record(path) or any(path.glob(f"checkpoints/*/{INDEX}")):
+        return True
+    # The first release kept no record, and before its first checkpoint had only its logs.
+    has_log = (path / "metrics.jsonl").exists() or (path / "warmup.jsonl").exists()
+    return has_log and (path / SETTINGS).read_bytes().startswith(b"version: 1\noutput: ")
+
+
+def has_record(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and b'"started_in"' in (folder / RECORD).read_bytes()
 
 
 @dataclass(frozen=True)

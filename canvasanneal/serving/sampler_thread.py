@@ -98,7 +98,7 @@ class SamplerThread:
             submission.send(ApiError(500, "the sampler failed; the server's log says why"))
 
     def _forget(self, rows: list[Row]) -> None:
-        for row in rows:
+        for row in reversed(rows):  # followers first, so that none takes over its leader's keys
             if self._owners.pop(row, None):
                 del self._sent[row]
                 self._batcher.cancel(row)

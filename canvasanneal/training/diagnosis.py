@@ -96,13 +96,14 @@ class Diagnosis:
 
     def _still_weights(self, engine: Engine, step: int, steps: int, config: RunConfig) -> str | None:
         first, now = np.array(self.first_weights), np.array(_weight_sample(engine))
-        travel = np.abs(now - first).mean() / max(np.abs(first).mean(), 1e-30) * steps / step
+        decayed = first * (first @ now) / max(first @ first, 1e-30)  # weight decay is no learning
+        travel = np.abs(now - decayed).mean() / max(np.abs(first).mean(), 1e-30) * steps / step
         if travel >= _LEAST_TRAVEL:
             return None
         return (
             f"the weights are hardly moving: at this pace the run changes them by {travel:.1g} of their "
-            f"size. Raise optimizer.learning_rate from {config.optimizer.learning_rate:g}, or steps, "
-            "unless grad_norm is 0"
+            f"size. Raise optimizer.learning_rate from {config.optimizer.learning_rate:g}, or steps; "
+            "if grad_norm is 0, no group has advantages"
         )
 
 
@@ -133,11 +134,15 @@ def _ties(tied: float, all_right: float, config: TrainConfig) -> str | None:
     """`Health` reports rounds in which all groups tie. A model that gets most groups right has learned."""
     if not 0.5 < tied < 1 or all_right > 0.75 * tied:
         return None
-    other = "maxrl" if config.objective.advantages == "reward" else "reward (if it gives part marks)"
+    is_maxrl = config.objective.advantages == "maxrl"
+    maxrl, reward = (
+        "objective.advantages maxrl, " * (not is_maxrl),
+        "objective.advantages reward, " * is_maxrl,
+    )
     return (
         f"most groups are tied, and teach nothing: {tied:.0%} in the last {_WINDOW} rounds, with "
-        f"{all_right:.0%} all right. Try objective.advantages {other}. If the share has grown, try a lower "
-        "optimizer.learning_rate or a higher sampling.temperature; if it began so, a larger group_size or SFT"
+        f"{all_right:.0%} all right. If the share has grown, try {maxrl}a lower optimizer.learning_rate "
+        f"or a higher sampling.temperature. If it began so, try {reward}a larger group_size or more SFT"
     )
 
 

@@ -88,10 +88,16 @@ class Health:
             self.silent_rounds = self.silent_rounds + 1 if metrics["no_signal_fraction"] == 1 else 0
         short_and_silent = is_last and self.silent_rounds == self.last_round < _SILENT_ROUNDS_BEFORE_WARNING
         if short_and_silent or (is_new and self.silent_rounds == _SILENT_ROUNDS_BEFORE_WARNING):
+            # Only advantages that come from verdicts can all be 0 where rewards differ.
+            what, remedy = (
+                "rewards",
+                "a warm-up, a lower curriculum.p_pure or a higher sampling.temperature",
+            )
+            if metrics.get("reward_std"):
+                what, remedy = "verdicts", "objective.advantages reward, or another task.pass_mark,"
             self.warn(
-                f"step {step}: no group carries signal, since rewards tied within every group for "
-                f"{self.silent_rounds} round(s). Read samples.jsonl; a warm-up, a lower curriculum.p_pure "
-                "or a higher sampling.temperature may help"
+                f"step {step}: no group carries signal, since {what} tied within every group for "
+                f"{self.silent_rounds} round(s). Read samples.jsonl; {remedy} may help"
             )
 
     def _watch_kl(self, step: int, kl: float) -> None:

@@ -59,6 +59,7 @@ def test_real_rl_and_sft_runs(tmp_path):
         *(f"{name}: Reward" for name in ("All groups", "Pure groups", "Guided groups")),
         *(f"{name}: Reward" for name in ("correct", "order", "median")),
         *(f"{name}: Mask ratio" for name in ("All groups", "Guided groups")),
+        "Groups with a right answer: Share",
         "Groups with tied rewards: Share",
         "Entropy: Nats a token",
         "Spread of a group's rewards: Standard deviation",

@@ -1,5 +1,7 @@
 """Rows in the same state share a pass, and draw what each would have drawn alone."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -79,3 +81,14 @@ def test_draws_that_share_a_product_equal_those_that_do_not(chunk_rows):
     options = {"mask_id": 3, "temperature": torch.rand(80, generator=random), "chunk_bytes": 200 * chunk_rows}
     shared = head_draw(hidden, weight, keys, pick_N=pick, **options)
     torch.testing.assert_close(shared, head_draw(hidden[pick], weight, keys, **options))
+
+
+def test_a_group_whose_first_step_failed_can_be_cancelled(checkpoint):
+    model = checkpoint("sdar").load()
+    with Batcher(model, SamplingConfig(**SETTINGS), 3, 25) as batcher:
+        rows = batcher.add(PROMPTS[0], group_size=3)
+        with patch.object(batcher._runner, "run", side_effect=MemoryError), pytest.raises(MemoryError):
+            batcher.step()
+        for row in rows:
+            batcher.cancel(row)
+        assert not batcher

@@ -5,6 +5,7 @@ import torch
 
 import canvasanneal as ca
 from canvasanneal.errors import InputError
+from canvasanneal.evaluation.display import describe_decoding
 from canvasanneal.models.saving import save_model
 from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.sampling.batcher import Batcher
@@ -85,8 +86,10 @@ def test_the_model_is_evaluated_and_saved_as_a_block_model(converted, tmp_path, 
         Batcher, "__enter__", lambda self: blocks.append(self.config.block_length) or start(self)
     )
     run(converted, tmp_path, CAUSAL, steps=1, evaluate=True)
-    ca.run("evaluate", run=str(tmp_path))
+    assert describe_decoding(ca.run("evaluate", run=str(tmp_path))["conditions"]) == "greedy"
     assert blocks == [BLOCK, 1, BLOCK, BLOCK] and ca.load_model(tmp_path / "model").block_size == BLOCK
+    record = ca.run("evaluate", run=str(tmp_path), sampling={"causal": True}, output=str(tmp_path / "causal"))
+    assert describe_decoding(record["conditions"]) == "greedy, causal"
 
 
 def test_the_masked_loss_serves_a_bidirectional_model_too(warm, tmp_path):

@@ -82,3 +82,10 @@ def test_a_run_that_ruins_its_model_says_so(warm, tmp_path):
         changes = {"optimizer": {"learning_rate": 0.5}, "task": {"eval_limit": 20}, "evaluate": True}
         summary = run(warm, tmp_path, QUIET, changes)
     assert "ends clearly below its start: held-out accuracy fell from" in summary["warnings"][-1]
+
+
+def test_part_marks_that_maxrl_ignores_are_named_and_decay_is_not_taken_for_learning(warm, tmp_path):
+    with graded_by(lambda text, _: Grade(by_checksum(text, _).parts, False)):
+        summary = run(warm, tmp_path, QUIET, objective={"advantages": "maxrl"}, steps=4)
+    signal, still = summary["warnings"]
+    assert "verdicts tied" in signal and "objective.advantages reward" in signal and "hardly moving" in still

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 import canvasanneal as ca
-from canvasanneal import train
+from canvasanneal import sft, train
 from canvasanneal.errors import InputError
-from tests.training.support import command, refusal, run
+from tests.training.support import command, refusal, rows, run
 
 BRIEF = {"warmup": {"steps": 0}, "batch_size": 2, "evaluate": False, "task": {"train_limit": 9}}
 
@@ -44,6 +44,8 @@ def test_a_projects_own_folder_is_not_taken_for_a_run(warm, tmp_path, monkeypatc
     shutil.copytree(warm, base)
     own = BRIEF | {"recipe": "quickstart", "model": {"path": base, "dtype": "float32"}, "steps": 1}
     (tmp_path / "config.yaml").write_text(f"# notes\n{yaml.safe_dump(own | {'optimizer': {'ramp': 0}})}")
+    for name in ("metrics.jsonl", "run.json"):
+        (tmp_path / name).write_text('{"mine": 1}\n')
     before = contents(tmp_path)
     message = refusal(capsys, train, f"--config config.yaml --output . {flags}")
     assert "choose another --output" in message and "--resume" not in message
@@ -55,3 +57,11 @@ def test_a_run_does_not_start_from_weights_that_it_would_replace(warm, tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "run" / "best")
     with pytest.raises(InputError, match=r"model\.path .*link lies in .*best, which this run would replace"):
         run(tmp_path / "link", tmp_path / "run", resume=True)
+
+
+def test_a_run_begun_with_a_callback_object_resumes_from_a_recipe_but_not_as_sft(tmp_path, capsys):
+    ca.run("train", "quickstart", output=tmp_path, steps=1, callbacks=[lambda *_: None], **BRIEF)
+    flags = f"--recipe quickstart --output {tmp_path} --resume --batch_size 2 --evaluate false --steps 2"
+    assert "was begun by train" in refusal(capsys, sft, flags)
+    command(train, f"{flags} --warmup.steps 0 --task.train_limit 9")
+    assert len(rows(tmp_path)) == 2

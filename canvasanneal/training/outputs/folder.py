@@ -12,7 +12,7 @@ from typing import Any
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun, is_run
+from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun, has_record, is_run
 from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.outputs.best import BestFolder
@@ -40,7 +40,8 @@ class RunFolder:
         require(self.path.is_dir() or not self.path.exists(), f"--output {self.path} is a file, not a folder")
         self._check_sources()
         found = [name for name in _CONTENTS if (self.path / name).exists()]
-        if not found or (found == [RECORD] and self._config.resume and self._is_own_record()):
+        # A run writes its record first, and may be killed before its next file.
+        if not found or (found == [RECORD] and has_record(self.path)):
             return
         require(
             is_run(self.path),
@@ -79,10 +80,6 @@ class RunFolder:
                         f"model.{setting} {source} lies in {self.path / name}, which this run would replace: "
                         "choose another --output",
                     )
-
-    def _is_own_record(self) -> bool:
-        """A run's first file, which stands alone if the run was killed before its second."""
-        return b'"started_in"' in (self.path / RECORD).read_bytes()
 
     @contextmanager
     def claim(self) -> Iterator[None]:

@@ -32,7 +32,9 @@ class Inpainting(Guidance):
                 grades[b][row] = tried[retry]
                 for name in ("tokens_BGN", "commit_step_BGN", "logprobs_BGN", "entropy_BGN", "live_BGN"):
                     getattr(rollouts, name)[b, row] = getattr(retries, name)[retry, 0]
-                entropy_N = _entropy(policy, hinted[retry].prompt, retries.tokens_BGN[retry, 0])
+                entropy_N = _entropy(
+                    policy, hinted[retry].prompt, retries.tokens_BGN[retry, 0], self.config.sampling.causal
+                )
                 rollouts.counted_BGN[b, row] = inpainting.counted_tokens(
                     retries.teacher_BGN[retry, 0], entropy_N
                 )
@@ -47,13 +49,15 @@ class Inpainting(Guidance):
         return replace(start, key=_RETRY_KEYS + start.key * config.group_size + row, canvas_N=canvas)
 
 
-def _entropy(policy: Policy, prompt: Tensor, tokens_N: Tensor) -> Tensor:
-    """Of the one-step prediction at each position of a completion."""
+def _entropy(policy: Policy, prompt: Tensor, tokens_N: Tensor, causal: bool) -> Tensor:
+    """Of the one-step or the causal prediction at each position of a completion."""
     blank, clean = (
         as_sampled(policy, prompt.numpy(), canvas_N.numpy())
         for canvas_N in (torch.full_like(tokens_N, policy.mask_id), tokens_N)
     )
-    logits_NV = policy.predict(policy.pack([blank], [len(prompt) + torch.arange(len(tokens_N))], [clean]))
+    logits_NV = policy.predict(
+        policy.pack([blank], [len(prompt) + torch.arange(len(tokens_N))], [clean], [causal])
+    )
     return torch.special.entr(logits_NV.float().softmax(dim=1)).sum(dim=1).cpu()
 
 
