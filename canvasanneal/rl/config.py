@@ -49,6 +49,9 @@ class ObjectiveConfig:
     masked_loss: float = 0.0
     """The weight of SFT's loss on a right reply of each group, which keeps parallel decoding up with causal
     rollouts."""
+    certainty: float | None = None
+    """Approximate: a reply's last tokens are not scored if the sampler gave each at least this probability.
+    They have next to no gradient, and a block model then need not run them."""
     states: int | None = 8
     """trajectory: the most states scored for a completion, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
@@ -78,6 +81,10 @@ class ObjectiveConfig:
         require(
             0 <= self.prompt_mask_rate < 1,
             f"objective.prompt_mask_rate must be at least 0 and below 1, not {self.prompt_mask_rate}",
+        )
+        require(
+            self.certainty is None or 0 < self.certainty < 1,
+            f"objective.certainty must be above 0 and below 1, such as 0.98, not {self.certainty}",
         )
         require(
             0 <= self.bound_share <= 1, f"objective.bound_share must be from 0 to 1, not {self.bound_share}"

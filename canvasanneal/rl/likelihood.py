@@ -178,3 +178,10 @@ def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:
     """Which positions of completions [..., N] lie up to and including the first end token: N_i of them."""
     stops = torch.isin(completions, torch.tensor(list(stop_ids))).long()
     return stops.cumsum(dim=-1) == stops
+
+
+def before_certain_end(logprobs: Tensor, live: Tensor, certainty: float | None) -> Tensor:
+    """Which positions of completions [..., N] lie up to the last live token of a lower probability."""
+    if certainty is None:
+        return torch.ones_like(live)
+    return (live & (logprobs.exp() < certainty)).flip(-1).cumsum(dim=-1).flip(-1) > 0

@@ -55,7 +55,7 @@ class Rollouts:
     live_BGN: Tensor
     """Up to and including the first end token."""
     counted_BGN: Tensor
-    """False where the guidance keeps a token out of the objective."""
+    """False where the guidance or `objective.certainty` keeps a token out of the objective."""
     entropy_BGN: Tensor = _NOT_YET
     """Of the prediction that each token was drawn from. Only for the logs, and so not checkpointed."""
     grading: Future[list[Grade]] | None = None

@@ -92,6 +92,34 @@ def test_the_model_is_evaluated_and_saved_as_a_block_model(converted, tmp_path, 
     assert describe_decoding(record["conditions"]) == "greedy, causal"
 
 
+def test_a_certain_end_is_neither_scored_nor_run(converted, tmp_path):
+    def first_round(certainty):
+        changes = {
+            "objective": {"certainty": certainty, "masked_loss": 0.0},
+            "sampling": {"temperature": 0.5},
+        }
+        with (
+            learner(settings(converted, tmp_path, CAUSAL, changes)) as (stage, engine),
+            graded_by(by_checksum),
+        ):
+            ran = []
+            engine._policy.embed_tokens.register_forward_hook(lambda _, inputs, out: ran.append(len(out)))
+            stage.step()
+            return stage.rollouts, ran[-1]
+
+    (whole, all_tokens), (cut, fewer_tokens) = first_round(None), first_round(0.6)
+    assert (
+        torch.equal(whole.tokens_BGN, cut.tokens_BGN)
+        and whole.counted_BGN.all()
+        and fewer_tokens < all_tokens
+    )
+    for logprobs, live, counted in zip(
+        *(x.flatten(0, 1) for x in (cut.logprobs_BGN, cut.live_BGN, cut.counted_BGN)), strict=True
+    ):
+        end = max((j + 1 for j in range(14) if live[j] and logprobs[j].exp() < 0.6), default=0)
+        assert counted.tolist() == [j < end for j in range(14)]
+
+
 def test_the_masked_loss_serves_a_bidirectional_model_too(warm, tmp_path):
     with graded_by(by_checksum):
         run(warm, tmp_path, objective={"masked_loss": 1.0}, steps=4, evaluate=False)
@@ -105,6 +133,7 @@ def test_the_masked_loss_serves_a_bidirectional_model_too(warm, tmp_path):
         ({"sampling": {"causal": True, "threshold": 0.9}}, "cannot be used with causal"),
         ({"objective": {"advantages": "maxrl", "scale_advantages": True}}, "a scale of its own"),
         ({"objective": {"masked_loss": -1}}, "masked_loss must be 0 or more"),
+        ({"objective": {"certainty": 99}}, "certainty must be above 0 and below 1"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(warm, tmp_path, changes, cause):

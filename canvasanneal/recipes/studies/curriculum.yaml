@@ -47,21 +47,6 @@ methods:
     settings: {objective: {name: trajectory}}
     learning_rates: *rates
   cached: {label: With the dual cache, variant_of: annealed, settings: {sampling: {cache: dual}}, plotted: false}
-  uncorrected:
-    label: With the dual cache, uncorrected
-    variant_of: annealed
-    settings: {sampling: {cache: dual}, objective: {correction: null}}
-    plotted: false
-  sampled:
-    label: With 2 sampled states
-    variant_of: annealed
-    settings: {objective: {states: 2, thinning: sample}}
-    plotted: false
-  merged:
-    label: With 2 merged states
-    variant_of: annealed
-    settings: {objective: {states: 2, thinning: merge}}
-    plotted: false
   adaptive: {label: Adaptive, recipe: adaptive, learning_rates: *rates, plotted: false}
-  fast: {label: Fast, recipe: fast, settings: {updates_per_round: 2, minibatches: 1}, learning_rates: *rates}
+  fast: {label: Fast, recipe: fast, settings: {minibatches: 1}, learning_rates: *rates}
   sft: {label: SFT, command: sft, learning_rates: [1.0e-3, 3.0e-3, 8.0e-3]}

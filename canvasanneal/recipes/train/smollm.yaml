@@ -11,6 +11,7 @@ objective:
   advantages: maxrl
   average: tokens
   masked_loss: 0.1
+  certainty: 0.99
   kl_weight: 0.0
   prompt_mask_rate: 0.0  # with one digit hidden, the problem has no answer
 engine: {micro_batch_tokens: 4096}

@@ -11,7 +11,7 @@ from canvasanneal import distributed
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
-from canvasanneal.rl.likelihood import live_positions
+from canvasanneal.rl.likelihood import before_certain_end, live_positions
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.sampling.batcher import fit_settings, text_settings
 from canvasanneal.sampling.budget import tokens_run
@@ -85,14 +85,18 @@ class Actor:
             TrainerState(done, config.steps),
         )
         tokens_BGN = samples.tokens.view(len(starts), size, config.sampling.length)
+        logprobs_BGN, live_BGN = (
+            samples.logprobs.view_as(tokens_BGN),
+            live_positions(tokens_BGN, policy.stop_ids),
+        )
         return Rollouts(
             starts=list(starts),
             tokens_BGN=tokens_BGN,
             commit_step_BGN=samples.commit_step.view_as(tokens_BGN),
-            logprobs_BGN=samples.logprobs.view_as(tokens_BGN),
+            logprobs_BGN=logprobs_BGN,
             entropy_BGN=samples.entropy.view_as(tokens_BGN),
-            live_BGN=live_positions(tokens_BGN, policy.stop_ids),
-            counted_BGN=torch.ones_like(tokens_BGN, dtype=torch.bool),
+            live_BGN=live_BGN,
+            counted_BGN=before_certain_end(logprobs_BGN, live_BGN, config.objective.certainty),
             grading=grading,
             dropped=[[] for _ in starts],
         )
