@@ -40,8 +40,16 @@ def trajectory_logprobs(
     require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), len(prompt_P), model.block_size)
     drawn_GN = step_GN >= 0
-    if not causal:
-        _check_last_block(model, len(prompt_P), tokens.cpu(), commit_step.cpu(), temperature)
+    if (
+        not temperature
+        and not causal
+        and (cut := (len(prompt_P) + tokens.shape[1]) % (model.block_size or 1))
+    ):
+        require(
+            not (drawn_GN & live_positions(tokens.cpu(), model.stop_ids).numpy())[:, -cut:].any(),
+            "greedy decoding also fills the last block beyond the canvas, and those tokens are not returned: "
+            f"sample above temperature 0, or make prompt and canvas whole blocks of {model.block_size}",
+        )
     view = View(
         prompt_P,
         np.where(drawn_GN, model.mask_id, tokens_GN),
@@ -52,20 +60,6 @@ def trajectory_logprobs(
         causal=causal,
     )
     return view_logprobs(model, [view])[0]
-
-
-def _check_last_block(
-    model: Policy, prompt: int, tokens_GN: Tensor, step_GN: Tensor, temperature: float
-) -> None:
-    """Greedy rows show themselves by their temperature, or by a pass that committed nothing on the canvas."""
-    if not (cut := (prompt + tokens_GN.shape[1]) % (model.block_size or 1)):
-        return
-    reaches_G = ((step_GN >= 0) & live_positions(tokens_GN, model.stop_ids))[:, -cut:].any(dim=1)
-    require(
-        all(temperature and len(row[row >= 0].unique()) > row.max() for row in step_GN[reaches_G]),
-        "greedy decoding also fills the last block beyond the canvas, and those tokens are not returned: "
-        f"sample above temperature 0, or make prompt and canvas whole blocks of {model.block_size}",
-    )
 
 
 def number_steps(commit_step_GN: np.ndarray, prompt: int, block_size: int | None) -> np.ndarray:

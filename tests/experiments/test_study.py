@@ -98,7 +98,7 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
         (lambda design: design["methods"]["sft"]["learning_rates"].pop(), "same number of learning_rates"),
         (lambda design: design["methods"]["sft"].update(after="nothing"), "'nothing' is missing"),
         (lambda design: design["methods"]["sft"].update(settings={"stepz": 1}), "stepz"),
-        (lambda design: design["methods"]["cached"].update(variant_of="uncorrected"), "cached is a variant"),
+        (lambda design: design["methods"]["cached"].update(variant_of="cached"), "cached is a variant"),
         (lambda design: design.pop("rival"), "rival"),
         (lambda design: design.update(seeds=1), "seeds is 1"),
     ],

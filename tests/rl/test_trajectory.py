@@ -71,9 +71,8 @@ def test_greedy_tokens_are_not_scored_in_a_block_whose_end_was_cut_off(checkpoin
     model.stop_ids = ()
     out = ca.sample(model, [PROMPT], 7, tokens_per_step=1)
     assert out.commit_step.max() > 6  # a pass wrote beyond the canvas first
-    for temperature in (0, 1):
-        with pytest.raises(InputError, match="whole blocks of 4"):
-            ca.trajectory_logprobs(model, PROMPT, out.tokens, out.commit_step, temperature=temperature)
+    with pytest.raises(InputError, match="whole blocks of 4"):
+        ca.trajectory_logprobs(model, PROMPT, out.tokens, out.commit_step, temperature=0)
 
 
 @pytest.mark.parametrize("family", ["dream", "sdar", "llama"])

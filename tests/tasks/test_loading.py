@@ -16,7 +16,9 @@ def write_rows(path, rows):
 
 @pytest.mark.parametrize("name", ["gsm9k", "rows", "../math", ""])
 def test_an_unknown_task_lists_the_known(name):
-    with pytest.raises(InputError, match=r"countdown, custom, digit_countdown, gsm8k, math, .*sudoku"):
+    with pytest.raises(
+        InputError, match=r"countdown, countdown4, custom, digit_countdown, gsm8k, math, .*sudoku"
+    ):
         get_task(name)
 
 

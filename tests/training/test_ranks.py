@@ -16,6 +16,7 @@ from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
 from tests.training.scenarios import BLOCKS, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
 from tests.training.support import ROOT, assert_identical, assert_same_training, flat, rows, run, state
+from tests.training.test_objectives import by_checksum, graded_by
 
 LOOPBACK = ["--master-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 SCENARIOS = {
@@ -124,7 +125,8 @@ def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
 
 def test_causal_rollouts_train_alike_on_two_ranks(jobs, tmp_path):
     folder = after(jobs, 2, "blocks")
-    run(folder.parent / "converted", tmp_path, *CAUSAL)
+    with graded_by(by_checksum):
+        run(folder.parent / "converted", tmp_path, *CAUSAL)
     assert_same_training(folder / "causal", tmp_path)
     assert rows(tmp_path)[0]["masked_loss"] > 0
 

@@ -143,8 +143,8 @@ class Learner:
             if len(right := np.flatnonzero(rows_G & right_BG[group])):
                 # One reply stands for the others, and each solved problem counts the same.
                 rng, weight = Stream.MASKED_LOSS.rng(seed, step, group), len(right) / right_BG[group].mean()
-                view = self.viewer.reply(rollouts, group, rng.choice(right), self.eos_id, rng)
-                yield _Piece(group, view.scored_GN.any(axis=1), [view], "masked_loss", weight)
+                view = self.viewer.reply(rollouts, group, row := rng.choice(right), self.eos_id, rng)
+                yield _Piece(group, np.arange(len(rows_G)) == row, [view], "masked_loss", weight)
 
     def _cut(self, whole: _Piece) -> Iterator[_Piece]:
         """The whole group if it fits a micro-batch. Rows that share their forwards always stay together."""
