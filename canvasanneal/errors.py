@@ -1,5 +1,9 @@
 """Failures that a command reports in one line, without a traceback."""
 
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and says what would work."""
@@ -19,7 +23,12 @@ def require(condition: object, message: str) -> None:
 
 
 def one_line(message: object) -> str:
-    return " ".join(str(message).split())
+    return escape_controls(" ".join(str(message).split()))
+
+
+def escape_controls(text: str) -> str:
+    """With control characters written out, so that a model or a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:

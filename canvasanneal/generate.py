@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _generate(config: GenerateConfig) -> None:
-    from canvasanneal.evaluation.display import escape_controls
+    from canvasanneal.errors import escape_controls
     from canvasanneal.evaluation.live import answer
 
     reply = answer(config)

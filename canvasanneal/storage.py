@@ -2,9 +2,8 @@
 
 import logging
 import os
-import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,22 +53,10 @@ def read_saved_text(path: Path) -> str:
         return ""
     # It goes by a byte-order mark, then tries UTF-8, and only then lets chardet guess a code page.
     read = UnicodeDammit(content, user_encodings=["utf-8"])
-    text = (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
-    is_guess = not str(read.original_encoding).startswith("utf")
-    # UTF-8 with a stray byte is refused, since any code page would garble all the rest.
-    as_utf8 = content.decode(errors="replace") if is_guess else text
-    is_damaged = is_guess and len(re.findall(r"[^\0-\x7f\ufffd]", as_utf8)) >= as_utf8.count("\ufffd")
-    if is_damaged or read.contains_replacement_characters or "\0" in text[:2]:
-        line = as_utf8.count("\n", 0, max(0, as_utf8.find("\ufffd"))) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8")
-    if is_guess and (found := re.search(r"[^\0-\x7f]", text)):
-        line, start = text.count("\n", 0, found.start()) + 1, max(0, found.start() - 20)
-        logger.warning(
-            "%s is not UTF-8, so it was read as %s, which is a guess. "
-            "Unless line %d should have %r, save the file as UTF-8",
-            *(path, read.original_encoding, line, text[start : start + 60]),
-        )
-    return text
+    if not str(read.original_encoding).startswith("utf"):
+        message = "%s is not UTF-8, so it was read as %s. If that is wrong, save the file as UTF-8"
+        logger.warning(message, path, read.original_encoding)
+    return (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_text(target: Path, text: str, advice: str) -> None:
@@ -137,10 +124,11 @@ def discard(folder: Path) -> None:
         _remove(folder.rename(doomed))
 
 
-def remove_drafts(folder: Path) -> None:
-    """Clear away what a killed job was writing."""
-    for draft in folder.glob(".*.partial"):
-        _remove(draft)
+def remove_drafts(folder: Path, names: Iterable[str]) -> None:
+    """Clear away what a killed job was writing or removing under those names, which may be patterns."""
+    for name in names:
+        for draft in (*folder.glob(f".{name}.partial"), *folder.glob(f".{name}.old.partial")):
+            _remove(draft)
 
 
 def _remove(path: Path) -> None:

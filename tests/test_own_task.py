@@ -12,7 +12,7 @@ from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import PromptConfig, encode_problems
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.training.preflight import checks as preflight
 from examples import own_task
 

@@ -1,6 +1,5 @@
 """An evaluation as text."""
 
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +9,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from canvasanneal.errors import escape_controls
 from canvasanneal.sampling.config import SamplingConfig
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SHARE_TO_ESTIMATE_FROM = 0.05  # before that, the time spent is mostly set-up and prompts
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe(record: dict[str, Any]) -> str:
@@ -43,7 +42,7 @@ def describe(record: dict[str, Any]) -> str:
         if result["ungraded"]:
             notes.append(
                 f"At {result['length']}, {result['ungraded']} replies could not be graded, and count "
-                "neither way; their `error` in generations.jsonl says why, and --rescore tries again."
+                "as wrong; their `error` in generations.jsonl says why, and --rescore tries again."
             )
     model = record["model"]["adapter"] or record["model"]["path"]
     numbers = conditions.get("quantize") or conditions["dtype"]
@@ -77,11 +76,6 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
-
-
-def escape_controls(text: str) -> str:
-    """With control characters written out, so that a model or a file cannot drive the terminal."""
-    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 @contextmanager

@@ -6,9 +6,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from canvasanneal.errors import InputError, RunError
+from canvasanneal.errors import InputError, RunError, escape_controls
 from canvasanneal.evaluation.config import GenerateConfig
-from canvasanneal.evaluation.display import escape_controls
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.saved.run import trained_model

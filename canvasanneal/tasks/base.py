@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +11,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.tasks.answers.replies import before_end, stated_answer
+from canvasanneal.tasks.answers.replies import TAGS, before_end, is_cut_off, stated_answer
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.chats import with_instructions, with_system_prompt
-from canvasanneal.tasks.data.rows import DataRow, read_rows
+from canvasanneal.tasks.data.chats import instructed, with_instructions, with_system_prompt
+from canvasanneal.tasks.data.row import DataRow
+from canvasanneal.tasks.data.rows import read_rows
 
 Split = Literal["train", "eval"]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,14 @@ class Example:
     """The label of its source or held-out set, in a run that has several."""
     keyed_answer: Any = field(default=None, compare=False, repr=False)
     """What `key` hashes in place of `answer`, so that stored traces and runs outlive a corrected gold."""
+    keyed_prompt: Any = field(default=None, compare=False, repr=False)
+    """The same for `prompt`."""
 
     @property
     def key(self) -> str:
         """A hash of the content, which finds the example's trace however the data is ordered or stored."""
-        content = json.dumps([self.prompt, self.keyed_answer or self.answer, self.extra], sort_keys=True)
+        keyed = [self.keyed_prompt or self.prompt, self.keyed_answer or self.answer, self.extra]
+        content = json.dumps(keyed, sort_keys=True)
         return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
 
@@ -46,7 +54,7 @@ class Task(ABC):
     """A kind of problem. A subclass whose `name` is that of its file in builtin/ is a built-in task."""
 
     name: ClassVar[str]
-    words: tuple[str, ...] = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
+    words: tuple[str, ...] = TAGS
     """The tags of a reply. The first two enclose a trace."""
     instructions: str = ""
     """What the student reads before each problem."""
@@ -60,6 +68,8 @@ class Task(ABC):
     """Seconds that the Grader allows for one completion."""
     has_brief_form: ClassVar[bool] = False
     """Whether `task.brief` applies."""
+    lists_tools: ClassVar[bool] = False
+    """Whether tools are written into the user's turn, even where the chat template has a place for them."""
     judges: bool = True
     """False where reward functions alone give the reward and the verdict."""
     settings: TaskConfig = TaskConfig()
@@ -86,7 +96,12 @@ class Task(ABC):
         default = self.hub.get(split, "")
         location = default if default.partition(":")[0] == str(path) else path
         rows = read_rows(location, "train" if split == "train" else "test")
-        examples = [example for row in rows if (example := self.parse(row))]
+        examples = []
+        for row in rows:
+            if row.is_total and self.settings.data_version > 1:
+                logger.warning("%s: left out, as a row of totals", row.source)
+            elif example := self.parse(row):
+                examples.append(example)
         require(examples, f"{path} holds no examples")
         return examples
 
@@ -95,7 +110,7 @@ class Task(ABC):
         return self.read(self.hub[split], split) if split in self.hub else self.generate(split)
 
     def identity(self, example: Example) -> Hashable:
-        """Equal for two statements of one problem, so that generated data can be kept out of a test set."""
+        """Equal for two statements of one problem, so that training can give way to a held-out one."""
         return example.key
 
     def category(self, example: Example) -> str | None:
@@ -118,7 +133,7 @@ class Task(ABC):
 
     def extract(self, text: str, example: Example) -> str | None:
         """The answer on which the verdict rests, or None if the reply states none."""
-        return stated_answer(text)
+        return stated_answer(text, str(example.prompt))
 
     def export(self, folder: Path, examples: Sequence[Example], texts: Sequence[str]) -> None:
         """Write an evaluation's replies for the benchmark's own scorer, if it has one."""
@@ -130,7 +145,7 @@ class Task(ABC):
 
     def messages(self, example: Example) -> list[dict[str, Any]]:
         instructions = "" if self.is_brief else self.instructions
-        return [{"role": "user", "content": f"{instructions}\n\n{example.prompt}".lstrip()}]
+        return [{"role": "user", "content": instructed(instructions, str(example.prompt))}]
 
     def conversation(self, example: Example) -> list[dict[str, Any]]:
         """What the model reads: `messages`, with the system prompt and instructions of the settings."""
@@ -147,6 +162,10 @@ class Task(ABC):
     def reply(self, example: Example) -> dict[str, Any] | None:
         """The assistant's message, where the data gives the SFT target whole."""
         return None
+
+    def begun(self, example: Example) -> str:
+        """The start of the reply, where the prompt gives one for the model to continue."""
+        return ""
 
     def teacher_prompt(self, example: Example) -> str:
         """The problem as a teacher model sees it."""
@@ -172,6 +191,8 @@ class Task(ABC):
     def own_trace(self, row: DataRow, *names: str) -> str | None:
         """The row's `trace` field, or one of `names`, with which a file overrides the task's default."""
         text = row.optional_text(*names or ["trace"])
+        if text and row.delimiter == "," and re.fullmatch(r"[-\d.]+", text):
+            raise row.error(names or "trace", "reasoning; an earlier cell that holds ',' needs quotes")
         return text and self.as_trace(text)
 
     def final_answer(self, example: Example) -> str:
@@ -179,14 +200,22 @@ class Task(ABC):
         return str(example.answer)
 
     def solution(self, example: Example) -> str:
-        """The SFT target: the trace and the gold answer, in the layout that earns the full reward."""
+        """The trace and the gold answer, in the layout that earns the full reward."""
         trace = example.trace or self.as_trace("")
         answer = self.final_answer(example)
         return f"{trace}\n{answer}".lstrip() if self.is_brief else f"{trace}\n<answer>\n{answer}\n</answer>"
+
+    def target(self, example: Example) -> str:
+        """What SFT teaches: the solution, without a reasoning block that would be empty."""
+        solution, empty = self.solution(example), self.as_trace("")
+        is_kept = self.settings.data_version == 1 or self.reply(example) or not solution.startswith(empty)
+        return solution if is_kept or not empty else solution.removeprefix(empty).lstrip("\n")
 
     def in_full(self, text: str) -> str:
         """A reply in the layout that `reward` and `is_correct` read."""
         if not self.is_brief:
             return text
+        if is_cut_off(text):  # its last line is not whole, and may not have been the last
+            return f"<reasoning>\n{text}"
         trace, _, answer = before_end(text).strip().rpartition("\n")
         return f"<reasoning>\n{trace}\n</reasoning>\n<answer>\n{answer}\n</answer>"

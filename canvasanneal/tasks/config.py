@@ -50,11 +50,11 @@ class TaskConfig:
     for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
     and labels of task.sources joined by +."""
     train_data: str | None = None
-    """A JSON Lines, JSON, CSV or Parquet file; a data set folder or hub id, as name[:config[:split]];
+    """A JSON Lines, JSON, CSV, Parquet or .xlsx file; a folder or hub id, as name[:config[:split]];
     or "generated". By default the task's own."""
     eval_data: str | None = None
-    """The held-out problems, given like train_data. By default the task's own; custom sets aside a tenth of
-    train_data, at most 256 prompts."""
+    """The held-out problems, given like train_data. By default the test split of a train_data folder, or else
+    the task's own; custom sets aside a tenth of train_data, and scores at most 256 prompts of it."""
     traces: str | None = None
     """A file written by the traces command. By default traces come from the data or the task's solver."""
     train_limit: int | None = None
@@ -66,7 +66,8 @@ class TaskConfig:
     a small model most of its tokens, once SFT has taught it the form."""
 
     prompt_column: str | None = None
-    """custom: the column of text or chat messages. By default prompt, question, problem or messages."""
+    """custom: the column of text or chat messages, or several joined by +. By default prompt, question,
+    problem, messages, conversations or instruction."""
     answer_column: str | None = None
     """custom: the column of gold answers, or a path such as reward_model.ground_truth. By default answer."""
     trace_column: str | None = None
@@ -100,6 +101,8 @@ class TaskConfig:
     """The own settings of a mixture's sources, by label, as in --task.sources.math.weight 3."""
     held_out: dict[str, SourceConfig] = field(default_factory=dict)
     """Further sets that are only scored, by label, as in --task.held_out.hard.eval_data hard.jsonl."""
+    data_version: Literal[1, 2] = 2
+    """The rules by which data is read and split. A run keeps those that it began with."""
 
     def __post_init__(self) -> None:
         for name in ("train_limit", "eval_limit"):
@@ -117,15 +120,18 @@ class TaskConfig:
         return [self.name.rpartition(":")[2]] if ":" in self.name else self.name.split("+")
 
     @property
+    def is_mixed(self) -> bool:
+        """One source of a mixture may also stand alone."""
+        return len(self.labels) > 1 or self.name in self.sources
+
+    @property
     def reward_paths(self) -> list[str]:
         return [self.rewards] if isinstance(self.rewards, str) else list(self.rewards)
 
     def _check_custom(self) -> None:
         for name in CUSTOM_ONLY:
             require(
-                self.name == CUSTOM
-                or len(self.labels) > 1
-                or getattr(self, name) == getattr(TaskConfig, name),
+                self.name == CUSTOM or self.is_mixed or getattr(self, name) == getattr(TaskConfig, name),
                 f"task.{name} does not apply to the {self.name} task; set task.name to custom",
             )
         for name, tag in (("trace_tag", self.trace_tag), ("answer_tag", self.answer_tag)):
@@ -148,7 +154,7 @@ class TaskConfig:
         require(math.isfinite(self.pass_mark), f"task.pass_mark is {self.pass_mark}; it must be finite")
 
     def _check_sets(self) -> None:
-        labels, is_mixed = [*self.labels, *self.held_out], len(self.labels) > 1
+        labels, is_mixed = [*self.labels, *self.held_out], self.is_mixed
         for label in labels if len(labels) > 1 else ():
             is_name = isinstance(label, str) and _TAG.fullmatch(label)
             require(is_name, f"{label!r} cannot label a set: give a name of letters, digits, _ and -")

@@ -1,9 +1,8 @@
 """From settings to the examples that a run uses."""
 
-import hashlib
-import heapq
 import logging
 import time
+from collections.abc import Set
 from dataclasses import replace
 
 from canvasanneal.errors import InputError, require
@@ -12,11 +11,12 @@ from canvasanneal.tasks import get_task
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.builtin.custom import Custom
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
+from canvasanneal.tasks.data.data_sets import held_out_split
 from canvasanneal.tasks.data.trace_file import read_traces
+from canvasanneal.tasks.held_out import MOST_SCORED, all_fingerprints, divide, to_score, without
 from canvasanneal.tasks.mixture import Mixture
 
 GENERATED = "generated"
-_MOST_SET_ASIDE = 256
 _SILENT_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def build_task(config: TaskConfig) -> Task:
     """The task that the settings describe. Every command gets its task here."""
-    if len(config.labels) > 1 or config.held_out:
+    if config.is_mixed or config.held_out:
         return Mixture(config, build_task)
     if config.name == CUSTOM:
         return Custom(config)
@@ -35,45 +35,67 @@ def build_task(config: TaskConfig) -> Task:
     return task
 
 
-def load_examples(config: TaskConfig, split: Split) -> list[Example]:
-    """A split's examples. Training examples carry a trace where there is one, and None otherwise."""
+def task_parts(config: TaskConfig) -> dict[str, TaskConfig]:
+    """The whole settings of each source and further held-out set, by label."""
     task = build_task(config)
-    if isinstance(task, Mixture):
-        return task.examples(split, load_examples)
+    return {label: each.settings for label, each in getattr(task, "tasks", {config.name: task}).items()}
+
+
+def load_examples(config: TaskConfig, split: Split, is_scored: bool = False) -> list[Example]:
+    """A split's examples. Training examples carry a trace where there is one, and None otherwise.
+
+    Training gives way to every held-out set. One that would have to be fetched for this alone counts only if
+    it `is_scored`; an evaluation later leaves out what the run trained on.
+    """
+    task = build_task(config)
+    if not isinstance(task, Mixture):
+        return _scored(task) if split == "eval" else _traced(task, training_problems(task, is_scored))
     if split == "eval":
-        if _is_one_pool(config):
-            return _divide(task, _load(task, config.train_data, "train"))[1][: config.eval_limit]
-        return _load(task, config.eval_data, "eval")[: config.eval_limit]
-    if config.traces is None:
-        return _solved(task, training_problems(task, config))
-    traces = read_traces(config.traces, task.name)
-    if task.is_brief:
-        traces = {key: task.as_trace(trace) for key, trace in traces.items()}
-    examples = [
-        replace(example, trace=traces.get(example.key)) for example in training_problems(task, config)
-    ]
-    require(
-        any(example.trace for example in examples),
-        f"{config.traces}: none of its {len(traces)} traces belongs to one of the {len(examples)} training "
-        "examples; write traces with the same task.train_data",
+        return task.examples(task.tasks, _scored)
+    is_known = {label: _knows_held_out(each, is_scored) for label, each in task.tasks.items()}
+    sets = [label for label in task.tasks if is_known[label] and config.data_version > 1]
+    held_out = all_fingerprints(task, task.examples(sets, _held_out))
+    return task.examples(
+        config.labels, lambda each: _traced(each, training_problems(each, held_out=held_out))
     )
-    return examples
 
 
-def training_problems(task: Task, config: TaskConfig) -> list[Example]:
-    """The training examples as the data has them, before stored or solved traces are attached."""
+def training_problems(task: Task, is_scored: bool = False, held_out: Set[str] = frozenset()) -> list[Example]:
+    """The training examples without traces attached, less the task's held-out problems and `held_out`."""
+    config = task.settings
     require(
-        len(config.labels) == 1,
+        not config.is_mixed,
         f"traces are written for one task at a time, not for {config.name}; "
         "give each source its own file as task.sources.LABEL.traces",
     )
-    examples = _load(task, config.train_data, "train")
+    if isinstance(task, Mixture):  # of one task and further held-out sets
+        task = task.tasks[config.labels[0]]
+    examples, avoided = _load(task, config.train_data, "train"), set(held_out)
     if _is_one_pool(config):
-        examples, held_out = _divide(task, examples)
-        logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(held_out))
-    elif _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval"):
-        examples = _without_held_out(task, examples, config)
-    return examples[: config.train_limit]
+        examples, aside = divide(task, examples)
+        logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(aside))
+    elif _knows_held_out(task, is_scored):
+        avoided |= all_fingerprints(task, _held_out(task))
+    kept = without(task, examples, avoided)
+    require(kept, "every training example is also held out; give task.train_data other problems")
+    if len(kept) < len(examples):
+        logger.warning("Training examples left out for being held out too: %d", len(examples) - len(kept))
+    return kept[: config.train_limit]
+
+
+def _traced(task: Task, examples: list[Example]) -> list[Example]:
+    if (file := task.settings.traces) is None:
+        return _solved(task, examples)
+    traces = read_traces(file, task.name)
+    if task.is_brief:
+        traces = {key: task.as_trace(trace) for key, trace in traces.items()}
+    examples = [replace(example, trace=traces.get(example.key)) for example in examples]
+    require(
+        any(example.trace for example in examples),
+        f"{file}: none of its {len(traces)} traces belongs to one of the {len(examples)} training "
+        "examples; write traces with the same task.train_data",
+    )
+    return examples
 
 
 def _solved(task: Task, examples: list[Example]) -> list[Example]:
@@ -96,22 +118,37 @@ def _imported(path: str) -> Task:
         raise InputError(f"task.name: cannot make a {path}: {error}") from error
 
 
-def _is_one_pool(config: TaskConfig) -> bool:
-    return config.name == CUSTOM and config.eval_data is None
+def _scored(task: Task) -> list[Example]:
+    examples, limit = _held_out(task), task.settings.eval_limit
+    if _is_one_pool(task.settings):
+        examples = to_score(task, examples, max(MOST_SCORED, limit or 0))
+    return examples[:limit]
 
 
-def _divide(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples, by a hash of the prompt: no seed or row order moves one across."""
-    hashes = [hashlib.blake2b(str(task.identity(example)).encode()).digest() for example in examples]
-    distinct = set(hashes)
-    require(
-        len(distinct) > 1, f"{examples[0].source}: one prompt is too few to hold any out; give task.eval_data"
+def _held_out(task: Task) -> list[Example]:
+    if _is_one_pool(task.settings):
+        return divide(task, _load(task, task.settings.train_data, "train"))[1]
+    return _load(task, _eval_data(task.settings), "eval")
+
+
+def _knows_held_out(task: Task, is_scored: bool) -> bool:
+    config = task.settings
+    if _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval"):
+        return True
+    is_default = config.train_data is None and "eval" in task.hub
+    return config.data_version > 1 and bool(
+        is_scored or is_default or _eval_data(config) or _is_one_pool(config)
     )
-    chosen = set(heapq.nsmallest(min(_MOST_SET_ASIDE, max(1, len(distinct) // 10)), distinct))
-    parts: tuple[list[Example], list[Example]] = [], []
-    for digest, example in zip(hashes, examples, strict=True):
-        parts[digest in chosen].append(example)
-    return parts
+
+
+def _eval_data(config: TaskConfig) -> str | None:
+    if config.eval_data or not config.train_data or config.data_version == 1:
+        return config.eval_data
+    return held_out_split(config.train_data)
+
+
+def _is_one_pool(config: TaskConfig) -> bool:
+    return config.name == CUSTOM and _eval_data(config) is None
 
 
 def _is_generated(task: Task, data: str | None, split: Split) -> bool:
@@ -123,13 +160,3 @@ def _load(task: Task, data: str | None, split: Split) -> list[Example]:
     if data is None:
         return task.load(split)
     return task.generate(split) if data == GENERATED else task.read(data, split)
-
-
-def _without_held_out(task: Task, examples: list[Example], config: TaskConfig) -> list[Example]:
-    """The training side gives way, so that every model is tested on the same problems."""
-    held_out = {task.identity(example) for example in _load(task, config.eval_data, "eval")}
-    kept = [example for example in examples if task.identity(example) not in held_out]
-    require(kept, "every training example is also held out; give task.train_data other problems")
-    if len(kept) < len(examples):
-        logger.warning("Training examples left out for being held out too: %d", len(examples) - len(kept))
-    return kept

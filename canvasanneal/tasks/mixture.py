@@ -1,6 +1,6 @@
 """Several tasks as one: the sources that a run trains on, and its further held-out sets."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks import task_names
-from canvasanneal.tasks.base import Example, Split, Task
+from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import CUSTOM, CUSTOM_ONLY, SourceConfig, TaskConfig
 
 _NEVER_INHERITED = ("train_data", "eval_data", "traces")
@@ -33,12 +33,12 @@ class Mixture(Task):
                 f"task.{name} applies only to a custom source, and {settings.name} has none",
             )
 
-    def examples(self, split: Split, load: Callable[[TaskConfig, Split], list[Example]]) -> list[Example]:
+    def examples(self, labels: Iterable[str], load: Callable[[Task], list[Example]]) -> list[Example]:
         """Those of each set in turn, under its label."""
         examples: list[Example] = []
-        for label in self.tasks if split == "eval" else self.settings.labels:
+        for label in labels:
             with self._naming(label):
-                examples += [replace(each, subset=label) for each in load(self.tasks[label].settings, split)]
+                examples += [replace(each, subset=label) for each in load(self.tasks[label])]
         return examples
 
     def of(self, example: Example) -> Task:
@@ -69,6 +69,12 @@ class Mixture(Task):
     def solution(self, example: Example) -> str:
         return self.of(example).solution(example)
 
+    def target(self, example: Example) -> str:
+        return self.of(example).target(example)
+
+    def begun(self, example: Example) -> str:
+        return self.of(example).begun(example)
+
     def gold(self, example: Example) -> str | None:
         return self.of(example).gold(example)
 
@@ -91,7 +97,7 @@ class Mixture(Task):
 
     def _settings_of(self, label: str) -> TaskConfig:
         settings, is_further = self.settings, label in self.settings.held_out
-        if settings.labels == [label]:
+        if settings.labels == [label] and not settings.is_mixed:
             return replace(settings, held_out={})
         own = (settings.sources | settings.held_out).get(label, SourceConfig()).given()
         own.pop("weight", None)
@@ -121,7 +127,7 @@ class Mixture(Task):
         try:
             yield
         except InputError as error:
-            if self.settings.labels == [label]:
+            if self.settings.labels == [label] and not self.settings.is_mixed:
                 raise
             section = "held_out" if label in self.settings.held_out else "sources"
             raise InputError(f"task.{section}.{label}: {error}") from error

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS
+from canvasanneal.tasks.data.row import MAX_FIELD_CHARS
 
 NO_REPLY = "no reply"
 

@@ -27,7 +27,7 @@ def write_traces(config: TracesConfig) -> str:
     require(output, "name the file to write with --output")
     settings = replace(config.task, held_out={})  # sets that are only scored need no traces
     task = build_task(settings)
-    examples = list({example.key: example for example in training_problems(task, settings)}.values())
+    examples = list({example.key: example for example in training_problems(task)}.values())
     teacher = _teacher(task, config.teacher)
     require(
         config.teacher.source != "data" or any(example.trace for example in examples),

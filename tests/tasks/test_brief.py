@@ -25,8 +25,7 @@ def test_a_brief_reply_earns_what_the_full_one_does(tmp_path, name):
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     totals = []
     for brief in (False, True):
-        data = {"train_data": str(tmp_path / "rows.jsonl"), "eval_data": str(tmp_path / "rows.jsonl")}
-        config = TaskConfig(name, brief=brief, **data)
+        config = TaskConfig(name, str(tmp_path / "rows.jsonl"), brief=brief)
         task, [example] = build_task(config), load_examples(config, "train")
         texts = [task.solution(example), example.trace, f"{task.solution(example)}\n<answer>7</answer>", ""]
         with Grader(task) as grader:

@@ -12,7 +12,7 @@ from canvasanneal.tasks import get_task
 from canvasanneal.tasks.answers import countdown_solver
 from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.countdown_solver import solve
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 from tests.tasks.fuzzing import seeded
 
 TASK = get_task("countdown")

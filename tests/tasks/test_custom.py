@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, DataRow
+from canvasanneal.tasks.data.row import MAX_FIELD_CHARS, DataRow
 from canvasanneal.tasks.loading import build_task, load_examples
 from tests.tasks.fuzzing import seeded
 
@@ -113,7 +113,7 @@ def test_the_teachers_reasoning_is_never_taken_for_the_answer():
         ({}, {"prompt": "?", "answer": "a</answer>"}, "a.jsonl:2: .*own tags"),
         ({}, {"prompt": CHAT, "answer": 1}, "a.jsonl:2: prompts must be all text or all messages"),
         ({}, {"prompt": CHAT[:1], "answer": 1}, "a.jsonl:2: .*end with the user's"),
-        ({}, {"prompt": [{"from": "human", "value": "?"}], "answer": 1}, "a.jsonl:2: .*list of messages"),
+        ({}, {"prompt": [{"who": "human", "value": "?"}], "answer": 1}, "a.jsonl:2: .*list of messages"),
         ({}, {"prompt": repr(CHAT), "answer": 1}, "a.jsonl:2: .*JSON list of messages"),
         ({}, {"prompt": [{"role": "user", "content": "\ud83d"}], "answer": 1}, "a.jsonl:2: .*Unicode"),
         ({}, {"prompt": [{**CHAT[1], "content": "x" * MAX_FIELD_CHARS}] * 2}, "a.jsonl:2: .*at most"),
@@ -145,19 +145,6 @@ def test_bad_rows_are_named(tmp_path, settings, row, message):
 def test_bad_settings(settings, message):
     with pytest.raises(InputError, match=message):
         load_examples(TaskConfig(**{"name": "custom", **settings}), "train")
-
-
-@pytest.mark.parametrize(("prompts", "held_out"), [(2, 1), (50, 5), (2700, 256)])
-def test_one_file_is_divided_by_prompt_whatever_its_order(tmp_path, caplog, prompts, held_out):
-    rows = [{"prompt": f"p{n % prompts}", "answer": n} for n in range(2 * prompts)]
-
-    def split(rows, name):
-        examples = load_examples(TaskConfig("custom", write(tmp_path / "a.jsonl", rows)), name)
-        return {example.prompt for example in examples}
-
-    training, testing = split(rows, "train"), split(rows[::-1], "eval")
-    assert (len(training | testing), len(training & testing), len(testing)) == (prompts, 0, held_out)
-    assert f"{2 * held_out} examples of task.train_data are held out" in caplog.text
 
 
 def test_a_task_class_by_import_path(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from canvasanneal.tasks import Example, get_task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 TASK = get_task("gsm8k")
 EXAMPLE = Example("How many?", "1200")

@@ -58,7 +58,8 @@ def test_a_training_file_avoids_the_generated_test_set(tmp_path):
     assert [example.prompt for example in load_examples(TaskConfig("sudoku", path), "train")] == [
         rows[1]["puzzle"]
     ]
-    assert len(load_examples(TaskConfig("sudoku", path, path), "train")) == 2
+    with pytest.raises(InputError, match="every training example is also held out"):
+        load_examples(TaskConfig("sudoku", path, path), "train")
 
 
 def test_stored_traces_follow_content_not_position(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import Example, get_task
 from canvasanneal.tasks.answers import math_equality
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 TASK = get_task("math")
 

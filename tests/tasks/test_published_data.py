@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 
 def changed(name, answer):

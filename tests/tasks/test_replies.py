@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from canvasanneal.tasks import Example, get_task
+from canvasanneal.tasks.answers.boxes import last_box
 from canvasanneal.tasks.answers.checkers import CHECKERS
 from canvasanneal.tasks.answers.numerals import gold_number, numbers_in
-from canvasanneal.tasks.answers.replies import last_box
 from canvasanneal.tasks.answers.tool_calls import parse_reply
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.tasks.rewards.grading import MAX_COMPLETION_CHARS
 from tests.tasks.fuzzing import seeded

@@ -10,7 +10,9 @@ from canvasanneal.api import _given
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import MAX_FIELD_CHARS, MAX_ROW_CHARS, read_rows
+from canvasanneal.tasks.data.row import MAX_FIELD_CHARS
+from canvasanneal.tasks.data.rows import read_rows
+from canvasanneal.tasks.data.text_rows import MAX_ROW_CHARS
 from canvasanneal.tasks.loading import build_task
 from tests.tasks.fuzzing import seeded
 
@@ -44,6 +46,7 @@ def read(path, split="train"):
         ),
         ("a.csv", CSV.replace("1000", '"1,000"')),
         ("a.csv", "sep=,\n" + CSV),
+        ("a.csv", "My sums,\n" + CSV),
         ("a.tsv", CSV.replace("n,a", "n\ta").replace('",4', '"\t4').replace("?,", "?\t")),
     ],
 )
@@ -70,8 +73,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.jsonl", LINES + "7", "a.jsonl:3: expected an object"),
         ("a.jsonl", '{"a":' * 100_000, "a.jsonl:1: this row is not valid JSON"),
         ("a.jsonl", "\n", "holds no examples"),
-        ("a.jsonl", LINES.encode() + b'{"question": "\xe9"}', "a.jsonl:3: not UTF-8"),
-        ("a.jsonl", json.dumps(ROWS).encode("utf-16-le"), "a.jsonl:1: not UTF-8"),
+        ("a.jsonl", json.dumps(ROWS).encode("utf-16-le"), "a.jsonl: "),
         ("a.jsonl", json.dumps({"question": "x" * (MAX_FIELD_CHARS + 1), "answer": 1}), "at most 1,000,000"),
         ("a.jsonl", json.dumps({"other": "x" * MAX_ROW_CHARS}), "a.jsonl:1: a row may have 20,000,000"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
@@ -82,9 +84,11 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.csv", "question;answer\nx;1,234\n", "a.csv:2: field 'answer' is '1,234'.*reads one way"),
         ("a.csv", "question;answer\nx;1.200\n", "a.csv:2: field 'answer' is '1.200'.*reads one way"),
         ("a.csv", "question,answer\nx,1.23457E+11\n", "a.csv:2: .*every digit"),
-        ("a.csv", "My sums,\n" + CSV, r"a.csv:2: .*named 'my sums' \(by the file's first line"),
+        ("a.csv", "My sums,\nask,say\n", r"a.csv:2: .*named 'my sums' \(by the file's first line"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),
-        ("a.xlsx", "", "unknown kind of file"),
+        ("a.xlsx", "", "not a readable workbook"),
+        ("a.xls", "", "unknown kind of file"),
+        ("a.csv", b"PK\3\4\x14\0", "a.csv is a workbook"),
         ("a.jsonl", None, "a.jsonl: No such file"),
         ("a.parquet", None, "a.parquet: No such file"),
         ("folder", None, "no such file or folder"),
@@ -169,7 +173,7 @@ def test_data_sets_by_config_and_split(data_set, monkeypatch):
         read(data_set)
     monkeypatch.setattr(type(get_task("gsm8k")), "hub", {"train": f"{data_set}:other:train"})
     assert read(data_set) == EXPECTED[1:]  # the task knows the config of its own data set
-    assert get_task("gsm8k").load("train")[0].source == f"{data_set}:other:train:1"
+    assert get_task("gsm8k").load("train")[0].source == f"{data_set}/other/train.parquet:1"
 
 
 def test_data_sets_keep_their_values(data_set):

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 from canvasanneal.errors import InputError
 from canvasanneal.storage import read_saved_text
-from canvasanneal.tasks import get_task
+from canvasanneal.tasks import Example, get_task
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.row import lost_backslash, texts_in
 from canvasanneal.tasks.data.rows import read_rows
 from canvasanneal.tasks.data.trace_file import encode_record, read_traces
 from canvasanneal.tasks.loading import build_task
@@ -36,50 +35,32 @@ def pairs(examples):
 
 
 @pytest.mark.parametrize(
-    "latex",
+    "text",
     [
-        r"\frac{4}{2}",
-        r"\beta",
-        r"2 \times 3",
-        r"\theta",
-        r"5\text{ m}",
-        r"\tan x",
-        r"x \to 0",
-        r"a \neq b",
-        r"(1\right)",
-        r"\rho",
-        r"\nabla f",
-        r"x \ne 1",
-        r"\sqrt{2}",
-        r"\underline{a}",
-        r"\nu",
-        r"\ne 0",
-        r"\text {m}",
-        r"x\to0",
-        r"x+\tan x",
-        r"\tbinom{3}{2}",
+        "from sympy import *\neq1 = Eq(x + y, 10)",
+        "qty\titem\n1\tan apple",
+        "Page one\fThe next page",
+        "def f():\n\top = 1\nName\ttimes\ttext\na) $5\ne) $6\nnot\nu",
+        "    x = 1\n    y = 2",
     ],
 )
-@pytest.mark.parametrize(
-    "row",
-    [
-        '{"prompt": "?", "answer": "%s"}',
-        '{"prompt": [{"role": "user", "content": "%s"}], "answer": 1}',
-    ],
-    ids=["gold", "chat"],
-)
-def test_latex_with_single_backslashes_is_refused(read, row, latex):
+def test_valid_json_is_read_as_it_is(read, caplog, text):
+    task = build_task(TaskConfig("custom", instructions=""))
+    for prompt in (text, [{"role": "user", "content": text}]):
+        [example] = read("a.jsonl", json.dumps({"prompt": prompt, "answer": 1}))
+        assert task.conversation(example) == [{"role": "user", "content": text}]
+    assert not caplog.text
+
+
+def test_an_indented_prompt_keeps_the_key_that_stored_traces_have(read):
+    assert (
+        read("a.jsonl", json.dumps({"prompt": "  a\n  b", "answer": 1}))[0].key == Example("a\n  b", "1").key
+    )
+
+
+def test_latex_that_is_not_valid_json_is_refused(read):
     with pytest.raises(InputError, match=r"a.jsonl:1: .*two backslashes"):
-        read("a.jsonl", row % latex)
-    (mended,) = read("a.jsonl", row % latex.replace("\\", "\\\\"))
-    assert latex == (mended.prompt[0]["content"] if "role" in row else mended.answer)
-
-
-def test_honest_tabs_and_line_ends_are_kept(read, caplog):
-    text = "def f():\n\top = 1\n\tan = 2\neq = 3\nName\ttimes\ttext\na) $5\ne) $6\nnot\nu"
-    assert read("a.jsonl", json.dumps({"prompt": text, "answer": 1}))[0].prompt == text
-    read("a.jsonl", r'{"prompt": "?", "solution": "\frac12"}', rewards="m:f")
-    assert "a.jsonl:1: field 'solution' may be damaged" in caplog.text
+        read("a.jsonl", r'{"prompt": "?", "answer": "\sqrt{2}"}')
 
 
 @pytest.mark.parametrize(
@@ -183,7 +164,7 @@ def test_missing_traces_and_whole_replies(read, trace, kept):
 def test_windows_encodings_are_read_and_a_guess_is_shown(read, caplog, encoding, question):
     text = f'question,answer\r\n"{question}",4\r\n'
     assert pairs(read("a.csv", text.encode(encoding))) == [(question, "4")]
-    assert ("a guess. Unless line 2" in caplog.text) == (encoding != "utf-16")
+    assert ("is not UTF-8, so it was read as" in caplog.text) == (encoding != "utf-16")
 
 
 @seeded(60)
@@ -223,9 +204,3 @@ def test_a_gated_data_set_says_how_to_get_in(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", refuse)
     with pytest.raises(InputError, match=r"terms at \S+/datasets/owner/name, .*hf auth login"):
         list(read_rows("owner/name::train"))
-
-
-def test_published_files_raise_no_doubt(shared):
-    files = [file for name in ("gsm8k", "math", "xlam") for file in (shared / "data" / name).glob("*.jsonl")]
-    texts = [text for file in files for row in read_rows(file) for text in texts_in(row.fields)]
-    assert len(texts) > 10_000 and not any(map(lost_backslash, texts))

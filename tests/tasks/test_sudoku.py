@@ -3,7 +3,7 @@ import pytest
 
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import get_task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 TASK = get_task("sudoku")
 PUZZLE, GOLD, OTHER = "0034341200434321", "1234341221434321", "2134341212434321"

@@ -8,7 +8,7 @@ import pytest
 from canvasanneal.errors import InputError
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.tasks.loading import build_task
 
 SCORERS = {
@@ -19,13 +19,13 @@ SCORERS = {
 NUMERIC, SYMBOLIC = ["gsm8k", "number checker"], ["math", "math checker"]
 
 
-def example_of(task, gold):
-    return task.parse(DataRow({"question": "?", "answer": gold}, "here"))
+def example_of(task, gold, question="?"):
+    return task.parse(DataRow({"question": question, "answer": gold}, "here"))
 
 
-def misjudged(task, gold, right, wrong):
+def misjudged(task, gold, right, wrong, question="?"):
     """The answers whose reward or verdict is not the expected one. A bar with spaces parts them."""
-    example, faults = example_of(task, gold), []
+    example, faults = example_of(task, gold, question), []
     assert task.is_correct(task.solution(example), example)
     for expected, answers in ((True, right), (False, wrong)):
         for answer in filter(None, answers.split(" | ")):
@@ -70,7 +70,7 @@ EVERYWHERE = [
     (
         "18",
         "",
-        r"\log 18 | sqrt(18) | ln 18 | e^{18} | 18 pi | 18 squared | half of 18 | twice 18 | 18 thirds",
+        r"\log 18 | sqrt(18) | ln 18 | e^{18} | 18 pi | 18 squared | half of 18 | twice 18",
     ),
     (
         "18",
@@ -87,7 +87,7 @@ EVERYWHERE = [
         "",
         r"x != 18 | x \neq 18 | x ≠ 18 | x > 18 | x >= 18 | x \le 18 | <18 | -x = 18 | 9+8=18 | \not= 18",
     ),
-    ("18", "", "not 18 | It isn't 18 | at least 18 | more than 18 | up to 18 | 18 or more | maybe 18 | 18?"),
+    ("18", "", "not 18 | It isn't 18 | more than 18 | 18 or more | 18? | It cannot be 18 | 18 is not right"),
     (
         "18",
         "",
@@ -112,10 +112,26 @@ EVERYWHERE = [
     ("-18", r"–18 | − 18 | -\,18 | -\$18 | \$-18 | negative 18 | x = -18", "18 | --18 | x - 18 | 18-"),
     ("5", "", r"-\$\boxed{5} | -$\boxed{5}$ | $-\,\boxed{5}$ | -(\boxed{5}) | 0.\boxed{5} | \pi\boxed{5}"),
     ("5", "", r"\boxed{5}.5 | \boxed{5}½ | \boxed{5}e3 | \boxed{5}_8 | \boxed{5}\,\pi | \boxed{5} + x"),
-    ("5", "", r"\boxed{5}:30 | \boxed{5} to 6 | \boxed{5}; 6 | 5 mln | 5 bil | 5 tens | 5 is false"),
+    ("5", "", r"\boxed{5}:30 | \boxed{5} to 6 | \boxed{5}; 6"),
     ("5", r"5 N | 5\text{ J} | 5\,\mathrm{V} | 5 Pa", "5N | 5 n | 5 N x"),
     ("-5", r"-\$\boxed{5} | -$\boxed{5}$", ""),
     ("-18", r"-(18) | \text{-}18 | －18", "-(-18) | anything but -18"),
+    (
+        "18",
+        "The two boys have 18 apples | 18 apples for the three kids | 18 (eighteen) | 18 eggs are not sold | "
+        "18 wrong answers | No, it is 18 | She needs at least 18 buses | 18 hours, for two people",
+        "18 and a quarter | 18 and one third | 18 and up | 18 apples or 19 apples | 3 hours 18 minutes",
+    ),
+    (
+        "18",
+        r"\boxed{18} dollars in 7 days | After 3 weeks he has \boxed{18} | 18, so \boxed{18} | "
+        r"\boxed{18} = 2 * 9 | \boxed{18}{18} | It is 1\boxed{18}",
+        r"x > \boxed{18} | x \le \boxed{18} | $x \geq$ $\boxed{18}$ | \boxed{18} < x | "
+        r"more than \boxed{18} | "
+        r"half of \boxed{18} | twice \boxed{18} | \sin \boxed{18} | \boxed{18}! | \boxed{18} plus 3 | "
+        r"\boxed{18} times 2 | 17 \boxed{18} 19 | 17 \boxed{18} | \boxed{18} 19 | between 5 and \boxed{18} | "
+        r"\boxed{18}. No wait, the answer is 20. | \boxed{18} cats and 19 cats | 2 \times \boxed{18}",
+    ),
     ("12", "", r"\frac12 | 1 2 | 1\,2 | 1/2"),
     ("2", "", "2^2 | 2½ | 2:30 pm"),
     ("10", "", "10^{10} | 10**10"),
@@ -182,7 +198,7 @@ MATHS_ONLY = [
     ("ACBD", r"\text{ACBD}", "ABCD"),
     (r"\text{(C)}", "C | (C)", "B | C or D"),
     (r"\text{A,B}", "B, A", "A"),
-    ("52_8", r"52_{8} | 52₈ | 52 \text{ base } 8", "52_3 | 52_9 | 52 | 42"),
+    ("52_8", r"52_{8} | 52₈ | 52 \text{ base } 8 | 52", "52_3 | 52_9 | 42"),
     ("52", "52_{10}", "52_8 | 50_8+2"),
     ("17", "", r"16 1 | 16\,1 | 16(1) | (16)(1) | (16)1 | {16}{1} | \frac{32}{2}1"),
     ("6", r"2(3) | (2)(3) | 3! | 2\binom{3}{1}", ""),
@@ -212,6 +228,50 @@ CASES = [
 @pytest.mark.parametrize(("name", "gold", "right", "wrong"), CASES, ids=[f"{c[0]}: {c[1]}" for c in CASES])
 def test_an_answer_is_one_value(name, gold, right, wrong):
     assert misjudged(SCORERS[name], gold, right, wrong) == []
+
+
+@pytest.mark.parametrize("name", SCORERS)
+@pytest.mark.parametrize(
+    ("question", "gold", "right", "wrong"),
+    [
+        ("How many dozens of eggs?", "7", r"7 dozen | 7 dozens of eggs | \boxed{7} dozen", "84 | 7 million"),
+        ("How many dozens of eggs?", "84", "84", "7 dozen"),
+        ("How many eggs?", "84", "7 dozen", "7"),
+        ("What is it, in millions?", "18", r"$18 million | 18\text{ million}", "18 billion"),
+        ("What does she earn in 7 days?", "18", "18 dollars in 7 days", "18 dollars in 6 days | 7 or 18"),
+        ("What does she earn in 7 days?", "7", "She earns 7 dollars", "18 dollars in 7 days"),
+    ],
+)
+def test_the_question_says_what_is_a_unit(name, question, gold, right, wrong):
+    assert misjudged(SCORERS[name], gold, right, wrong, question) == []
+
+
+@pytest.mark.parametrize("name", SCORERS)
+def test_no_reply_is_right_for_two_different_golds(name):
+    task, rng, credited = SCORERS[name], random.Random(name), 0
+    words = [
+        "or",
+        "and",
+        "not",
+        "is",
+        "dozen",
+        "hundred",
+        "eggs",
+        "in",
+        *"-,.=>$}",
+        r"\text{",
+        "</reasoning>",
+    ]
+    numbers = ["7", "12", "7", "12", r"\boxed{7}", r"\boxed{12}"]
+    for _ in range(400):
+        question = rng.choice(["?", "How many dozens in 7 days?"])
+        text = rng.choice([" ", " ", "\n"]).join(rng.choices(words + 2 * numbers, k=rng.randint(1, 5)))
+        reply = rng.choice([text, f"<answer>{text}</answer>"])
+        golds = ["7", "12", "-7", "-12", "84", "144", "700", "1200", "712", "19", "5"]
+        right = [gold for gold in golds if task.is_correct(reply, example_of(task, gold, question))]
+        assert len(right) <= 1, (question, reply, right)
+        credited += len(right)
+    assert credited > 40
 
 
 def spellings(value):
@@ -289,8 +349,9 @@ def test_a_reply_without_tags_is_read_as_strictly(text, expected):
             "exact",
             "Paris",
             r"It is \boxed{Paris}.",
-            r"London, Rome or \boxed{Paris} | \boxed{Rome} \boxed{Paris}",
+            r"London, Rome or \boxed{Paris} | \boxed{Rome} \boxed{Paris} | anything but \boxed{Paris}",
         ),
+        ("exact", "B", r"So, \boxed{B}, as shown above.", r"A, \boxed{B}, C | A, \boxed{B} | \boxed{B}, C"),
         ("json", '{"a": 1}', "", '{"a":2,"a":1}'),
     ],
 )

@@ -8,23 +8,27 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from canvasanneal.tasks.answers.boxes import boxed_answer
 from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
 from canvasanneal.tasks.answers.numerals import gold_number, spelling
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, read_number
-from canvasanneal.tasks.answers.replies import boxed_answer
+from canvasanneal.tasks.answers.replies import declared
+from canvasanneal.tasks.data.row import distinct_keys
 
 
 class Checker(NamedTuple):
     gold: Callable[[str], str | None]
     """The gold answer in a cell's text, or None if it holds none."""
     matches: Callable[[str, str], bool]
-    """Of the gold answer and the one in a reply."""
+    """Of the gold answer and the stated one."""
     expected: str
     """What a cell must hold, for an error message."""
     request: str
     """What the model is asked for."""
-    stated: Callable[[str], str] = str
-    """The part of a reply's answer that is judged, with one spelling for each number."""
+    stated: Callable[[str, str], str] = lambda answer, question: answer
+    """The part of an answer to a question that is judged."""
+    spelled: Callable[[str], str] = str
+    """That part, with one spelling for each number."""
 
 
 def same_json(value: Any, gold: Any) -> bool:
@@ -48,16 +52,14 @@ def _same_text(gold: str, answer: str) -> bool:
 
 
 def _same_number(gold: str, answer: str) -> bool:
-    return read_number(boxed_answer(answer) or answer) == Fraction(gold)
+    return read_number(answer) == Fraction(gold)
 
 
-def _stated_number(answer: str) -> str:
-    answer = boxed_answer(answer) or answer
+def _spelled_number(answer: str) -> str:
     return answer if (value := read_number(answer)) is None else spelling(value)
 
 
 def _same_math(gold: str, answer: str) -> bool:
-    answer = boxed_answer(answer) or answer
     return 0 < len(answer) <= MAX_ANSWER_CHARS and same_value(gold, answer)
 
 
@@ -75,13 +77,7 @@ def _same_json_text(gold: str, answer: str) -> bool:
 def _json_value(text: str) -> Any:
     bare = re.sub(r"\A```(?i:json)?|```\Z", "", text.strip())
     # int refuses NaN and Infinity.
-    return json.loads(bare, parse_float=Decimal, parse_constant=int, object_pairs_hook=_json_object)
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return fields
+    return json.loads(bare, parse_float=Decimal, parse_constant=int, object_pairs_hook=distinct_keys)
 
 
 CHECKERS = {
@@ -91,14 +87,16 @@ CHECKERS = {
         _same_number,
         "a number such as 1200, 2.5 or 3/4, alone or after ####",
         "only a number",
-        _stated_number,
+        declared,
+        _spelled_number,
     ),
     "math": Checker(
         gold_answer,
         _same_math,
         rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters",
         "only the result, in LaTeX,",
-        lambda answer: plainest(boxed_answer(answer) or answer),
+        declared,
+        plainest,
     ),
     "json": Checker(_gold_json, _same_json_text, "a JSON value, with text in double quotes", "only JSON"),
 }

@@ -5,11 +5,11 @@ import math
 import re
 from functools import lru_cache
 
+from canvasanneal.tasks.answers.boxes import boxes, last_box
 from canvasanneal.tasks.answers.math_forms import same_form
 from canvasanneal.tasks.answers.notation import tidy
 from canvasanneal.tasks.answers.numerals import spelling
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, bare_number
-from canvasanneal.tasks.answers.replies import boxes, last_box
 from canvasanneal.tasks.answers.symbolic import same_expression
 from canvasanneal.tasks.rewards.worker import Worker
 

@@ -11,7 +11,7 @@ from functools import partial
 from string import ascii_lowercase
 
 from canvasanneal.tasks.answers.notation import TEXT, closing_brace
-from canvasanneal.tasks.answers.quantities import bare_number, is_doubtful, is_unit, read_quantity
+from canvasanneal.tasks.answers.quantities import bare_number, is_plain_lead, is_unit, read_quantity
 from canvasanneal.tasks.answers.units import CURRENCIES, unit_of, units_agree
 
 Same = Callable[[str, str], bool]
@@ -74,6 +74,8 @@ def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | No
         return _in_order(rows, others, lambda a, b: _in_order(_split(a, "&"), _split(b, "&"), same))
     if any(re.search(r"\\(?:cup|cap|setminus|mathbb|emptyset)", text) for text in (gold, answer)):
         return algebra(gold, answer)
+    if bare_number(gold) is not None and read_quantity(answer):
+        return None  # the commas are a sentence's
     (kind, golds), (other_kind, items) = _collection(gold), _collection(answer)
     if not other_kind and len(items) < len(golds):  # the comma of `12,180` parts two items after all
         items = _split(answer, _BETWEEN_ITEMS)
@@ -107,8 +109,9 @@ def _bases(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
     found = [_IN_BASE.fullmatch(text) for text in (gold, answer)]
     if not any(found):
         return None
+    usual = found[0][2] if found[0] else "10"  # bare digits are in the base that was asked for
     first, second = (
-        (match[1].lstrip("0"), match[2]) if match else (text.lstrip("0"), "10")
+        (match[1].lstrip("0"), match[2]) if match else (text.lstrip("0"), usual)
         for match, text in zip(found, (gold, answer), strict=True)
     )
     return first == second
@@ -235,7 +238,7 @@ def _compact(text: str) -> str:
 def _is_name(text: str) -> bool:
     r"""Whether the left of an equation only names what is asked for, as `x_1`, `f(3)` and `\angle A` do."""
     text = re.sub(r"_(?:\{[^{}]*\}|\w)|(?<=[a-zA-Z])\([^()]*\)|(?<=\\(?:sin|cos|tan))\s*\d+", "", text)
-    return not re.search(r"[\d!]|^-", text) and not _RELATION.search(text) and not is_doubtful(text)
+    return not re.search(r"[\d!]|^-", text) and not _RELATION.search(text) and is_plain_lead(text)
 
 
 def _is_product(letters: str) -> bool:

@@ -6,11 +6,20 @@ from typing import NamedTuple
 
 from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.notation import tidy
+from canvasanneal.tasks.answers.numerals import numbers_in
 from canvasanneal.tasks.answers.units import CURRENCIES, unit_of
 
 MAX_ANSWER_CHARS = 1_000
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 SCALES |= {"billion": 10**9, "trillion": 10**12}
+SCALE = rf"(?i:({'|'.join(SCALES)})s?\b)"
+
+# A "not", and signs that are spelled out. They count only where they touch a value.
+WORDS_BEFORE = (
+    r"(?i:(?:not|n't)(?: \w+| equal to)?|\b(?:n?or|but|plus|minus|negative|times|than|twice|half of)"
+    r"|(?<![a-z])(?:sqrt|root of|log|ln|exp|sin|cos|tan))"
+)
+WORDS_AFTER = r"(?i:or|plus|minus|squared|cubed|pi|is not|isn't)\b"
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _POWER = r"10 ?\^ ?(?:\{ ?[-+]?\d{1,3} ?\}|\([-+]?\d{1,3}\)|[-+]?\d{1,3})"
@@ -31,29 +40,19 @@ _SIGN = re.compile(
     rf"(?P<currency>[{CURRENCIES}]?)\s*\(?$",
     re.IGNORECASE,
 )
-_SCALE = re.compile(rf"\s*({'|'.join(SCALES)})s?\b", re.IGNORECASE)
+_SCALE = re.compile(rf"\s*{SCALE}")
+_SCALE_WORD = re.compile(rf"(?<![a-zA-Z]){SCALE}")
+# A number that counts something in the midst of words, as in `for 7 days`.
+_COUNT = re.compile(r"(^[A-Za-z]+ |[a-z]{2} (?!and )[a-z]+ )(\d+)(?= (?!and|to)[a-z]+(?: [a-z]|,|\.?$))")
 _WORD = re.compile(r"[^\W\d_]+(?:['-][^\W\d_]+)*")
 _PUNCTUATION = rf"""[\s,:;(){{}}\[\]"'{CURRENCIES}]|\.(?!\.)"""
 _BEFORE = re.compile(rf"(?:{_PUNCTUATION}|[w#])*+")
 _AFTER = re.compile(rf"(?:{_PUNCTUATION}|[%°]|[-/](?=w)|/\s+(?=w)|w(?:\^\{{?[23]\}}?|!|>$)?)*+")
 _EQUALS = re.compile(r"(?<![!<>/=])(?<!\\not)(?<!\\not )=|\\approx")
 
-_DOUBT = re.compile(
-    r"n?or|not?|never|cannot|\w+n't|n?either|maybe|perhaps|possibly|except|unless|between|versus|vs|wrong"
-    r"|false|incorrect|least|most|plus|minus|negative|half|halves|pi|sqrt|factorial|inf|infinity|\w+illions?"
-    r"|zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
-    r"|(?:thir|four|fif|six|seven|eigh|nine)teen"
-    rf"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty(?:-\w+)?|(?:{'|'.join(SCALES)})s?|[\u0370-\u03ff]"
-)
-_FRACTIONS = "third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth"
-_DOUBT_BEFORE = re.compile(
-    rf"but|than|over|under|above|below|up|nearly|almost|times|twice|double|triple|root|square|cube|log|ln|exp"
-    rf"|sin|cos|tan|inverse|reciprocal|opposite|quarter|{_FRACTIONS}"
-)
-_DOUBT_AFTER = re.compile(
-    rf"squared|cubed|doubled|tripled|halved|mod|base|tens|(?:{_FRACTIONS})s"
-    r"|grand|thou|mill?|bil|[mb]ln"
-)
+_TOUCHES_BEFORE = re.compile(rf"(?:{WORDS_BEFORE})[\s({{\[{CURRENCIES}]*$")
+_TOUCHES_AFTER = re.compile(rf"[\s,(){{}}]*(?:{WORDS_AFTER}|{SCALE}|and\b)")
+_ANOTHER = re.compile(r"(?i)\bor\b|\b[\u0370-\u03ff]\b")
 _SMALL_WORDS = {"a", "an", "as", "at", "by", "if", "is", "of", "on", "to", "sq", "cu"}
 _VARIABLES = "bcdefijknopqrtuvwxyz"  # the letters that are no unit
 _SYMBOL = re.compile(r"^\s+(?:[NJVWCF]|Pa|k[NJV]|m[AV]|eV)\b")  # units only in this case, and set apart
@@ -75,6 +74,25 @@ def read_number(answer: str) -> Fraction | None:
     if (quantity := read_quantity(last)) is None:
         return None
     return quantity.value if all(_leads_to(side, quantity.value) for side in earlier) else None
+
+
+def without_unit_scales(text: str, question: str) -> str:
+    """A scale word that the question uses is a unit: `7 dozen` is 7 where dozens are asked for."""
+    asked = {word.lower() for word in _SCALE_WORD.findall(question)}
+    return _SCALE_WORD.sub(lambda word: "units" if word[1].lower() in asked else word[0], text)
+
+
+def without_counts(answer: str, question: str) -> str:
+    """The answer without counts that only repeat the question, as that of `18 dollars in 7 days` may."""
+    if len(answer) > MAX_ANSWER_CHARS or not _COUNT.search(answer) or offers_another(answer):
+        return answer
+    given = numbers_in(question)
+    rest = _COUNT.sub(lambda count: count[1] + ("some" if int(count[2]) in given else count[2]), answer)
+    return rest if numbers_in(rest) else answer
+
+
+def has_scale(text: str) -> bool:
+    return bool(_SCALE_WORD.search(text))
 
 
 def last_number(text: str) -> Fraction | None:
@@ -122,7 +140,7 @@ def read_quantity(text: str) -> Quantity | None:
 
 def is_unit(after: str) -> bool:
     """Whether the text that follows a value says only what it counts or measures."""
-    if not _AFTER.fullmatch(_WORD.sub("w", after)) or is_doubtful(after):
+    if not _AFTER.fullmatch(_WORD.sub("w", after)) or offers_another(after) or _TOUCHES_AFTER.match(after):
         return False
     after = _SYMBOL.sub(" units", after.replace(".", ""))
     if any(len(word) == 1 and word in _VARIABLES for word in _WORD.findall(after)):
@@ -134,22 +152,23 @@ def is_unit(after: str) -> bool:
         return word not in ("m", "g") or first[2].islower()  # 18M is millions
     if not gap or word in _ORDINALS:
         return word in _ORDINALS
-    if len(word) <= 2:  # a variable, or the k of thousands
-        return word in _SMALL_WORDS and bool(_WORD.search(after, first.end()))
-    return not _DOUBT_AFTER.fullmatch(word)
+    # A short word alone is a variable, or the k of thousands.
+    return len(word) > 2 or (word in _SMALL_WORDS and bool(_WORD.search(after, first.end())))
 
 
-def is_doubtful(text: str) -> bool:
-    """Whether a word denies a value, changes it or offers another."""
-    words = _WORD.findall(text.lower())
-    return any(_DOUBT.fullmatch(word) or any(map(str.isnumeric, word)) for word in words)
+def offers_another(text: str) -> bool:
+    """Whether words hold an "or", a Greek variable or a numeral of another script."""
+    return bool(_ANOTHER.search(text)) or any(map(str.isnumeric, "".join(_WORD.findall(text))))
+
+
+def is_plain_lead(text: str) -> bool:
+    """Whether the words before a value, or before its `=`, neither deny it nor offer another."""
+    return not offers_another(text) and not _TOUCHES_BEFORE.search(text.rstrip())
 
 
 def _is_preamble(before: str) -> bool:
-    if not _BEFORE.fullmatch(_WORD.sub("w", before)) or is_doubtful(before):
-        return False
     is_variable = re.search(r"(?:[a-zA-Z][({\[]?|\b[b-z]\s+)$", before)
-    return not is_variable and not any(map(_DOUBT_BEFORE.fullmatch, _WORD.findall(before.lower())[-2:]))
+    return bool(_BEFORE.fullmatch(_WORD.sub("w", before))) and is_plain_lead(before) and not is_variable
 
 
 def _value(number: re.Match[str]) -> Fraction:
@@ -174,7 +193,7 @@ def _decimal(text: str) -> Fraction:
 
 def _leads_to(side: str, value: Fraction) -> bool:
     """Whether the left of an equation is a name, or arithmetic that gives the value."""
-    if is_doubtful(side):
+    if not is_plain_lead(side):
         return False
     if not re.search(r"\d", re.sub(r"_\{?\w+\}?|(?<=\b[a-zA-Z])\(\d+\)", "", side)):
         return not re.search(

@@ -1,30 +1,32 @@
 """Finding the answer in a model's reply. Everything here takes time linear in the reply's length."""
 
 import re
-from itertools import pairwise
+from collections.abc import Sequence
+from typing import Self
 
-from canvasanneal.tasks.answers.notation import closing_brace
-from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, SCALES, read_number
+from canvasanneal.tasks.answers.boxes import BOX, boxed_answer, last_box
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, without_counts, without_unit_scales
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
+
+TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 
 # Not `</s>` or `[SEP]`, which occur in data. A sampled reply has already been cut at its model's own end ids.
 _END_TOKEN = re.compile(r"<\|(?:endoftext|end_of_text|eot_id|role_end|im_end)\|>")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*+|\bboxed(?=\{)")  # models drop the backslash at times
-_UNBRACED = re.compile(r"[^$\s]*")
+_LAYOUT = re.compile(r"</?[a-z]++>?|boxed")
 
-# What makes a box only a part of the answer, such as `-\boxed{5}`, `\boxed{5} million` or `\boxed{5} or 6`.
-_REACH = 40
-_GAP = r"(?:[\s$*,({}]|\\[][() ,]|\\q?quad|\\text\{)*"
-_JOINED_BEFORE = re.compile(
-    rf"(?:(?:\b(?i:n?or|not|maybe|minus|negative)|n't|!=|≠|\\neq?){_GAP}|^\s*[-\d.]+(?:\s*(?:,|and)\s*)?"
-    r"|[-−–](?:\\?\$|\\,|\()+|\\(?:pi|log|ln) ?"
-    r"|(?:[-−–+/^√±]|\\(?:pm|times|cdot|div)|\d ?\*) ?|(?:\\sqrt|\\[dt]?frac|[\^}])\{)\Z"
-)
-_JOINED_AFTER = re.compile(
-    rf"{_GAP}(?:or|maybe|perhaps|squared|cubed|is (?:not|wrong|incorrect)|(?:{'|'.join(SCALES)})s?)\b"
-    r"|[.:e]?\d| ?(?:[-−+*/,;^_×]|and|to|\\(?:pm|times|cdot|div)) ?\{?-?\d"
-    r"| ?(?:[-−+/×]|\\(?:times|cdot) ) ?[b-z]\b"
-    r"|(?: |\\[,; ])?(?:\\(?:pi|sqrt|[dt]?frac)|[π²³¼-¾])|[a-zA-Z]\b"
-)
+
+class Sampled(str):
+    """A reply, with what its tokens show and its text does not."""
+
+    cut_off: bool
+    """It filled its canvas without an end token."""
+    given: int
+    """How many of its first characters the teacher wrote."""
+
+    def __new__(cls, text: str, cut_off: bool = False, given: int = 0) -> Self:
+        reply = super().__new__(cls, text)
+        reply.cut_off, reply.given = cut_off, given
+        return reply
 
 
 def before_end(text: str) -> str:
@@ -33,71 +35,87 @@ def before_end(text: str) -> str:
     return text[: end.start()] if end else text
 
 
-def tagged_answer(text: str) -> str | None:
-    """What follows the last `<answer>`, up to `</answer>` or, where the canvas ran out, the end."""
-    _, opened, rest = text.rpartition("<answer>")
-    return rest.partition("</answer>")[0].strip() if opened else None
+def is_cut_off(text: str, tags: Sequence[str] = TAGS) -> bool:
+    """Whether the canvas ran out. In a bare text, a tag that is left open shows that."""
+    if _END_TOKEN.search(text):
+        return False
+    if isinstance(text, Sampled):
+        return text.cut_off
+    last = max((*tags, THINK, END_THINK), key=text.rfind)
+    return last in text and not last.startswith("</")
 
 
-def last_box(text: str) -> str | None:
-    r"""The content of the last `\boxed{...}`, or None if there is none or it is never closed."""
-    start = max((box.end() for box in _BOX.finditer(text)), default=None)
-    return None if start is None else _read_box(text, start, len(text))[0]
+def after_thought(text: str) -> str:
+    """The text without a leading <think> block."""
+    _, closed, rest = text.partition(END_THINK)
+    return rest.lstrip() if closed and text.lstrip().startswith(THINK) else text
 
 
-def boxes(text: str) -> list[str]:
-    """The different things that a text boxes, in order. Of nested boxes, the innermost counts."""
-    starts = [box.end() for box in _BOX.finditer(text)]
-    contents = (_read_box(text, start, stop)[0] for start, stop in pairwise([*starts, len(text)]))
-    return list(dict.fromkeys(filter(None, contents)))
+def answer_part(text: str, cut_off: bool, tags: Sequence[str] = TAGS) -> tuple[str | None, str]:
+    """What stands in the last answer tags, if there are any, and all that stands outside the reasoning.
+
+    The reasoning may be the teacher's, and a line that was cut off may be the start of another answer.
+    """
+    opening, closing, *answer_tags = tags
+    for first, last in ((THINK, END_THINK), (opening, closing)):
+        reasoning, closed, rest = text.rpartition(last)
+        head = reasoning.partition(first)[0] if first in reasoning else ""
+        text = (head if answer_tags and answer_tags[0] in head else "") + rest if closed else text
+    if cut_off and THINK in text:
+        return None, ""
+    outside = "" if opening in text or THINK in text else text
+    outside = _finished(outside) if cut_off else outside
+    if not answer_tags or answer_tags[0] not in text:
+        return None, outside.strip()
+    tagged, closed, _ = text.rpartition(answer_tags[0])[2].partition(answer_tags[1][:-1])  # even if garbled
+    return (_finished(tagged) if cut_off and not closed else tagged).strip(), outside.strip()
 
 
-def boxed_answer(text: str, since: int = 0) -> str | None:
-    """What the boxes from `since` on state: a list if they differ, and their whole text if it adds to one."""
-    if (last := max(_BOX.finditer(text), key=re.Match.end, default=None)) is None:
-        return None
-    content, end = _read_box(text, last.end(), len(text))
-    if not content:
-        return None
-    found = boxes(text[since:])
-    if len(found) > 1:
-        listed = ", ".join(found)
-        if (
-            len(listed) > MAX_ANSWER_CHARS
-            or len(values := set(map(read_number, found))) > 1
-            or None in values
-        ):
-            return listed
-    start = max(0, last.start() - _REACH)
-    if _JOINED_BEFORE.search(text[start : last.start()]) or _JOINED_AFTER.match(text[end : end + _REACH]):
-        return text[min(since, start) :].strip()
-    return content
+def declared(answer: str, question: str = "") -> str:
+    """The value that an answer declares: its boxes, or else its text, as the question has it read."""
+    answer = without_unit_scales(answer, question)
+    return without_counts(boxed_answer(answer, question) or answer, question)
 
 
-def stated_answer(text: str) -> str | None:
-    """What a reply stands by: the boxes in its answer tags, else their text, else its last boxes."""
-    text = before_end(text)
-    if tagged := tagged_answer(text):
-        answer: str | None = boxed_answer(tagged) or tagged
-    else:
-        last = max((box.start() for box in _BOX.finditer(text)), default=0)
-        before, closed, _ = text[:last].rpartition("</reasoning>")
-        if closed:
-            answer = boxed_answer(text[len(before + closed) :])
-        else:  # earlier paragraphs may box their steps
-            answer = boxed_answer(text, max(0, text.rfind("\n\n", 0, last)))
-    if not answer or len(answer) > MAX_ANSWER_CHARS:
-        return None
-    return answer.partition("</answer")[0].strip() or None  # a closing tag that was garbled
+def stated_answer(text: str, question: str = "") -> str | None:
+    """What a reply stands by: what its answer tags declare, or else its last boxes after the reasoning."""
+    reply = before_end(text)
+    tagged, outside = answer_part(reply, is_cut_off(text))
+    answer = declared(tagged, question) if tagged else _last_boxes(outside, question, TAGS[1] in reply)
+    return answer if answer and len(answer) <= MAX_ANSWER_CHARS else None
 
 
-def _read_box(text: str, start: int, stop: int) -> tuple[str | None, int]:
-    """The content of the box whose command ends at `start`, and where the box ends."""
-    if not text.startswith("{", start):  # `\boxed 5`, which LaTeX allows and MATH uses
-        content = _UNBRACED.findall(text, start, min(stop, start + MAX_ANSWER_CHARS))[0]
-        return content or None, start + len(content)
-    end = closing_brace(text, start, stop)
-    return (None, stop) if end is None else (text[start + 1 : end].strip(), end + 1)
+def judged_answer(text: str, question: str = "") -> str | None:
+    """The stated answer or, for accuracy alone, the last boxes of a reply that ends with its reasoning."""
+    answer = stated_answer(text, question)
+    if is_blank(answer or "") and ends_in_reasoning(text):
+        return _last_boxes(before_end(text), question, all_count=False) or answer
+    return answer
+
+
+def ends_in_reasoning(text: str) -> bool:
+    """Whether a reply came to its end and said nothing outside its reasoning."""
+    return not is_cut_off(text) and all(is_blank(part or "") for part in answer_part(before_end(text), False))
+
+
+def is_blank(answer: str) -> bool:
+    return not re.search(r"\w", _LAYOUT.sub("", answer))
+
+
+def _last_boxes(text: str, question: str, all_count: bool) -> str | None:
+    """Unless `all_count`, those of one paragraph: others may box their steps, or check the result."""
+    text = without_unit_scales(text, question)
+    last = max((box.start() for box in BOX.finditer(text)), default=0)
+    end = text.find("\n\n", last) if last_box(text[last:].partition("\n\n")[0]) else -1
+    since = 0 if all_count else max(0, text.rfind("\n\n", 0, last))
+    answer = boxed_answer(text[:end] if end > 0 else text, question, since)
+    return answer and answer.partition("</answer")[0].strip()
+
+
+def _finished(text: str) -> str:
+    """A text that was cut off, without its last line unless a box is closed there."""
+    whole, _, last = text.rpartition("\n")
+    return text if "}" in last and last_box(text) else whole
 
 
 def tag_reward(text: str, tags: tuple[str, ...]) -> float:

@@ -18,7 +18,8 @@ from canvasanneal.tasks.answers.tool_calls import (
     tool_prompt,
 )
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import DataRow, read_rows
+from canvasanneal.tasks.data.row import DataRow
+from canvasanneal.tasks.data.rows import read_rows
 
 # Each category's language.
 CATEGORIES = {
@@ -40,6 +41,7 @@ class Bfcl(Task):
     name = "bfcl"
     words = TAGS
     instructions = INSTRUCTIONS
+    lists_tools = True
     category_means: ClassVar = {"simple": ("simple_python", "simple_java", "simple_javascript")}
 
     def read(self, path: str | Path, split: Split = "eval") -> list[Example]:

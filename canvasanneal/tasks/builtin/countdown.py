@@ -10,7 +10,7 @@ from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.countdown_solver import Node, solve
 from canvasanneal.tasks.answers.replies import stated_answer
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 MAX_NUMBERS = 6
 
@@ -51,7 +51,9 @@ class Countdown(Task):
         return _example([number or 0 for number in numbers], target, row.source, self.own_trace(row))
 
     def load(self, split: Split) -> list[Example]:
-        return [example for example in super().load(split) if len(example.extra) == self.numbers]
+        examples = [example for example in super().load(split) if len(example.extra) == self.numbers]
+        require(examples, f"{self.hub.get(split)} has no problem with {self.numbers} numbers")
+        return examples
 
     def generate(self, split: Split) -> list[Example]:
         """Numbers and a target, all from 1 to 100. A checksum assigns each problem to one split."""
@@ -76,11 +78,11 @@ class Countdown(Task):
         return super().messages(example)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
-        is_valid, is_correct = _check(stated_answer(text) or "", example)
+        is_valid, is_correct = _check(stated_answer(text, example.prompt) or "", example)
         return {"correct": 1.0 * is_correct, "valid_format": 0.1 * is_valid}
 
     def is_correct(self, text: str, example: Example) -> bool:
-        return _check(stated_answer(text) or "", example)[1]
+        return _check(stated_answer(text, example.prompt) or "", example)[1]
 
     def solve(self, example: Example) -> str | None:
         if (root := solve(example.extra, example.answer)) is None:

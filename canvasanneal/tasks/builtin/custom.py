@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.tasks.answers.boxes import last_box
 from canvasanneal.tasks.answers.checkers import CHECKERS
-from canvasanneal.tasks.answers.replies import last_box
-from canvasanneal.tasks.answers.tool_calls import tool_prompt
+from canvasanneal.tasks.answers.quantities import has_scale
+from canvasanneal.tasks.answers.replies import answer_part, is_cut_off
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK, tool_prompt
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
-from canvasanneal.tasks.data.chats import Message, read_messages, read_tools, spelled, with_instructions
-from canvasanneal.tasks.data.row import DataRow, as_json, lost_backslash, texts_in
+from canvasanneal.tasks.data.chats import Message, read_tools, spelled, thought_of, with_instructions
+from canvasanneal.tasks.data.layouts import read_prompt
+from canvasanneal.tasks.data.row import DataRow, as_json
 
-_PROMPTS = ("prompt", "question", "problem", "messages")
 _PADDED_NUMBER = re.compile(r"-?\d+\.\d*0|-?\d(?:\.\d+)?e[-+]\d+")  # 3.0 and 1e-05, as programs write them
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Custom(Task):
                 raise InputError(
                     f"{example.source}: prompts must be all text or all messages, and {first.source} differs"
                 )
-        self._warn_of_doubts(examples)
+        self._warn_of_padded_numbers(examples)
         # Reward functions find every column in every batch, as they would in a table.
         blank = dict.fromkeys(name for example in examples for name in example.columns or ())
         if not any(example.columns is not None and len(example.columns) < len(blank) for example in examples):
@@ -62,13 +64,26 @@ class Custom(Task):
 
     def parse(self, row: DataRow) -> Example:
         columns = row.as_written() if self.settings.rewards else None
-        prompt, reply = self._prompt(row)
-        extra = {name: value for name, value in (("tools", read_tools(row)), ("reply", reply)) if value}
+        prompt, reply, name = read_prompt(row, self.settings)
+        begun = reply["content"] if reply and self._is_begun(row, name, reply) else ""
+        reply = None if begun else reply
+        parts = {"tools": read_tools(row), "reply": reply, "begun": begun}
+        extra = {name: value for name, value in parts.items() if value}
         gold, trace = self._gold(row, reply), self._trace(row, reply)
         column = self.settings.answer_column or "answer"
         cell = row.get(column) if self.checker == "math" and row.has(column) else None
         keyed = last_box(cell) if isinstance(cell, str) else None
-        return Example(prompt, gold, trace, row.source, extra or None, columns, keyed_answer=keyed)
+        keyed_prompt = prompt.lstrip() if isinstance(prompt, str) else None
+        return Example(
+            prompt,
+            gold,
+            trace,
+            row.source,
+            extra or None,
+            columns,
+            keyed_answer=keyed,
+            keyed_prompt=keyed_prompt,
+        )
 
     def tools(self, example: Example) -> list[dict[str, Any]] | None:
         return (example.extra or {}).get("tools")
@@ -76,8 +91,11 @@ class Custom(Task):
     def reply(self, example: Example) -> Message | None:
         return (example.extra or {}).get("reply")
 
+    def begun(self, example: Example) -> str:
+        return (example.extra or {}).get("begun", "")
+
     def identity(self, example: Example) -> Hashable:
-        return json.dumps(example.prompt, sort_keys=True)
+        return json.dumps(example.keyed_prompt or example.prompt, sort_keys=True)
 
     def messages(self, example: Example) -> list[dict[str, Any]]:
         if isinstance(example.prompt, str):
@@ -101,19 +119,18 @@ class Custom(Task):
         return {"correct": float(self.is_correct(text, example)), "format": 0.1 * is_laid_out}
 
     def is_correct(self, text: str, example: Example) -> bool:
-        if not self.checker or not (answer := self._answer_in(text)):
+        if not self.checker or not (answer := self._stated(text, example)):
             return False
         return CHECKERS[self.checker].matches(example.answer, answer)
 
     def extract(self, text: str, example: Example) -> str | None:
-        answer = self._answer_in(text)
-        return (CHECKERS[self.checker].stated(answer) if self.checker else answer) or None
+        answer = self._stated(text, example)
+        return (CHECKERS[self.checker].spelled(answer) if self.checker else answer) or None
 
     def leaks(self, trace: str, example: Example) -> bool:
         if example.answer is None:
             return False
-        alone = re.compile(rf"(?<![\w.]){re.escape(example.answer)}(?!\w|\.\d)")
-        return bool(alone.search(trace)) and not alone.search(self.teacher_prompt(example))
+        return _holds(trace, example.answer) and not _holds(self.teacher_prompt(example), example.answer)
 
     def solution(self, example: Example) -> str:
         if reply := self.reply(example):
@@ -123,52 +140,37 @@ class Custom(Task):
             example.answer is not None,
             f"{example.source}: supervised training needs a gold answer; name it with task.answer_column",
         )
-        return self._reply(example.trace or self.as_trace(""), example.answer)
+        begun = self.begun(example)
+        if begun and not any(tag in begun for tag in (*self.words, THINK)):
+            return begun + example.answer.removeprefix(begun)
+        whole = self._reply(example.trace or self.as_trace(""), example.answer)
+        opened = [tag for tag in self.words[::2] if tag in begun]
+        return begun + whole.partition(opened[-1])[2] if opened else whole
 
     def _reply(self, trace: str, answer: str) -> str:
         return "\n".join([trace, *self.words[2:3], answer, *self.words[3:]])
 
-    def _answer_in(self, text: str) -> str:
+    def _answer_in(self, text: str, cut_off: bool = False) -> str:
         """What stands in the last answer tags, or else after the reasoning, which may be the teacher's."""
-        opening, closing, *answer_tags = self.words
-        if answer_tags and answer_tags[0] in text:
-            return text.rpartition(answer_tags[0])[2].partition(answer_tags[1])[0].strip()
-        rest = text.rpartition(closing)[2]
-        return "" if opening in rest else rest.strip()
+        tagged, outside = answer_part(text, cut_off, self.words)
+        return outside if tagged is None else tagged
 
-    def _prompt(self, row: DataRow) -> tuple[str | list[Message], Message | None]:
-        """And the assistant's reply, if the row ends with one."""
-        names = (self.settings.prompt_column,) if self.settings.prompt_column else _PROMPTS
-        if not row.lists(*names):
-            raise row.missing(names, "name the column of prompts with task.prompt_column")
-        name = next(name for name in names if row.lists(name))  # an empty prompt is not made up for
-        if self.settings.rewards or row.lists(self.settings.answer_column or "answer"):
-            messages = read_messages(row, name)
-        else:
-            name, messages = self._demonstration(row, name)
-        if messages is None:
-            return row.text(name), None
-        reply = messages.pop() if messages[-1]["role"] == "assistant" else None
-        is_asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
-        last = messages[-1] if is_asked else {"role": ""}
-        if not (last["role"] == "tool" or (last["role"] == "user" and last["content"].strip())):
-            raise row.error(
-                name, "messages that end with the user's words or a tool's result, and at most one reply"
-            )
-        if reply and not spelled(reply).strip():
-            raise row.error(name, "a last assistant message that is not empty")
-        return messages, reply
+    def _stated(self, text: str, example: Example) -> str:
+        answer, gold = self._answer_in(text, is_cut_off(text, self.words)), example.answer or ""
+        # Words that the prompt has put before the answer, such as `x=`, are not the model's.
+        if (lead := self._answer_in(self.begun(example))) and not gold.startswith(lead):
+            answer = answer.removeprefix(lead).strip()
+        if not self.checker:
+            return answer
+        return CHECKERS[self.checker].stated(answer, "" if has_scale(gold) else self.teacher_prompt(example))
 
-    def _demonstration(self, row: DataRow, name: str) -> tuple[str, list[Message] | None]:
-        """With no gold answer, the reply may stand in `completion`, or in `messages` beside the prompt."""
-
-        def turns(name: str, role: str) -> list[Message]:
-            return read_messages(row, name) or [{"role": role, "content": row.text(name)}]
-
-        if row.has("completion"):
-            return "completion", turns(name, "user") + turns("completion", "assistant")
-        name = "messages" if row.has("messages") and not self.settings.prompt_column else name
-        return name, read_messages(row, name)
+    def _is_begun(self, row: DataRow, name: str, reply: Message) -> bool:
+        """As in TRL, an assistant's words at the end of `prompt` go on, unless they give the gold."""
+        if name != "prompt" or reply.get("tool_calls") or self.settings.data_version == 1:
+            return False
+        if not row.has(column := self.settings.answer_column or "answer"):
+            return bool(self.settings.rewards)
+        return not _holds(reply["content"], str(row.get(column)).strip())
 
     def _gold(self, row: DataRow, reply: Message | None) -> str | None:
         name = self.settings.answer_column or "answer"
@@ -184,7 +186,7 @@ class Custom(Task):
         if isinstance(value, list | dict | bool):
             row.check_text(name, value)
             row = DataRow({name: as_json(value)}, row.source)
-        text = row.numeral(name) if self.checker in ("number", "math") else row.text(name)
+        text = row.numeral(name) if self.checker in ("number", "math") else row.answer(name)
         if not self.checker:
             return text
         if self.checker == "exact" and type(value) is float:  # a table's number has no spelling of its own
@@ -211,20 +213,28 @@ class Custom(Task):
         name = self.settings.trace_column or "trace"
         if self.settings.trace_column and not row.lists(name):
             raise row.missing((name,), "where a row has no trace, leave the field empty or null")
-        is_reasoned = reply and self.words[1] in reply["content"]
-        return self.own_trace(row, name) or (
-            self.as_trace(reply["content"]) if reply and is_reasoned else None
-        )
+        if (trace := self.own_trace(row, name)) or not reply:
+            return trace
+        if self.words[1] in reply["content"]:
+            return self.as_trace(reply["content"])
+        if (
+            not (thought := thought_of(reply))
+            or END_THINK in reply["content"]
+            or self.settings.data_version == 1
+        ):
+            return None
+        # Such a reply is not asked for the checker's layout, so its thought has the tags that servers know.
+        is_chosen = self.settings.trace_tag != TaskConfig.trace_tag
+        return self.as_trace(thought) if is_chosen else f"{THINK}\n{thought}\n{END_THINK}"
 
-    def _warn_of_doubts(self, examples: list[Example]) -> None:
-        """Once a file, since neither has to be a mistake."""
+    def _warn_of_padded_numbers(self, examples: list[Example]) -> None:
         if self.checker == "exact" and (
             padded := next((each for each in examples if _PADDED_NUMBER.fullmatch(each.answer)), None)
         ):
             message = "%s: only the spelling %s counts as right; for equal values, set task.checker to number"
             logger.warning(message, padded.source, padded.answer)
-        for example in examples:
-            for name, value in (example.columns or {}).items():
-                if advice := next(filter(None, map(lost_backslash, texts_in(value))), None):
-                    logger.warning("%s: field %r may be damaged; expected %s", example.source, name, advice)
-                    return
+
+
+def _holds(text: str, answer: str) -> bool:
+    """Whether the answer stands in the text, and not inside a longer word or number."""
+    return bool(re.search(rf"(?<![\w.]){re.escape(answer)}(?!\w|\.\d)", text))

@@ -5,10 +5,20 @@ from fractions import Fraction
 from typing import ClassVar
 
 from canvasanneal.tasks.answers.numerals import gold_number, numbers_in, spelling
-from canvasanneal.tasks.answers.quantities import last_number, read_number
-from canvasanneal.tasks.answers.replies import before_end, stated_answer, tag_reward
+from canvasanneal.tasks.answers.quantities import last_number, read_number, without_unit_scales
+from canvasanneal.tasks.answers.replies import (
+    after_thought,
+    answer_part,
+    before_end,
+    ends_in_reasoning,
+    is_blank,
+    is_cut_off,
+    judged_answer,
+    stated_answer,
+    tag_reward,
+)
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _RESULT = re.compile(r" ?= ?\$? ?(-?\d*+(?:[.,]\d++)*+)(?![\d/]| ?[-+*/x×=] ?[\d$(.])%?")
@@ -41,21 +51,21 @@ class Gsm8k(Task):
         return Example(question, answer, trace, row.source)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
-        text = before_end(text).strip()
+        answer, text = stated_answer(text, example.prompt) or "", after_thought(before_end(text)).strip()
         return {
-            "correct": 2.0 * (read_number(stated_answer(text) or "") == Fraction(example.answer)),
+            "correct": 2.0 * (read_number(answer) == Fraction(example.answer)),
             "strict_format": 0.5 * self._is_exact_layout(text),
             "soft_format": 0.5 * _has_tags_in_order(text),
-            "int_output": 0.5 * bool(_INTEGER.fullmatch(stated_answer(text) or "")),
+            "int_output": 0.5 * bool(_INTEGER.fullmatch(answer)),
             "xml_count": tag_reward(text, self.words),
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        return _judged_value(text) == Fraction(example.answer)
+        return _judged_value(text, example.prompt) == Fraction(example.answer)
 
     def extract(self, text: str, example: Example) -> str | None:
-        value = _judged_value(text)
-        return stated_answer(text) if value is None else spelling(value)
+        value = _judged_value(text, example.prompt)
+        return stated_answer(text, example.prompt) if value is None else spelling(value)
 
     def leaks(self, trace: str, example: Example) -> bool:
         answer = Fraction(example.answer)
@@ -70,14 +80,16 @@ class Gsm8k(Task):
         )
 
 
-def _judged_value(text: str) -> Fraction | None:
+def _judged_value(text: str, question: str) -> Fraction | None:
     """A reply that marks nothing as its answer is judged by its last number, as is usual on GSM8K.
 
     The reward does not allow this, since that number may be the teacher's.
     """
-    answer = stated_answer(text) or ""
-    is_blank = not re.search(r"\w", answer.replace("boxed", ""))
-    return last_number(before_end(text)) if is_blank else read_number(answer)
+    if not is_blank(answer := judged_answer(text, question) or "") or is_cut_off(text):
+        return read_number(answer)
+    reply = before_end(text)
+    last_words = reply if ends_in_reasoning(text) else answer_part(reply, cut_off=False)[1]
+    return last_number(without_unit_scales(last_words, question))
 
 
 def _has_tags_in_order(text: str) -> bool:

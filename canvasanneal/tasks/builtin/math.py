@@ -4,11 +4,12 @@ import logging
 import re
 from typing import ClassVar
 
+from canvasanneal.tasks.answers.boxes import last_box
 from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
-from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS
-from canvasanneal.tasks.answers.replies import before_end, last_box, stated_answer
+from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, has_scale
+from canvasanneal.tasks.answers.replies import before_end, judged_answer, stated_answer
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 _SUBJECTS = (
     "algebra+counting_and_probability+geometry+intermediate_algebra+number_theory+prealgebra+precalculus"
@@ -54,16 +55,15 @@ class Math(Task):
     def reward(self, text: str, example: Example) -> dict[str, float]:
         tagged, closed, _ = before_end(text).partition("<answer>")[2].partition("</answer>")
         return {
-            "correct": 2.0 * self.is_correct(text, example),
+            "correct": 2.0 * _is_gold(stated_answer(text, _question(example)), example),
             "format": 0.5 * bool(closed and last_box(tagged)),
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        answer = stated_answer(text)
-        return answer is not None and same_value(example.answer, answer)
+        return _is_gold(judged_answer(text, _question(example)), example)
 
     def extract(self, text: str, example: Example) -> str | None:
-        return plainest(stated_answer(text) or "") or None
+        return plainest(judged_answer(text, _question(example)) or "") or None
 
     def final_answer(self, example: Example) -> str:
         return rf"\boxed{{{example.answer}}}"
@@ -71,6 +71,15 @@ class Math(Task):
     def leaks(self, trace: str, example: Example) -> bool:
         is_new = not _states(example.prompt, example.answer)
         return last_box(trace) is not None or (is_new and _states(trace, example.answer))
+
+
+def _question(example: Example) -> str:
+    """A gold that spells out its scale word has not taken it for a unit."""
+    return "" if has_scale(example.answer) else example.prompt
+
+
+def _is_gold(answer: str | None, example: Example) -> bool:
+    return answer is not None and len(answer) <= MAX_ANSWER_CHARS and same_value(example.answer, answer)
 
 
 def _states(text: str, answer: str) -> bool:

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 from canvasanneal.tasks.answers.replies import stated_answer
 from canvasanneal.tasks.base import Example, Split, Task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 _GENERATED = {"train": 20_000, "eval": 256}
 _BLANKS = 8  # as in d1's test set

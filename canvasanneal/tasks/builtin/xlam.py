@@ -20,13 +20,14 @@ from canvasanneal.tasks.answers.tool_calls import (
     tool_prompt,
 )
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.rows import DataRow
+from canvasanneal.tasks.data.row import DataRow
 
 
 class Xlam(Task):
     name = "xlam"
     words = TAGS
     instructions = INSTRUCTIONS
+    lists_tools = True
     teacher_instructions = (
         "Say which tools the request needs, how many calls, and where each argument comes from. "
         "Write prose, not the calls."

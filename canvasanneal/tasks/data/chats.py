@@ -13,7 +13,9 @@ from canvasanneal.tasks.data.row import MAX_FIELD_CHARS, DataRow, texts_in
 Message = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _LIKE_TOOLS = re.compile(r"""\s*\[\s*\{""")
 _MESSAGES = 'text, or a JSON list of messages such as [{"role": "user", "content": "Hello"}]'
 _CALLS = 'tool_calls such as [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]'
@@ -53,15 +55,27 @@ def spelled(message: Message) -> str:
     return "\n".join(filter(None, (message["content"], calls)))
 
 
+def thought_of(message: Message) -> str:
+    """The reasoning that a message keeps beside its content."""
+    thoughts = (message.get(name) for name in _THOUGHTS)
+    return next((thought.strip() for thought in thoughts if isinstance(thought, str)), "")
+
+
 def as_plain_turns(messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None) -> list[Message]:
-    """System, user and assistant turns alone, laid out as the server does, for a template without tools."""
+    """System, user and assistant turns alone, which any template can show. Neighbours of a role merge."""
     speakers = groupby(messages, lambda message: "user" if message["role"] == "tool" else message["role"])
     turns = [{"role": role, "content": "\n".join(map(spelled, run))} for role, run in speakers]
     if tools:
-        first = next(turn for turn in turns if turn["role"] == "user")
-        listing = tool_prompt([tool["function"] for tool in tools], first["content"])
-        first["content"] = f"{INSTRUCTIONS}\n\n{listing}"
+        first = int(turns[0]["role"] == "system")
+        if first == len(turns) or turns[first]["role"] != "user":  # an agent may speak first
+            turns.insert(first, {"role": "user", "content": ""})
+        listing = tool_prompt([tool["function"] for tool in tools], turns[first]["content"])
+        turns[first]["content"] = f"{INSTRUCTIONS}\n\n{listing}"
     return turns
+
+
+def instructed(instructions: str, words: str) -> str:
+    return f"{instructions.lstrip()}\n\n{words}" if instructions.strip() else words
 
 
 def uses_tools(messages: Sequence[Message]) -> bool:
@@ -72,9 +86,7 @@ def with_instructions(messages: Sequence[Message], instructions: str) -> list[Me
     """They go before the user's last words."""
     last = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=None)
     return [
-        {**message, "content": f"{instructions}\n\n{message['content']}".lstrip()}
-        if place == last
-        else message
+        {**message, "content": instructed(instructions, message["content"])} if place == last else message
         for place, message in enumerate(messages)
     ]
 
@@ -103,6 +115,10 @@ def _listed(row: DataRow, name: str, opening: re.Pattern[str], expected: str) ->
 
 def _message(given: dict[str, Any], row: DataRow, name: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(message, row, name)
+    if isinstance(message.get("content"), list):
+        message = _without_other_parts(message, row, name)
     if not isinstance(message.get("role"), str):
         raise row.error(name, _MESSAGES)
     if not (role := _ROLES.get(message["role"].strip().lower())):
@@ -119,6 +135,36 @@ def _message(given: dict[str, Any], row: DataRow, name: str) -> Message:
         raise row.error(name, f"{_MESSAGES}, whose content is text")
     message |= {"role": role, "content": content}
     return message | {"tool_calls": [_call(call, row, name) for call in calls]} if calls else message
+
+
+def _from_sharegpt(turn: Message, row: DataRow, name: str) -> Message:
+    speaker = turn["from"].strip().lower()
+    message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+    if speaker == "function_call":
+        message |= {"content": "", "tool_calls": _calls_in(turn.get("value"), row, name)}
+    return message
+
+
+def _without_other_parts(message: Message, row: DataRow, name: str) -> Message:
+    """LlamaFactory's parts hold a `value`, which may be a thought or a call."""
+    parts, found = [], dict(message)
+    for part in message["content"]:
+        kind = part.get("type") if isinstance(part, dict) and "value" in part else None
+        if kind == "reasoning":
+            found[_THOUGHTS[0]] = part["value"]
+        elif kind == "tool_call":
+            found["tool_calls"] = [*found.get("tool_calls", ()), *_calls_in(part["value"], row, name)]
+        else:
+            parts.append({"type": "text", "text": part["value"]} if kind == "text" else part)
+    return found | {"content": parts or ("" if message["content"] else [])}
+
+
+def _calls_in(value: Any, row: DataRow, name: str) -> list[Any]:
+    try:
+        calls = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise row.error(name, _CALLS) from None
+    return calls if isinstance(calls, list) else [calls]
 
 
 def _call(call: Any, row: DataRow, name: str) -> dict[str, Any]:

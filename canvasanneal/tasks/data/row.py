@@ -14,35 +14,25 @@ from canvasanneal.errors import InputError, require
 MAX_FIELD_CHARS = 1_000_000
 MAX_DEPTH = 100
 
+WORKBOOK = "xlsx"
+"""Stands for the delimiter of a workbook's cells."""
+
+_UNIT = r"(?: ?[%€$£°]| ?[^\W\d_]{1,4})?"
+_DECIMAL_COMMA = rf"[-−+]?[€$£]? ?(?:\d+|\d{{1,3}}(?:[. ]\d{{3}})+),\d+(?:[eE][-+]?\d+)?{_UNIT}"
+_THOUSANDS = r"[-−+]?[€$£]? ?[1-9]\d{0,2},\d{3}(?!\d)"
+# By delimiter. Semicolons and tabs are chosen where the comma marks decimals.
 _EITHER_MARK = {
-    ";": re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}"),
-    "\t": re.compile(r"-?[1-9]\d{0,2},\d{3}"),
+    ";": re.compile(rf"{_DECIMAL_COMMA}|-?[1-9]\d{{0,2}}\.\d{{3}}"),
+    "\t": re.compile(_DECIMAL_COMMA),
+    **dict.fromkeys((",", WORKBOOK), re.compile(rf"(?!{_THOUSANDS}){_DECIMAL_COMMA}")),
+    "": re.compile(r"-?0,\d{3,}"),
 }
 _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?e[-+]\d\d")  # Python's 1e-05, which in LaTeX is e - 5
-_ROUNDED = re.compile(r"-?\d\.\d{5}E\+\d\d")  # how a spreadsheet saves a long number
-_NO_VALUE = {
-    "nan",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "null",
-    "none",
-    "\\n",
-}  # as pandas, R, Excel and SQL write it
-# A LaTeX command whose backslash and first letter were read as one control character. Tabs and line ends
-# have honest uses, so they count only before what is no word, or in the middle of a formula.
-_LOST_BACKSLASH = re.compile(
-    r"""[\a\b\f\v][a-zA-Z]
-    | \t(?:imes|heta|riangle\w*|ilde|herefore|(?:frac|binom)(?=[{\d])|ext[a-z]*(?=[ ]?\{))(?![a-zA-Z])
-    | \to(?=[\d\\])
-    | \t(?:(?<=[$({=+\d]\t)|(?<=\S[ ]\t)|(?<![\s\S]\t))(?:o|an|anh|au|op)(?![a-zA-Z])
-    | \r(?:ight\w*|ho|angle|floor|ceil|[vV]ert|m)(?![a-zA-Z])
-    | \n(?:abla|otin|leq|geq|eq(?=\d|[ ][-\w\\]))(?![a-zA-Z])
-    | \A\n(?:u|e|eg|ot)(?![a-zA-Z)])
-    | \n(?:(?<=\$\n)u(?=[$_^])|(?<=\S[ ]\n)e(?=[ ][-\d\\]))""",
-    re.VERBOSE,
-)
+# How a spreadsheet saves a number of twelve digits or more, or one that is too wide for its column.
+_ROUNDED = re.compile(r"-?\d(?:[.,]\d{5}E\+\d\d|(?:[.,]\d{1,5})?E\+(?:1[1-9]|[2-9]\d))")
+_ERROR_VALUE = re.compile(r"#[^\Wa-z\d][^\sa-z]{1,15}[!?]|#¡\S+!|#N/?[AVD]|#GETTING_DATA|#{4,}|Err:\d{3}")
+_MISSING = {"NaN", "nan", "NULL", "<NA>", "\\N"}  # as pandas and SQL write it
+_NO_VALUE = {"na", "n/a", "none", *map(str.lower, _MISSING)}  # some of which are words too
 
 
 class Spelled(float):
@@ -65,8 +55,8 @@ class DataRow:
     A name with dots, such as reward_model.ground_truth, reaches into a field's objects and lists.
     """
 
-    is_users = True
-    """False for text that the user cannot mend, which is taken as it is."""
+    is_total = False
+    """Whether it sums up a table's other rows."""
 
     def __init__(self, fields: Any, source: str, delimiter: str = "", padded: Collection[str] = ()) -> None:
         if not isinstance(fields, dict):
@@ -103,28 +93,46 @@ class DataRow:
         text = written.replace("\r\n", "\n").strip()
         if len(text) > MAX_FIELD_CHARS:
             raise self.error(names, f"at most {MAX_FIELD_CHARS:,} characters")
+        if _ERROR_VALUE.fullmatch(text):
+            raise self.error(names, "a value, and not a spreadsheet's error")
         self.check_text(names, written)
         return text
+
+    def passage(self, *names: str) -> str:
+        """A text whose first line keeps its indent if further lines follow, as code needs."""
+        text = self.text(*names)
+        indent = str(self.get(*names)).partition(text[0])[0].rpartition("\n")[2]
+        return indent + text if "\n" in text else text
 
     def optional_text(self, *names: str) -> str | None:
         """None too where a table program has marked the value as missing."""
         for name in filter(self.has, names):
-            if str(self.get(name)).strip().lower() not in _NO_VALUE:
+            text = str(self.get(name)).strip()
+            if text.lower() not in _NO_VALUE and not _ERROR_VALUE.fullmatch(text):
                 return self.text(name)
         return None
 
-    def numeral(self, *names: str) -> str:
-        """The text of a field that holds a number, unless a spreadsheet has left its value in doubt."""
+    def answer(self, *names: str) -> str:
+        """The text of a field that holds a gold answer, unless a table program has lost its value."""
         text = self.text(*names)
-        if self.delimiter in _EITHER_MARK and _EITHER_MARK[self.delimiter].fullmatch(text):
-            raise self.error(
-                names,
-                "a number that reads one way, since files with semicolons or tabs often mark decimals with "
-                "a comma: write 1234 or 1.2340",
-            )
+        if self.delimiter and text in _MISSING:
+            raise self.error(names, "an answer, and not the mark of a missing value")
         if self.delimiter and _ROUNDED.fullmatch(text):
             raise self.error(
                 names, "every digit; a spreadsheet keeps them if the column is formatted as text"
+            )
+        return text
+
+    def numeral(self, *names: str) -> str:
+        """The text of a field that holds a number, unless a spreadsheet has left its value in doubt."""
+        text = self.answer(*names)
+        if text.lower() in _NO_VALUE:
+            raise self.error(names, r"an answer, and not the mark of a missing value; a word goes in \text{}")
+        if _EITHER_MARK[self.delimiter].fullmatch(text):
+            raise self.error(
+                names,
+                "a number that reads one way, since a comma may mark decimals: write 1234 or 1.2340, "
+                "and a list as 1, 2",
             )
         return f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text
 
@@ -147,8 +155,6 @@ class DataRow:
                 text.encode()
             except UnicodeEncodeError:
                 raise self.error(names, "whole Unicode characters, not half of an escaped pair") from None
-            if self.is_users and (advice := lost_backslash(text)):
-                raise self.error(names, advice)
 
     def error(self, names: str | tuple[str, ...], expected: str) -> InputError:
         name = self._name((names,) if isinstance(names, str) else names)
@@ -200,12 +206,12 @@ def as_json(value: Any) -> str:
     )
 
 
-def lost_backslash(text: str) -> str | None:
-    """What was expected instead, if the text shows LaTeX that was typed with single backslashes."""
-    if not (found := _LOST_BACKSLASH.search(text)):
-        return None
-    command = "\\" + "abtnvfr"[ord(found[0][0]) - ord("\a")] + found[0][1:]
-    return f"two backslashes in LaTeX: in JSON and Python, {command} begins with a control character"
+def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Python would keep only the last value of a key that is given twice."""
+    if len(fields := dict(pairs)) < len(pairs):
+        repeated = next(key for (key, _), kept in zip(pairs, [*fields, None], strict=False) if key != kept)
+        raise ValueError(f"the key {reprlib.repr(repeated)} is given twice")
+    return fields
 
 
 def texts_in(value: Any) -> list[str]:

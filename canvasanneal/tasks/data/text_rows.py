@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.tasks.data.row import DataRow, Spelled, field_key
+from canvasanneal.tasks.data.row import DataRow, Spelled, distinct_keys
+from canvasanneal.tasks.data.tables import Records, table_rows, under_headers
 
 MAX_ROW_CHARS = 20_000_000
 
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]|\][\s\ufeff]*\[)*+")  # as joined files leave it
 _SEPARATOR_LINE = re.compile(r'\A"?sep=[,;\t]"?(?=\n)')  # Excel's hint, above the column names
 _SPLIT_NUMBER = re.compile(r"(?:^|,)\D?\d{1,3},\d{3}(?:\.\d+)?(?:,|$)")
-
-Records = list[tuple[int, list[str]]]
-"""The first line and the cells of each row that is not blank."""
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +27,8 @@ def json_rows(text: str, path: str | Path, fault: str = "this row is not valid J
     if text.lstrip().startswith("["):
         require(text.endswith("]"), f"{path}: the list of rows is not closed; is the file cut short?")
         text = text[:-1].replace("[", " ", 1)
-    decoder, line, start, end = json.JSONDecoder(parse_float=Spelled), 1, 0, 0
+    decoder = json.JSONDecoder(parse_float=Spelled, object_pairs_hook=distinct_keys)
+    line, start, end = 1, 0, 0
     while (gap := _BETWEEN_ROWS.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
@@ -48,20 +47,14 @@ def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
     delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
     delimiter = max(delimiters, key=text.lstrip().partition("\n")[0].count)
     records = _tab_records(text, path) if delimiter == "\t" else _records(text, path, delimiter)
-    if not records:
+    rows = list(under_headers(records, path))
+    if not rows:
         return
-    (line, header), *body = records
-    named = sorted(filter(None, map(field_key, header)))
-    require(len(set(named)) == len(named), f"{path}:{line}: two columns have the same name")
-    # Files that were joined repeat their names, perhaps in another order.
-    headers = {line for line, cells in body if sorted(filter(None, map(field_key, cells))) == named}
-    rows = [cells for line, cells in body if line not in headers]
-    ends_with_delimiter = len(rows) > 1 and _has_even_surplus(rows, len(header), delimiter)
-    last_name = max(place for place, name in enumerate(header) if name.strip())
-    for line, cells in body:
-        if line in headers:
-            header = cells
-            continue
+    body, width = [cells for *_, cells in rows], len(rows[0][1])
+    ends_with_delimiter = len(rows) > 1 and _has_even_surplus(body, width, delimiter)
+    lines = text.split("\n") if delimiter == "," and any(len(c) < len(h) for _, h, c in rows) else []
+    for line, header, cells in rows:
+        last_name = max(place for place, name in enumerate(header) if name)
         fits = len(cells) <= len(header) or ends_with_delimiter
         spills = (
             delimiter == ","
@@ -70,12 +63,20 @@ def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
         )
         require(
             fits and not spills,
-            f"{path}:{line}: {len(cells)} cells under {len(named)} column names; "
+            f"{path}:{line}: {len(cells)} cells under {sum(map(bool, header))} column names; "
             f"the names belong on the first line, and a cell that holds {delimiter!r} needs quotes",
         )
-        cells += [""] * (len(header) - len(cells))
-        fields = {name.strip(): cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-        yield DataRow(fields, f"{path}:{line}", delimiter)
+        require(
+            not (lines and len(cells) == len(header) and _has_prose_comma(lines[line - 1])),
+            f"{path}:{line}: other rows leave out their last cell, so a comma here may be part of a text: "
+            "put that cell in quotes",
+        )
+    yield from table_rows(rows, path, delimiter)
+
+
+def _has_prose_comma(line: str) -> bool:
+    """Whether a space follows some of its commas but not all."""
+    return '"' not in line and 0 < line.count(", ") < line.count(",")
 
 
 def _has_even_surplus(rows: list[list[str]], width: int, delimiter: str) -> bool:

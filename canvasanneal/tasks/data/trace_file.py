@@ -51,7 +51,6 @@ def _records(lines: list[bytes], path: str | Path, task: str) -> Iterator[DataRo
 
 
 def _checked(record: DataRow, task: str) -> DataRow:
-    record.is_users = False  # a teacher wrote it
     require(
         record.has("version"), f"{record.source}: no field 'version'; expected a file from the traces command"
     )

@@ -106,10 +106,10 @@ class RewardFunctions:
             columns.pop(name, None)
         if self._task.settings.conversational or isinstance(examples[0].prompt, list):
             columns["prompts"] = [self._task.conversation(example) for example in examples]
-            columns["completions"] = [[{"role": "assistant", "content": text}] for text, _, _ in batch]
+            columns["completions"] = [[{"role": "assistant", "content": str(text)}] for text, _, _ in batch]
         else:
             columns["prompts"] = [self._task.conversation(example)[-1]["content"] for example in examples]
-            columns["completions"] = [completion.text for completion in batch]
+            columns["completions"] = [str(completion.text) for completion in batch]
         if batch[0].ids is not None:
             columns["completion_ids"] = [completion.ids for completion in batch]
         return columns

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from canvasanneal.errors import InputError
 from canvasanneal.plugins import Given
+from canvasanneal.tasks.answers.replies import Sampled
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.mixture import Mixture
 from canvasanneal.tasks.rewards.functions import (
@@ -194,10 +195,22 @@ class _Scorer:
         return replace(score, parts=parts, correct=first >= self._settings.pass_mark, logged=verdict.logged)
 
 
+def _own_work(task: Task, text: str, example: Example) -> str:
+    """The reply, or only the student's part of it if the whole is right through the teacher's words alone."""
+    if not isinstance(text, Sampled) or not text.given:
+        return text
+    teacher, student = Sampled(text[: text.given]), Sampled(text[text.given :], text.cut_off)
+
+    def is_right(reply: str) -> bool:
+        return task.is_correct(task.in_full(reply), example)
+
+    return student if is_right(text) and is_right(teacher) and not is_right(student) else text
+
+
 def _grade(task: Task, text: str, example: Example) -> Grade:
     if len(text) > MAX_COMPLETION_CHARS:
         raise InputError(f"a completion may have {MAX_COMPLETION_CHARS:,} characters, not {len(text):,}")
-    text = task.in_full(text)
+    text = task.in_full(_own_work(task, text, example))
     reward = task.reward(text, example)
     try:
         parts = {str(name): float(value) for name, value in reward.items()}

@@ -13,7 +13,7 @@ import rich
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from canvasanneal import distributed
-from canvasanneal.evaluation.display import escape_controls
+from canvasanneal.errors import escape_controls
 from canvasanneal.training.stage import Stage
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -32,7 +32,7 @@ def say_accuracy(what: str, result: dict[str, Any]) -> None:
         say(escape_controls(f"  {name}: {_accuracy(score)}"))
     if result["ungraded"]:
         reason = escape_controls(result["error"])
-        say(f"  {result['ungraded']} replies could not be graded, and count neither way: {reason}")
+        say(f"  {result['ungraded']} replies could not be graded, and count as wrong: {reason}")
 
 
 def say_evaluation(when: str, result: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from canvasanneal.evaluation.display import escape_controls
+from canvasanneal.errors import escape_controls
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas

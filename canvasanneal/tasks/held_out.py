@@ -1,0 +1,91 @@
+"""When two examples are one problem, and on which side of the automatic split a problem lies."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
+
+from canvasanneal.errors import require
+from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.config import CUSTOM
+from canvasanneal.tasks.data.chats import spelled
+
+MOST_SCORED = 256
+_A_TENTH = f"{2**64 // 10:016x}"
+
+
+def problem_ids(task: Task, examples: Sequence[Example]) -> list[str]:
+    """A hash of each problem's words: the same as text or as a chat, and under any task or answer."""
+    ids: list[str] = []
+    for _, source in groupby(examples, lambda example: example.subset):
+        members = list(source)
+        own = task.of(members[0])
+        systems, wordings = zip(*(_wording(own, example) for example in members), strict=True)
+        # A system message is an instruction, unless the problems differ mainly in it.
+        if len(set(systems)) > len(set(wordings)):
+            wordings = tuple(map(str.__add__, systems, wordings))
+        ids += map(_digest, wordings)
+    return ids
+
+
+def fingerprints(task: Task, examples: Sequence[Example]) -> list[set[str]]:
+    """Two examples are one problem if they share one: their id, or what their task calls their identity."""
+    prints = [{each} for each in problem_ids(task, examples)]
+    for own, example in zip(prints, examples, strict=True):
+        kind = task.of(example)
+        if kind.name != CUSTOM and type(kind).identity is not Task.identity:
+            own.add(_digest(f"{kind.name} {kind.identity(example)!r}"))
+    return prints
+
+
+def all_fingerprints(task: Task, examples: Sequence[Example]) -> set[str]:
+    return set().union(*fingerprints(task, examples))
+
+
+def without(task: Task, examples: Sequence[Example], others: set[str]) -> list[Example]:
+    """The examples that have none of those fingerprints."""
+    if not others:
+        return list(examples)
+    pairs = zip(examples, fingerprints(task, examples), strict=True)
+    return [example for example, prints in pairs if others.isdisjoint(prints)]
+
+
+def divide(task: Task, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """Training and held-out examples. A problem's id alone decides, unless that leaves a side empty."""
+    is_by_size = task.settings.data_version == 1  # stored runs held out their file's lowest hashes
+    ids = [_hash(task.identity(each)) for each in examples] if is_by_size else problem_ids(task, examples)
+    ordered = sorted(set(ids))
+    require(ordered[1:], f"{examples[0].source}: one prompt is too few to hold any out; give task.eval_data")
+    count = min(MOST_SCORED, len(ordered) // 10) if is_by_size else sum(each < _A_TENTH for each in ordered)
+    last = ordered[min(max(count, 1), len(ordered) - 1) - 1]
+    sides: tuple[list[Example], list[Example]] = [], []
+    for each, example in zip(ids, examples, strict=True):
+        sides[each <= last].append(example)
+    return sides
+
+
+def to_score(task: Task, held_out: Sequence[Example], most: int) -> list[Example]:
+    """Those of the `most` problems with the lowest ids, which no order of the rows changes."""
+    ids = problem_ids(task, held_out)
+    chosen = set(sorted(set(ids))[:most])
+    return [example for each, example in zip(ids, held_out, strict=True) if each in chosen]
+
+
+def _wording(task: Task, example: Example) -> tuple[str, str]:
+    """A problem's system message, and the rest of it."""
+    prompt, system = example.prompt, ""
+    if task.name == CUSTOM and isinstance(prompt, list):
+        system = " ".join(turn["content"] for turn in prompt if turn["role"] == "system")
+        prompt = " ".join(spelled(turn) for turn in prompt if turn["role"] != "system")
+    elif not isinstance(prompt, str) or (task.name != CUSTOM and example.extra is not None):
+        prompt = json.dumps([prompt, example.extra], sort_keys=True)
+    return system, prompt
+
+
+def _digest(text: str) -> str:
+    return _hash(json.dumps(" ".join(unicodedata.normalize("NFC", text).split())))
+
+
+def _hash(value: object) -> str:
+    return hashlib.blake2b(str(value).encode()).hexdigest()[:16]
