@@ -9,7 +9,7 @@ from typing import Any, Literal
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.plugins import Given
-from canvasanneal.saved.defaults import kept_on_resuming, run_defaults
+from canvasanneal.runs.defaults import over_resumed_run, run_defaults
 from canvasanneal.tasks.rewards.functions import name_of
 
 # Each command's settings and its work, imported when wanted.
@@ -18,7 +18,7 @@ _COMMANDS = {
     "sft": ("training.config:SftConfig", "training.runs:fine_tune"),
     "traces": ("teacher.config:TracesConfig", "teacher.writing:write_traces"),
     "evaluate": ("evaluation.config:EvaluateConfig", "evaluation.job:evaluate"),
-    "export": ("saved.config:ExportConfig", "saved.export:export"),
+    "export": ("runs.config:ExportConfig", "runs.export:export"),
 }
 
 
@@ -49,8 +49,10 @@ def run(
     flags = _as_yaml_has_it(_with(settings, objects))
     beneath = run_defaults(config_type, layers, {}, flags)
     if command in ("train", "sft"):
-        stored = [kept_on_resuming(command, {}, flags)] if recipe else cli.training_settings(flags, command)
-        layers = [*layers, *stored, {"callbacks": []}]  # each call brings its own
+        layers = (
+            over_resumed_run(command, layers, {}, flags) if recipe else cli.training_settings(flags, command)
+        )
+        layers = [*layers, {"callbacks": []}]  # each call brings its own
     config = cli.resolve(config_type, [beneath, *layers, flags])
     return action(_with(config, objects))
 

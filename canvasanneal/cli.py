@@ -18,8 +18,9 @@ from canvasanneal.errors import InputError, RunError, Stopped, one_line, require
 from canvasanneal.recipes.flags import as_meant
 from canvasanneal.recipes.paths import with_home
 from canvasanneal.recipes.reading import read_own
-from canvasanneal.saved.defaults import begun_by, kept_on_resuming, run_defaults, training_defaults
-from canvasanneal.saved.run import SETTINGS, SavedRun, is_run
+from canvasanneal.runs import upgrade
+from canvasanneal.runs.defaults import begun_by, over_resumed_run, run_defaults, training_defaults
+from canvasanneal.runs.folder import SETTINGS, SavedRun, is_run
 
 Config = TypeVar("Config")
 Layer = dict[str, Any]
@@ -86,7 +87,7 @@ def resumed_settings(flags: Layer) -> list[Layer]:
 
 def training_settings(flags: Layer, command: str) -> list[Layer]:
     """The same for train and sft, from any folder, and where `--run FOLDER` needs no other flag either."""
-    if resumed_settings(flags) and is_run(flags["output"]):
+    if flags.get("resume") and flags.get("output") and is_run(flags["output"]):
         return [begun_by(command, flags["output"]).settings]
     return training_defaults(SavedRun.open(flags["run"]), command) if flags.get("run") else []
 
@@ -117,7 +118,7 @@ def _parse(
         names = [str(name) for name in (flags.get("recipe"), file.pop("recipe", None)) if name]
         recipe = recipes.load("+".join(names), command) if names else []
         if names or flags.get("config") or not fallback:
-            layers = [*recipe, kept_on_resuming(command, file, flags), file]
+            layers = [*over_resumed_run(command, recipe, file, flags), file]
         else:
             layers = fallback(flags)
         layers = [run_defaults(config_type, recipe, file, flags), *layers, inner]
@@ -164,6 +165,9 @@ def _read_file(
     config_type: type, parser: jsonargparse.ArgumentParser, name: str, command: str | None
 ) -> Layer:
     layer = read_own(path := Path(name).expanduser())
+    if path.name == SETTINGS and (is_run(path.parent) or (path.parent / "evaluation.json").exists()):
+        upgrade.check_version(layer, path)
+        layer = upgrade.settings(layer)
     try:
         require(not {"config", "print_config"} & set(layer), "config and print_config are flags only")
         named = recipes.load(str(layer["recipe"]), command) if "recipe" in layer else []

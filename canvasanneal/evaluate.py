@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.evaluation.config import EvaluateConfig
+from canvasanneal.runs.folder import stored_settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,7 +29,7 @@ def _base_settings(flags: cli.Layer) -> list[cli.Layer]:
         return []
     folder = Path(flags["output"]).expanduser()
     is_begun = (folder / "evaluation.json").is_file() and (folder / "config.yaml").is_file()
-    return [recipes.read(folder / "config.yaml")] if is_begun else []
+    return [stored_settings(folder)] if is_begun else []
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from canvasanneal import cli
-from canvasanneal.saved.config import ExportConfig
+from canvasanneal.runs.config import ExportConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _export(config: ExportConfig) -> None:
-    from canvasanneal.saved.export import export
+    from canvasanneal.runs.export import export
 
     written = export(config)
     print(f"Wrote the {written['result']} of step {written['step']} to {written['path']}")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal import cli
+from canvasanneal.conversation import Conversation, encode_text, opening_of, render
 from canvasanneal.errors import InputError, RunError, one_line, require
 from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.likelihood import log_likelihoods
@@ -20,10 +22,13 @@ from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
+from canvasanneal.runs.defaults import scoring_settings
+from canvasanneal.runs.export import trained_model
+from canvasanneal.runs.folder import SavedRun
 from canvasanneal.sampling.batcher import digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
-from canvasanneal.saved.run import trained_model, trained_on
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 
 try:
     import lm_eval.models  # noqa: F401 (it lists its own models only while no other is registered)
@@ -50,6 +55,10 @@ class HarnessConfig:
     samples: int = 128
     """The most maskings of a continuation."""
     seed: int = 0
+    add_bos_token: bool | None = None
+    """Whether a document begins with the start token. By default the tokenizer decides."""
+    think_end_token: str = END_THINK
+    """What ends a reply's thought. Only the text after it is the answer."""
 
     def __post_init__(self) -> None:
         require(self.samples >= 1, f"samples is {self.samples}: it must be at least 1")
@@ -57,7 +66,7 @@ class HarnessConfig:
 
 @register_model("canvasanneal")
 class CanvasAnnealLM(LM):
-    """Takes `run`, `checkpoint`, `samples`, `seed`, and each model or sampling setting by its bare name."""
+    """Takes `run`, `checkpoint`, and each setting of `HarnessConfig` by its bare name."""
 
     def __init__(
         self,
@@ -65,9 +74,14 @@ class CanvasAnnealLM(LM):
         checkpoint: str | int | None = None,
         batch_size: str | int | None = None,
         max_batch_size: int | None = None,
+        trust_remote_code: bool = False,  # the harness passes it on; no code of a model is run either way
         **settings: Any,
     ) -> None:
         super().__init__()
+        require(
+            int(os.environ.get("WORLD_SIZE", 1)) == 1,
+            "each process would score every document: run this once, without a launcher",
+        )
         require(
             str(batch_size or 1).partition(":")[0] in ("1", "auto") and not max_batch_size,
             "batches are sized in tokens: leave --batch_size out, or give max_batch_tokens in --model_args",
@@ -108,10 +122,11 @@ class CanvasAnnealLM(LM):
         def write(part: slice) -> list[str]:
             configs, stops, limits = zip(*asked[part], strict=True)
             rows = self._sample(prompts[part], configs, keys[part])
-            texts = (self.tokenizer.decode(row[:limit]) for row, limit in zip(rows, limits, strict=True))
             return [
-                min([text, *(text.partition(stop)[0] for stop in until if stop)], key=len)
-                for text, until in zip(texts, stops, strict=True)
+                self._answer_in(request.args[0], prompt, row[:limit], until)
+                for request, prompt, row, limit, until in zip(
+                    requests[part], prompts[part], rows, limits, stops, strict=True
+                )
             ]
 
         return self._answer("generate_until", requests, write)
@@ -121,8 +136,8 @@ class CanvasAnnealLM(LM):
     ) -> str:
         """Without a generation prompt, the last message is the opening of the reply."""
         if add_generation_prompt:
-            return self.tokenizer.decode_all(self.tokenizer.encode_prompt(chat_history))
-        return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
+            return render(self.tokenizer, Conversation(chat_history))[0]
+        return render(self.tokenizer, Conversation(chat_history[:-1], begun=chat_history[-1]["content"]))[0]
 
     @property
     def tokenizer_name(self) -> str:
@@ -190,18 +205,30 @@ class CanvasAnnealLM(LM):
             )
         return replace(self.config.sampling, **drawing, stop_early=True), until, limit
 
+    def _answer_in(self, context: str, prompt: Tensor, tokens: Tensor, stops: list[str]) -> str:
+        """What the model wrote after any thought, up to the first of the stop strings."""
+        is_new_turn = self.tokenizer.opens_turn(context)
+        text = self.tokenizer.decode(tokens, () if is_new_turn else prompt.tolist())
+        _, closed, rest = text.rpartition(self.config.think_end_token)
+        if closed:
+            text = rest.lstrip()
+        elif (opening_of(context).text + text).lstrip().startswith(THINK):
+            return ""
+        return min([text, *(text.partition(stop)[0] for stop in stops if stop)], key=len)
+
     def _context(self, text: str) -> Tensor:
-        """The harness's convention is that an end token stands for an empty context."""
-        [ids] = self.tokenizer.encode_marked([text])
+        """As in the harness, the start token stands for an empty context, or else the end token."""
+        ids = encode_text(self.tokenizer, text, self.config.add_bos_token if text else True)
         return ids if len(ids) else torch.tensor([self.subject.skeleton.eos_id])
 
     def _pair(self, context: str, continuation: str) -> tuple[Tensor, Tensor]:
         """The whole text's tokens, parted where the context ends. A space belongs to the word after it."""
         kept = context.rstrip(" ")
         continuation = context[len(kept) :] + continuation
-        ids = self._context(kept)
-        whole, alone = self.tokenizer.encode_marked([kept + continuation, continuation])
-        return ids, whole[len(ids) :] if kept and torch.equal(whole[: len(ids)], ids) else alone
+        added = self.tokenizer.escaped(continuation) if self.tokenizer.is_rendered(kept) else continuation
+        ids, whole = self._context(kept), self._context(kept + added)
+        is_parted = kept and torch.equal(whole[: len(ids)], ids)
+        return ids, whole[len(ids) :] if is_parted else self.tokenizer.encode(continuation)
 
     def _windows(self, text: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Each token is scored once. After the first window, half of each is context."""
@@ -224,10 +251,8 @@ class CanvasAnnealLM(LM):
 def _resolve(run: str | Path | None, checkpoint: str | int | None, settings: dict[str, Any]) -> HarnessConfig:
     sections: dict[str, Any] = {"model": ModelConfig, "sampling": SamplingConfig}
     places = {own.name: f"{name}.{own.name}" for name, kind in sections.items() for own in fields(kind)}
-    places |= {alias: places[name] for alias, name in _ALIASES.items()} | {
-        "samples": "samples",
-        "seed": "seed",
-    }
+    places |= {alias: places[name] for alias, name in _ALIASES.items()}
+    places |= {own.name: own.name for own in fields(HarnessConfig) if own.name not in sections}
     for name in settings:
         require(name not in _OF_REQUEST, f"{name} is the task's to set: give it in --gen_kwargs")
         require(
@@ -244,7 +269,11 @@ def _resolve(run: str | Path | None, checkpoint: str | int | None, settings: dic
         )
     else:
         require(not given.keys() & {"model.path", "model.adapter"}, "give either run, or pretrained and peft")
-        stored = {name: section for name, section in trained_on(str(run)).items() if name in sections}
+        stored = {
+            name: section
+            for name, section in scoring_settings(SavedRun.open(run)).items()
+            if name in sections
+        }
         if "steps" in settings:
             stored["sampling"].pop("tokens_per_step", None)
     config = cli.resolve(HarnessConfig, [stored, given])

@@ -50,6 +50,17 @@ def import_object(path: str, setting: str) -> Any:
         raise InputError(f"{setting}: cannot import {path}: {describe(error)}") from error
 
 
+def source_file(path: str) -> Path | None:
+    """The file from which `import_object` takes an object, found without running it."""
+    location = path.rpartition(":")[0] or path.rpartition(".")[0]
+    if path.startswith("<") or location.endswith(".py"):
+        file = Path(location).expanduser()
+        return file if file.is_file() else None
+    module = Path(*location.split("."))
+    found = (Path(folder, f"{module}{end}") for folder in (*sys.path, ".") for end in ("/__init__.py", ".py"))
+    return next(filter(Path.is_file, found), None)
+
+
 def describe(error: BaseException) -> str:
     """An error in the user's code, with its innermost place, in one line."""
     frames = traceback.extract_tb(error.__traceback__)

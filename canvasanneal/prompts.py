@@ -5,13 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import accumulate, chain, pairwise, starmap
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, TypeVar
 
+from canvasanneal.conversation import (
+    Conversation,
+    Opening,
+    Prompt,
+    encode_prompts,
+    encode_reply,
+    needs_template,
+)
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.config import PromptConfig
-from canvasanneal.tasks.data.chats import Message, as_plain_turns, spelled, uses_tools
 from canvasanneal.tasks.data.row import texts_in
 
 if TYPE_CHECKING:
@@ -33,6 +39,7 @@ logger = logging.getLogger(__name__)
 class Problem:
     example: Example
     prompt: Tensor
+    opening: Opening = Opening()  # noqa: RUF009 (a tuple)
 
 
 def encode_problems(
@@ -53,41 +60,51 @@ def encode_problems(
         place = example.source or task.name
         return f"{place}: the prompt has {len(prompt)} tokens, over the limit of {limit} ({source})"
 
-    def encode(some: Sequence[Example]) -> Iterator[tuple[Example, Tensor]]:
-        chats = (_chat(example, task, tokenizer) for example in some)
-        batches = (zip(*batch, strict=True) for batch in _batches(chats, _size))
-        prompts = chain.from_iterable(map(_packed, starmap(tokenizer.encode_prompts, batches)))
-        for pair in zip(some, prompts, strict=True):
+    def encode(some: Sequence[Example]) -> Iterator[Problem]:
+        conversations = (_conversation(task, example, tokenizer) for example in some)
+        batches = (encode_prompts(tokenizer, batch) for batch in _batches(conversations, _characters))
+        for example, (ids, opening) in zip(
+            some, chain.from_iterable(map(_packed_prompts, batches)), strict=True
+        ):
             require(
-                len(pair[1]) <= limit or config.too_long == "drop",
-                f"{finding(*pair)}. Where prompts are too long, leave them out with --prompts.too_long drop",
+                len(ids) <= limit or config.too_long == "drop",
+                f"{finding(example, ids)}. Where prompts are too long, leave them out with "
+                "--prompts.too_long drop",
             )
-            yield pair
+            yield Problem(example, ids, opening)
 
     if examples and config.too_long == "refuse":  # the likeliest to be refused goes first
         next(encode([max(examples, key=lambda example: _size([example.prompt, task.tools(example)]))]))
     fitting, first = [], ""
-    for example, prompt in encode(examples):
-        if len(prompt) <= limit:
-            fitting.append(Problem(example, prompt))
+    for problem in encode(examples):
+        if len(problem.prompt) <= limit:
+            fitting.append(problem)
         else:
-            first = first or finding(example, prompt)
+            first = first or finding(problem.example, problem.prompt)
     if first:
         first += f"; {len(examples) - len(fitting)} of {len(examples)} prompts are too long"
         require(fitting, first)
+        require_every_source(
+            examples, fitting, f"each of its prompts is over the limit of {limit} ({source})"
+        )
         logger.warning("%s, and are left out", first)
     return fitting
 
 
-def encode_solutions(examples: Sequence[Example], task: Task, tokenizer: Tokenizer) -> Iterator[Tensor]:
-    """The SFT targets. A reply that calls tools is written as the model's template writes it, if it can."""
-    solutions = _encode_texts(tokenizer, map(task.solution, examples))
-    for example, solution in zip(examples, solutions, strict=True):
-        reply = task.reply(example) or {}
-        if reply.get("tool_calls") and _shows_tools(tokenizer):
-            words = task.solution(example).removesuffix(spelled({**reply, "content": ""})).removesuffix("\n")
-            messages, tools = _chat(example, task, tokenizer)
-            yield tokenizer.encode_reply(messages, {**reply, "content": words}, tools)
+def require_every_source(examples: Iterable[Example], kept: Iterable[Problem], cause: str) -> None:
+    """A mixture must not lose a source, whose weight would go to the others."""
+    lost = {example.subset for example in examples} - {problem.example.subset for problem in kept}
+    require(not lost, f"nothing is left of {' or '.join(sorted(lost)) or 'the task'}: {cause}")
+
+
+def encode_solutions(problems: Sequence[Problem], task: Task, tokenizer: Tokenizer) -> Iterator[Tensor]:
+    """The SFT targets, as they go on from their prompts."""
+    plain = _encode_texts(tokenizer, (each.opening.rest(task.target(each.example)) for each in problems))
+    for example, solution in zip((problem.example for problem in problems), plain, strict=True):
+        if (reply := task.reply(example)) and needs_template(
+            tokenizer, said := Conversation.of(task, example), reply
+        ):
+            yield encode_reply(tokenizer, said, reply, task.target(example))
         else:
             yield solution
 
@@ -100,29 +117,15 @@ def _encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[Tensor
     return chain.from_iterable(_packed(tokenizer.encode_batch(batch)) for batch in _batches(texts, len))
 
 
-def _chat(example: Example, task: Task, tokenizer: Tokenizer) -> tuple[list[Message], list[Message] | None]:
-    messages, tools = task.conversation(example), task.tools(example)
-    if (tools or uses_tools(messages)) and not _shows_tools(tokenizer):
-        return as_plain_turns(messages, tools), None
-    return messages, tools
-
-
-@lru_cache(maxsize=1)
-def _shows_tools(tokenizer: Tokenizer) -> bool:
-    """Whether the chat template has a place for tools, calls and results."""
-    function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
-    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-    messages: list[Message] = [
-        {"role": "user", "content": "?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "!", "tool_call_id": call["id"], "name": "f"},
-    ]
-    try:
-        tokenizer.encode_prompt(messages, [{"type": "function", "function": function}])
-    except InputError:
-        logger.warning("The model's chat template has no place for tools, so they are written into its turns")
-        return False
-    return True
+def _conversation(task: Task, example: Example, tokenizer: Tokenizer) -> Conversation:
+    said = example.prompt
+    words = said[0].get("content") if isinstance(said, list) and said and isinstance(said[0], dict) else said
+    require(
+        task.settings.data_version == 1 or not isinstance(words, str) or not tokenizer.holds_turns(words),
+        f"{example.source}: the prompt is already written in the model's chat template, and would get it "
+        "twice; give the user's words alone, or a list of messages",
+    )
+    return Conversation.of(task, example)
 
 
 def _batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -143,6 +146,14 @@ def _packed(rows: list[Tensor]) -> list[Tensor]:
 
     ids, ends = torch.cat(rows).numpy(), list(accumulate(map(len, rows), initial=0))
     return [torch.from_numpy(ids[start:end]) for start, end in pairwise(ends)]  # a view would pickle them all
+
+
+def _packed_prompts(prompts: list[Prompt]) -> Iterator[Prompt]:
+    return map(Prompt, _packed([each.ids for each in prompts]), (each.opening for each in prompts))
+
+
+def _characters(conversation: Conversation) -> int:
+    return _size([conversation.messages, conversation.tools, conversation.begun])
 
 
 def _size(value: object) -> int:

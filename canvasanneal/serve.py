@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from canvasanneal import cli
 from canvasanneal.endpoints import read_key
-from canvasanneal.saved.run import trained_model
 from canvasanneal.serving.config import ServeConfig
 
 
@@ -14,13 +13,16 @@ def serve(config: ServeConfig) -> None:
     api_key = read_key("key_variable", config.key_variable)
     with listen(config.host, config.port) as listener:
         from canvasanneal.evaluation.subject import Subject
+        from canvasanneal.runs.export import trained_model
         from canvasanneal.serving.app import create_app
         from canvasanneal.serving.chat import Chat
+        from canvasanneal.serving.prompting import Prompting
         from canvasanneal.tasks.loading import build_task
 
         task = build_task(config.task) if config.task else None
         subject = Subject.find(trained_model(config.run, config.model, config.checkpoint), config.sampling)
-        with Chat.load(subject, config.sampling, config.max_queue, config.max_context, task) as chat:
+        prompting = Prompting.of(subject, task)
+        with Chat.load(subject, config.sampling, config.max_queue, config.max_context, prompting) as chat:
             print(f"Serving {chat.name} at {address(listener)}/v1", flush=True)
             web_server(create_app(chat, config.max_request_bytes, api_key), "info").run([listener])
 

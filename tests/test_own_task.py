@@ -11,7 +11,8 @@ from canvasanneal import evaluate, sft, traces, train
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
-from canvasanneal.prompts import PromptConfig, encode_problems
+from canvasanneal.prompts import encode_problems
+from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.training.preflight import checks as preflight
 from examples import own_task

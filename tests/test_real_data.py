@@ -15,9 +15,9 @@ from canvasanneal.errors import InputError
 from canvasanneal.models import small
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.tokenizer import Tokenizer
-from canvasanneal.prompts import PromptConfig, encode_problems, encode_solutions
+from canvasanneal.prompts import encode_problems, encode_solutions
 from canvasanneal.tasks import Example, get_task
-from canvasanneal.tasks.config import SourceConfig, TaskConfig
+from canvasanneal.tasks.config import PromptConfig, SourceConfig, TaskConfig
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.keyed import Stream
@@ -56,6 +56,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write("sums", [{"question": f"{n}+1", "answer": n + 1, "kind": "sum"} for n in range(10)])
     write("words", [{"question": f"w{n}", "word": "x", "answer": "x", "kind": "word"} for n in range(20)])
+    write("other", [{"question": "Other?", "answer": 1}])
     Path("source_rewards.py").write_text(REWARDS)
 
 
@@ -99,8 +100,8 @@ def test_weighted_sources_have_their_own_rewards_and_accuracies():
         scores = {
             name: (score["accuracy"], score["examples"]) for name, score in result["categories"].items()
         }
-        assert scores == {"sums": (0, 1), "words": (1, 2), "hard": (0, 3)}
-        assert (result["accuracy"], result["examples"]) == (2 / 3, 3)
+        assert scores == {"sums": (0, 1), "words": (1, 1), "hard": (0, 1)}
+        assert (result["accuracy"], result["examples"]) == (1 / 2, 2)
 
 
 def test_two_recipes_mix_their_tasks(capsys):
@@ -109,7 +110,7 @@ def test_two_recipes_mix_their_tasks(capsys):
     )
     write("numbers", [{"nums": [1, 2, 3], "target": 6}])
     own = "--task.sources.countdown"
-    run(train, f"{flags} {own}.train_data numbers.jsonl {own}.eval_data numbers.jsonl")
+    run(train, f"{flags} {own}.train_data numbers.jsonl")
     printed = capsys.readouterr().out
     for expected in ("gsm8k: 10 to train on", "countdown: 1 to train on", "11 of the first 11"):
         assert expected in printed
@@ -153,7 +154,7 @@ def test_a_further_set_is_read_like_the_trained_one_and_needs_no_traces(capsys):
         ("custom", "word"),
         ("sums", "sum"),
     ]
-    assert len(load_examples(config, "train")) == 18
+    assert len(load_examples(config, "train")) == 19
     flags = ["--teacher.source", "solver", "--task.train_limit", "2", "--output", "t.jsonl", "--task.name"]
     traces.main([*flags, "sorting", "--task.held_out.math.name", "math"])
     assert [record["task"] for record in lines("t.jsonl")] == ["sorting"] * 2
@@ -164,7 +165,8 @@ def test_a_further_set_is_read_like_the_trained_one_and_needs_no_traces(capsys):
 
 def test_a_function_for_each_source_judges_its_own_rows():
     write("both", lines("sums.jsonl")[:2] + lines("words.jsonl")[:2])
-    flags = "--recipe custom+small --task.train_data both.jsonl --task.eval_data both.jsonl --steps 1"
+    write("rest", lines("sums.jsonl")[2:4] + lines("words.jsonl")[2:4])
+    flags = "--recipe custom+small --task.train_data both.jsonl --task.eval_data rest.jsonl --steps 1"
     functions = "[source_rewards.py:for_sums,source_rewards.py:for_words]"
     run(train, f"{flags} --task.rewards {functions} --output run")
     assert json.loads(Path("run/summary.json").read_text())["eval_after"]["accuracy"] == 1
@@ -198,7 +200,7 @@ def test_a_system_prompt_and_instructions_reach_a_built_in_task(capsys, brief):
 def test_sft_teaches_a_chats_last_message_as_it_stands(row):
     write("chat", [row])
     with patch("canvasanneal.training.runs.run_stages") as stages:
-        run(sft, "--recipe custom+small --task.train_data chat.jsonl --task.eval_data chat.jsonl")
+        run(sft, "--recipe custom+small --task.train_data chat.jsonl --task.eval_data other.jsonl")
     setup, _, _, stage = stages.call_args.args
     spell = setup.skeleton.tokenizer.decode_all
     assert [spell(torch.cat([each.prompt, each.target])) for each in stage.data] == [
@@ -208,7 +210,7 @@ def test_sft_teaches_a_chats_last_message_as_it_stands(row):
 
 def test_tools_are_written_into_the_turns_of_a_template_without_them(capsys):
     write("chat", [{"messages": CHAT, "tools": [{"type": "function", "function": WEATHER}]}])
-    flags = "--recipe custom+small --task.train_data chat.jsonl --task.eval_data chat.jsonl"
+    flags = "--recipe custom+small --task.train_data chat.jsonl --task.eval_data other.jsonl"
     run(sft, f"{flags} --dry_run")
     printed = " ".join(capsys.readouterr().out.split())
     assert (
@@ -230,12 +232,13 @@ def test_a_template_with_tools_gets_them_in_its_own_form(monkeypatch, file):
     task, policy = get_task("custom"), small.build_small_model(SmallModelConfig(), 0)
     examples, spell = task.read(file), policy.tokenizer.decode_all
     assert task.tools(examples[1]) == [{"type": "function", "function": {"name": "other"}}]
-    assert [spell(each.prompt) for each in encode_problems(examples, task, policy, 16, PromptConfig())] == [
+    problems = encode_problems(examples, task, policy, 16, PromptConfig())
+    assert [spell(each.prompt) for each in problems] == [
         "TOOL weather;user: Cold?<|role_end|>assistant: CALL weather Oslo<|role_end|>"
         "tool: -3 degrees<|role_end|>assistant: ",
         "TOOL other;user: Cold?<|role_end|>assistant: ",
     ]
-    targets = map(spell, encode_solutions(examples, task, policy.tokenizer))
+    targets = map(spell, encode_solutions(problems, task, policy.tokenizer))
     assert list(targets) == ["Yes, it freezes.", "CALL weather Oslo"]
 
 
@@ -259,7 +262,8 @@ def test_verls_nested_ground_truth(capsys):
         "reward_model": {"style": "rule", "ground_truth": "42"},
     }
     pq.write_table(pa.Table.from_pylist([row]), "verl.parquet")
-    flags = "--recipe custom+small --dry_run --task.train_data verl.parquet --task.eval_data verl.parquet"
+    write("other", [row | {"prompt": "5*5"}])
+    flags = "--recipe custom+small --dry_run --task.train_data verl.parquet --task.eval_data other.jsonl"
     run(train, f"{flags} --task.answer_column reward_model.ground_truth")
     assert "<answer>\n  42\n" in capsys.readouterr().out
 
@@ -272,7 +276,8 @@ def test_verls_nested_ground_truth(capsys):
 def test_code_as_a_task(capsys):
     answer = "```python\ndef double(n):\n    return 2 * n\n```"
     write("code", [{"prompt": "Write double(n).", "answer": answer, "tests": "assert double(4) == 8"}])
-    flags = "--recipe custom+small --dry_run --task.train_data code.jsonl --task.eval_data code.jsonl"
+    write("other", [{"prompt": "Write half(n).", "tests": "assert half(4) == 2"}])
+    flags = "--recipe custom+small --dry_run --task.train_data code.jsonl --task.eval_data other.jsonl"
     run(train, flags, "--task.rewards", f"{Path(__file__).parents[1]}/examples/unit_tests.py:passes_tests")
     printed = capsys.readouterr().out
     assert "gold reply: 1 = passes_tests 1" in printed and "empty reply: 0 = passes_tests 0" in printed
@@ -284,7 +289,7 @@ def test_prompts_are_tokenised_a_little_at_a_time_and_a_long_one_first():
         small.build_small_model(SmallModelConfig(), 0),
     )
     examples = [Example(f"{n:04} " * 200, None) for n in range(500)]
-    spy = patch.object(Tokenizer, "encode_prompts", autospec=True, side_effect=Tokenizer.encode_prompts)
+    spy = patch.object(Tokenizer, "encode_rendered", autospec=True, side_effect=Tokenizer.encode_rendered)
     with spy as encode:
         problems = encode_problems(examples, task, policy, 16, PromptConfig())
         assert [policy.tokenizer.decode(each.prompt) for each in problems] == [

@@ -14,6 +14,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.tasks.held_out import problem_ids
 from canvasanneal.tasks.rewards.grading import Grader
 
 _SAMPLES_KEPT = 3
@@ -32,7 +33,7 @@ def measure_accuracy(
     with progress(label, len(share), distributed.rank() == 0, rich.get_console()) as advance:
         groups = complete(policy, mine, greedy, samples=1, seed=0, advance=advance)
         rows = sorted((row for group in groups for row in group), key=lambda row: row.index)
-    texts, ids = [row.text for row in rows], [row.token_ids for row in rows]
+    texts, ids = [row.reply for row in rows], [row.token_ids for row in rows]
     grades = grader.submit(texts, [examples[index] for index in share], ids).result()
     for row, grade in zip(rows, grades, strict=True):
         row.take(grade, grader.task, examples[row.index])
@@ -40,9 +41,11 @@ def measure_accuracy(
 
     result = summarise({row.index: [row] for row in rows}, grader.task, examples)
     del result["pass_at"]
+    firsts = dict(zip(reversed(problem_ids(grader.task, examples)), reversed(rows), strict=True))
+    counted = {row.index for row in firsts.values() if row.correct is not None}
     return result | {
         "error": next((row.error for row in rows if row.correct is None), None),
-        "verdicts": "".join("-" if row.correct is None else str(int(row.correct)) for row in rows),
+        "verdicts": "".join(str(int(bool(row.correct))) if row.index in counted else "-" for row in rows),
         "samples": [
             {"prompt": row.question, "completion": row.text}
             | {"gold": row.gold, "extracted": row.extracted, "correct": row.correct}

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
-from canvasanneal.prompts import PromptConfig
+from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.saved.config import RunChoice
-from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
 PAPER_LENGTHS = (128, 256, 512)
+_MOST_SAMPLES = 65_536
 
 # Only the text before the first end token is read, and stopping there leaves that text as it is.
 _SAMPLING = SamplingConfig(stop_early=True)
@@ -38,7 +38,10 @@ class EvaluateConfig(RunChoice):
     sampling: SamplingConfig = _SAMPLING
 
     def __post_init__(self) -> None:
-        require(self.samples >= 1, f"samples is {self.samples}; it must be at least 1")
+        require(
+            1 <= self.samples <= _MOST_SAMPLES,
+            f"samples is {self.samples}; it must be at least 1, and at most {_MOST_SAMPLES}",
+        )
         require(
             self.samples == 1 or self.sampling.temperature > 0 or self.rescore,
             f"samples is {self.samples}, but greedy completions are all alike: set sampling.temperature",

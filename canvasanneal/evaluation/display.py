@@ -21,7 +21,7 @@ def describe(record: dict[str, Any]) -> str:
     rows = [["Length", "Steps", "Score", "%", "95% interval", "Problems"]]
     notes = []
     if record["left_out"]:
-        notes.append(f"{record['left_out']} problems were left out for their long prompts.")
+        notes.append(f"{record['left_out']} problems were left out, as too long or as trained on.")
     for result in results:
         canvas = [str(result["length"]), str(result["steps"] or "varies")]
         for name, score in named_scores(result):

@@ -8,6 +8,7 @@ from itertools import chain
 
 from torch import Tensor
 
+from canvasanneal.conversation import read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.evaluation.replies import Generation, Group
 from canvasanneal.models.policy import Policy
@@ -52,7 +53,10 @@ def complete(
                     raise RunError(f"{row.error}, for {source}")
                 if not any(member in owners for member in groups[index]):
                     canvases = enumerate(map(batcher.read, groups.pop(index)))
-                    yield [_generation(policy, canvas, index, sample, source) for sample, canvas in canvases]
+                    yield [
+                        _generation(policy, canvas, index, sample, problems[index])
+                        for sample, canvas in canvases
+                    ]
             if not batcher or time.monotonic() > told_at + _SECONDS_BETWEEN_COUNTS:
                 rows_left = len(owners) - sum(map(batcher.finished_length, owners)) / sampling.length
                 done = len(problems) - rows_left / samples
@@ -74,7 +78,7 @@ def grade(
     def submit() -> None:
         batch, rows = waiting.copy(), list(chain(*waiting))
         waiting.clear()
-        texts, ids = [row.text for row in rows], [row.token_ids for row in rows]
+        texts, ids = [row.reply for row in rows], [row.token_ids for row in rows]
         pending.append((batch, grader.submit(texts, [examples[row.index] for row in rows], ids)))
 
     def hand_over(wait: bool) -> None:
@@ -103,15 +107,16 @@ def grade(
         hand_over(wait=True)  # what has been sampled is kept, whatever stopped the rest
 
 
-def _generation(policy: Policy, canvas: Tensor, index: int, sample: int, source: str) -> Generation:
+def _generation(policy: Policy, canvas: Tensor, index: int, sample: int, problem: Problem) -> Generation:
     assert policy.tokenizer is not None
     ids = policy.tokenizer.live_ids(canvas)
+    reply = read_reply(policy.tokenizer, problem.opening.text, ids)
     return Generation(
         length=len(canvas),
         index=index,
         sample=sample,
-        source=source,
-        cut_off=ids[-1] not in policy.stop_ids,
-        text=policy.tokenizer.decode(ids),
+        source=problem.example.source,
+        cut_off=reply.cut_off,
+        text=str(reply),
         token_ids=ids,
     )

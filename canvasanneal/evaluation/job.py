@@ -22,6 +22,10 @@ from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Record
 from canvasanneal.evaluation.subject import Subject, describe_environment, resolve_run
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
+from canvasanneal.runs import upgrade
+from canvasanneal.runs.folder import stored_settings
+from canvasanneal.runs.inputs import code_sha256
+from canvasanneal.runs.lineage import trained_problems, untrained
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.storage import sole_writer
@@ -31,7 +35,16 @@ from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 
 # These may change between jobs. Hashes stand for the data, so its files may move.
-_FREE = ("train_data", "train_limit", "traces", "weight", "eval_data", "eval_limit", "reward_timeout")
+_FREE: tuple[str, ...] = (
+    "train_data",
+    "train_limit",
+    "traces",
+    "weight",
+    "eval_data",
+    "eval_limit",
+    "reward_timeout",
+)
+_FREE += ("data_version",)
 _FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_graphs")
 
 
@@ -55,6 +68,7 @@ class Evaluation:
                 json.dumps(example.prompt, sort_keys=True) for example in self.examples
             ),
             "data_sha256": _sha256(f"{example.key}{example.columns}" for example in self.examples),
+            "code_sha256": _sha256(code_sha256({"task": self.task_settings}).values()),
         }
         self.baseline = self._read_baseline(config.baseline) if config.baseline else {}
 
@@ -97,7 +111,7 @@ class Evaluation:
                 )
             grade(groups.values(), self.examples, grader, receive=lambda _: None)
             self.store.save_groups(groups)
-            settings = recipes.read(self.store.path / SETTINGS) | {"task": self.task_settings}
+            settings = stored_settings(self.store.path) | {"task": self.task_settings}
             self.store.write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             record.conditions, record.graders = record.conditions | self.grading, [_grader()]
             return self._report(record, groups)
@@ -109,7 +123,8 @@ class Evaluation:
     def _problems(self, subject: Subject, longest: int) -> dict[int, Problem]:
         """By index. A prompt has to fit the longest canvas, so that every length has the same problems."""
         indices = {id(example): index for index, example in enumerate(self.examples)}
-        fitting = encode_problems(self.examples, self.task, subject.skeleton, longest, self.config.prompts)
+        unseen = untrained(self.task, self.examples, trained_problems(self.config.model, self.config.task))
+        fitting = encode_problems(unseen, self.task, subject.skeleton, longest, self.config.prompts)
         return {indices[id(problem.example)]: problem for problem in fitting}
 
     def _try_rewards(self, subject: Subject, examples: Sequence[Example]) -> None:
@@ -145,8 +160,8 @@ class Evaluation:
             self.store.save_record(record)
             return record
         record = self.store.record()
-        # A setting that is newer than the folder had its default.
-        changes = _changes({"quantize": None, **_decoding(SamplingConfig()), **record.conditions}, conditions)
+        defaults = {"quantize": None, **_decoding(SamplingConfig())}
+        changes = _changes(upgrade.with_newer_settings(record.conditions, defaults), conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )
@@ -199,8 +214,7 @@ class Evaluation:
         for length, answers in finished_lengths(groups, record.examples).items():
             result = {"length": length, "steps": steps and -(-steps * length // block)}
             result |= summarise(answers, self.task, self.examples)
-            own = [index for index in answers if not self.task.is_further(self.examples[index])]
-            if versus := compare(answers, self.baseline.get(length, {}), own):
+            if versus := compare(answers, self.baseline.get(length, {}), self.task, self.examples):
                 result["versus"] = {"baseline": self.config.baseline, **versus}
             record.results.append(result)
             examples, texts = (
@@ -215,7 +229,9 @@ class Evaluation:
         store = EvaluationStore(replace(self.config, output=folder).folder)
         record = store.record()
         self._check_questions(record, store)
-        changes = _changes({name: record.conditions[name] for name in self.grading}, self.grading)
+        changes = _changes(
+            {name: was for name, was in record.conditions.items() if name in self.grading}, self.grading
+        )
         require(not changes, f"baseline {folder} was graded otherwise ({changes}): rescore it alike")
         return finished_lengths(store.groups(record), record.examples)
 

@@ -1,18 +1,22 @@
 """One prompt's canvas, shown as it fills."""
 
+import logging
 from itertools import groupby
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from canvasanneal.conversation import Conversation, encode_prompts, read_reply
 from canvasanneal.errors import InputError, RunError, escape_controls
 from canvasanneal.evaluation.config import GenerateConfig
 from canvasanneal.evaluation.subject import Subject
+from canvasanneal.runs.export import trained_model
 from canvasanneal.sampling.batcher import Batcher, digest
-from canvasanneal.saved.run import trained_model
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task
+
+logger = logging.getLogger(__name__)
 
 
 def answer(config: GenerateConfig) -> str:
@@ -21,10 +25,12 @@ def answer(config: GenerateConfig) -> str:
         raise InputError("give the question with --prompt")
     model, sampling = trained_model(config.run, config.model, config.checkpoint), config.sampling
     subject = Subject.find(model, sampling)
-    messages = [{"role": "user", "content": config.prompt}]
+    conversation = Conversation([{"role": "user", "content": config.prompt}])
     if config.task:
-        messages = build_task(config.task).conversation(Example(config.prompt, None))
-    prompt = subject.tokenizer.encode_prompt(messages)
+        conversation = Conversation.of(build_task(config.task), Example(config.prompt, None))
+        if len(labels := config.task.labels) > 1:
+            logger.warning("The prompt is posed as a problem of %s; --task.name chooses another", labels[0])
+    [(prompt, opening)] = encode_prompts(subject.tokenizer, [conversation])
     width, most = len(prompt) + sampling.length, subject.skeleton.max_length
     if width > most:
         raise InputError(
@@ -43,7 +49,7 @@ def answer(config: GenerateConfig) -> str:
             batcher.step()
     if row.error:
         raise RunError(row.error)
-    return subject.tokenizer.decode(batcher.read(row))
+    return str(read_reply(subject.tokenizer, opening.text, batcher.read(row).tolist()))
 
 
 def _picture(canvas: list[int], subject: Subject) -> Text:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from canvasanneal.runs import upgrade
+from canvasanneal.tasks.answers.replies import Sampled
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.rewards.grading import Grade
 
@@ -30,9 +32,11 @@ class Generation:
     """Up to and including the first end token."""
 
     def __post_init__(self) -> None:
-        """The first release, which stored no question, called a reply wrong if its grading failed."""
-        if self.error and self.question is None:
-            self.correct = None
+        self.correct = upgrade.verdict(self.correct, self.error, self.question)
+
+    @property
+    def reply(self) -> Sampled:
+        return Sampled(self.text, self.cut_off)
 
     def take(self, grade: Grade, task: Task, example: Example) -> None:
         self.category, self.question, self.gold = task.category(example), example.prompt, task.gold(example)

@@ -1,17 +1,25 @@
-"""From graded completions to scores with intervals over problems. A reply with no verdict counts nowhere."""
+"""From graded completions to scores with intervals over problems.
+
+Copies of a problem count once, with their mean. A reply with no verdict counts as wrong: a grader tends to
+fail on wrong replies, so leaving those out would favour the worse model.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from canvasanneal.evaluation.replies import Group, Groups
 from canvasanneal.evaluation.statistics import paired_bootstrap, pass_at_k, stratified_interval
 from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.held_out import problem_ids
 
 Answers = dict[int, Group]
-"""Every problem's completions at one length, by the problem's index."""
+"""Every example's completions at one length, by the example's index."""
+Copies = list[Group]
+"""The completions of each example that states one problem."""
 
 
 def finished_lengths(groups: Groups, problems: int) -> dict[int, Answers]:
@@ -23,28 +31,55 @@ def finished_lengths(groups: Groups, problems: int) -> dict[int, Answers]:
 
 def summarise(answers: Answers, task: Task, examples: Sequence[Example]) -> dict[str, Any]:
     """A further held-out set counts under its own category alone."""
-    own = [group for index, group in answers.items() if not task.is_further(examples[index])]
+    ids = problem_ids(task, examples)
+
+    def problems(indices: Iterable[int]) -> list[Copies]:
+        return [[answers[index] for index in copies] for copies in _by_problem(indices, ids)]
+
+    members: dict[str, list[int]] = defaultdict(list)
+    for index in answers:
+        if category := task.category(examples[index]):
+            members[category].append(index)
+    means = {name: parts for name, parts in task.category_means.items() if set(parts) <= set(members)}
+    own = problems(index for index in answers if not task.is_further(examples[index]))
     generations = [generation for group in answers.values() for generation in group]
     return {
-        **_score([map(_accuracy, own)]),
+        **_score([own], _accuracy),
         "ungraded": sum(generation.correct is None for generation in generations),
         "cut_off": fmean(generation.cut_off for generation in generations),
-        "categories": _categories(answers, task, examples),
+        "categories": {
+            name: _score([problems(members[part]) for part in parts], _accuracy)
+            for name, parts in ({name: (name,) for name in members} | means).items()
+        },
         **_of_several_samples(own),
     }
 
 
-def compare(answers: Answers, baseline: Answers, indices: Iterable[int]) -> dict[str, Any] | None:
-    """Over those problems on which both models have a verdict: a long prompt may have fitted only one."""
-    pairs = [(_accuracy(answers.get(index, [])), _accuracy(baseline.get(index, []))) for index in indices]
-    both = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
-    if not both:
+def compare(
+    answers: Answers, baseline: Answers, task: Task, examples: Sequence[Example]
+) -> dict[str, Any] | None:
+    """Over the problems that both models were asked: a long prompt may have fitted only one."""
+    both = [index for index in answers if index in baseline and not task.is_further(examples[index])]
+    if not all(_is_graded([side[index] for index in both]) for side in (answers, baseline)):
         return None
-    found = paired_bootstrap([ours for ours, _ in both], [theirs for _, theirs in both])
-    return {**asdict(found), "interval": list(found.interval), "examples": len(both)}
+    problems = _by_problem(both, problem_ids(task, examples))
+    ours, theirs = (
+        [fmean(_accuracy(side[index]) for index in copies) for copies in problems]
+        for side in (answers, baseline)
+    )
+    found = paired_bootstrap(ours, theirs)
+    return {**asdict(found), "interval": list(found.interval), "examples": len(problems)}
 
 
-def _of_several_samples(groups: Sequence[Group]) -> dict[str, Any]:
+def _by_problem(indices: Iterable[int], ids: Sequence[str]) -> list[list[int]]:
+    copies: dict[str, list[int]] = defaultdict(list)
+    for index in indices:
+        copies[ids[index]].append(index)
+    return list(copies.values())
+
+
+def _of_several_samples(problems: Sequence[Copies]) -> dict[str, Any]:
+    groups = [group for copies in problems for group in copies]
     samples = max(map(len, groups), default=1)
     if samples == 1:
         return {"pass_at": {}}
@@ -56,55 +91,42 @@ def _of_several_samples(groups: Sequence[Group]) -> dict[str, Any]:
         for row in group
     )
     return {
-        "pass_at": {str(k): _score([[_pass_at(k, group) for group in groups]]) for k in ks},
-        "majority": _score([map(_majority, groups)]) if can_vote else None,
+        "pass_at": {str(k): _score([problems], partial(_pass_at, k)) for k in ks},
+        "majority": _score([problems], _majority) if can_vote else None,
     }
 
 
-def _verdicts(group: Group) -> list[bool]:
-    return [row.correct for row in group if row.correct is not None]
+def _is_graded(groups: Iterable[Group]) -> bool:
+    return any(row.correct is not None for group in groups for row in group)
 
 
-def _accuracy(group: Group) -> float | None:
-    return fmean(verdicts) if (verdicts := _verdicts(group)) else None
+def _accuracy(group: Group) -> float:
+    return fmean(bool(row.correct) for row in group)
 
 
-def _pass_at(k: int, group: Group) -> float | None:
-    verdicts = _verdicts(group)
-    return pass_at_k(len(verdicts), sum(verdicts), k) if len(verdicts) >= k else None
+def _pass_at(k: int, group: Group) -> float:
+    return pass_at_k(len(group), sum(bool(row.correct) for row in group), k)
 
 
-def _majority(group: Group) -> float | None:
+def _majority(group: Group) -> float:
     """The chance that the commonest answer is right, with ties broken at random (Wang et al., 2023)."""
     votes: dict[str, list[bool]] = defaultdict(list)
     for row in group:
-        if row.correct is not None and row.extracted is not None:
-            votes[" ".join(row.extracted.split())].append(row.correct)
+        if row.extracted is not None:
+            votes[" ".join(row.extracted.split())].append(bool(row.correct))
     if not votes:
         return _accuracy(group)
     most = max(map(len, votes.values()))
     return fmean(fmean(verdicts) for verdicts in votes.values() if len(verdicts) == most)
 
 
-def _categories(answers: Mapping[int, Group], task: Task, examples: Sequence[Example]) -> dict[str, Any]:
-    members: dict[str, list[float | None]] = defaultdict(list)
-    for index, group in answers.items():
-        if category := task.category(examples[index]):
-            members[category].append(_accuracy(group))
-    means = {name: parts for name, parts in task.category_means.items() if set(parts) <= set(members)}
+def _score(strata: Sequence[Sequence[Copies]], measure: Callable[[Group], float]) -> dict[str, Any]:
+    """The unweighted mean of the strata's means. It is unknown if no reply of a stratum could be graded."""
+    graded = [sum(map(_is_graded, problems)) for problems in strata]
+    scores = [[fmean(map(measure, copies)) for copies in problems] for problems in strata]
     return {
-        name: _score([members[part] for part in parts])
-        for name, parts in ({name: (name,) for name in members} | means).items()
-    }
-
-
-def _score(strata: Iterable[Iterable[float | None]]) -> dict[str, Any]:
-    """The unweighted mean of the strata's means. None stands for a problem that could not be graded."""
-    asked = list(map(list, strata))
-    graded = [[score for score in scores if score is not None] for scores in asked]
-    return {
-        "accuracy": fmean(map(fmean, graded)) if all(graded) else None,
-        "interval": list(stratified_interval(graded)) if all(graded) else None,
-        "examples": sum(map(len, asked)),
-        "graded": sum(map(len, graded)),
+        "accuracy": fmean(map(fmean, scores)) if all(graded) else None,
+        "interval": list(stratified_interval(scores)) if all(graded) else None,
+        "examples": sum(map(len, strata)),
+        "graded": sum(graded),
     }

@@ -18,12 +18,12 @@ from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.ops.backends import backend_for
+from canvasanneal.runs.export import loadable
+from canvasanneal.runs.folder import SavedRun
+from canvasanneal.runs.inputs import check_held_out, weights_sha256
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import attention_name, runner_name
-from canvasanneal.saved.export import loadable
-from canvasanneal.saved.inputs import check_held_out, weights_sha256
-from canvasanneal.saved.run import SavedRun
 
 logger = logging.getLogger(__name__)
 

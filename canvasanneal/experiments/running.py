@@ -12,7 +12,7 @@ from canvasanneal.errors import Stopped, require
 from canvasanneal.evaluation.job import evaluate
 from canvasanneal.experiments.plan import PlannedRun
 from canvasanneal.models.loading import resolve_device
-from canvasanneal.saved.run import trained_model
+from canvasanneal.runs.export import trained_model
 from canvasanneal.tasks.base import Split
 from canvasanneal.tasks.loading import load_examples
 from canvasanneal.training.config import RunConfig

@@ -1,6 +1,7 @@
 """A conversation as the text that a model's chat template makes of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from canvasanneal.errors import InputError, first_line, require
@@ -8,6 +9,15 @@ from canvasanneal.errors import InputError, first_line, require
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
+# What a template is told of the clock, so that a prompt is the same on every day. Llama 3 falls back on it.
+# transformers passes no function to a template, so a macro stands in for its `strftime_now`.
+_TODAY = datetime(2024, 7, 26)
+_FORMS = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"))
+_CLOCK = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f" | replace({form!r}, {_TODAY.strftime(form)!r})" for form in _FORMS)
+    + " }}{% endmacro %}\n"
+)
 
 # Attention parks on a text's first token, so that is the start token and not a part of the problem.
 BARE_TEMPLATE = (
@@ -45,9 +55,14 @@ def _apply(backend: Any, messages: Messages, tools: Tools, opens_reply: bool) ->
     if not backend.chat_template:
         turns = "".join(f"{m['role'].title()}: {m.get('content') or ''}\n\n" for m in messages)
         return f"{backend.bos_token or backend.cls_token or ''}{turns}{'Assistant:' * opens_reply}"
+    template = backend.get_chat_template(tools=tools or None)
     try:
         return backend.apply_chat_template(
-            list(messages), tools=tools or None, tokenize=False, add_generation_prompt=opens_reply
+            list(messages),
+            tools=tools or None,
+            tokenize=False,
+            add_generation_prompt=opens_reply,
+            chat_template=_CLOCK + template if "strftime_now" in template else template,
         )
     except (TemplateError, TypeError) as error:  # the latter where it adds a null to a text
         raise InputError(f"the model's chat template fails: {first_line(error)}") from error

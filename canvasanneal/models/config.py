@@ -29,7 +29,7 @@ class ModelConfig:
     device: str = "auto"
     """cpu, cuda or cuda:N; auto takes this process's GPU where there is one."""
     block_size: int | None = None
-    """The tokens in a block of a block model; by default its config's, else its family's."""
+    """The tokens in a block of a block model; by default as its adapter, config or name says."""
     quantize: Literal["int8"] | None = None
     """Hold and multiply the experts, MLPs and projections in int8. It is approximate, and trains by LoRA."""
     bare_prompts: bool = False

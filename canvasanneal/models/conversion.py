@@ -11,38 +11,51 @@ from torch import Tensor
 from canvasanneal.errors import require
 from canvasanneal.models.chat_template import BARE_TEMPLATE
 from canvasanneal.models.family import BLOCK_VERSION, BLOCK_VERSION_KEY, Family
-from canvasanneal.models.files import Settings
-from canvasanneal.models.policy import Origin
+from canvasanneal.models.files import Settings, block_size_in_name
+from canvasanneal.models.policy import Origin, Policy
+from canvasanneal.models.tokenizer_files import has_template, with_mask_token, with_template
 from canvasanneal.models.transformer import Transformer
 
 _ROWS = 64  # a vocabulary grows to a multiple of this, which keeps the head's matrix products aligned
 _SUMMED_ROWS = 4096
-_TEMPLATE = "chat_template.jinja"
-_SUPERSEDED = ("added_tokens.json", "special_tokens_map.json")  # they list the tokens without the mask
+_TWIN_GAP = 0.02  # of a row's length
 
 
 def with_block_size(
-    path: str, config: Settings, family: Family | None, block_size: int | None, convert: bool
-) -> Settings:
-    """A block model's config, stating the block in use: as given, else its own, else its family's."""
+    path: str,
+    config: Settings,
+    family: Family | None,
+    block_size: int | None,
+    adapters: int | None,
+    convert: bool,
+) -> tuple[Settings, str]:
+    """A block model's config, stating the block in use, and where that size came from."""
     if family is None or family.block_size is None:
         require(
             block_size is None,
             f"block_size is {block_size}, but {path} is bidirectional and has no blocks: leave it unset",
         )
-        return config
+        return config, ""
     if family.needs_conversion(config):
         require(
             convert or block_size == 1,
             f"{path} is an autoregressive model: run `canvasanneal sft` on it first, and use the result",
         )
-        return config.updated(block_size=block_size or family.block_size)
+        config = config.updated(block_size=None)
     version = config.get(BLOCK_VERSION_KEY, BLOCK_VERSION)
     require(
         version == BLOCK_VERSION,
         f"{config.source}: {BLOCK_VERSION_KEY} is {version!r}: upgrade canvasanneal to read it",
     )
-    return config.updated(block_size=block_size or config.count("block_size", family.block_size))
+    sizes = {
+        "model.block_size": block_size,
+        "the adapter": adapters,
+        "config.json": None if config.get("block_size") is None else config.count("block_size"),
+        "the model's name": block_size_in_name(path) if family.names_its_block else None,
+        "the family's default": family.block_size,
+    }
+    source = next(source for source, size in sizes.items() if size)
+    return config.updated(block_size=sizes[source]), source
 
 
 def convert_origin(origin: Origin) -> Origin:
@@ -55,17 +68,16 @@ def convert_origin(origin: Origin) -> Origin:
     }
     companions = origin.companions
     if origin.tokenizer is not None:
-        kept = {name: content for name, content in companions.items() if name not in _SUPERSEDED}
-        companions = kept | origin.tokenizer.files()
+        companions = with_mask_token(companions, origin.tokenizer.added_tokens, mask_id)
     return replace(origin, config=config, companions=companions, converted=True)
 
 
 def with_bare_template(origin: Origin) -> Origin:
     """The origin of a model whose chat template was replaced. Its tokenizer is saved with the new one."""
-    assert origin.tokenizer is not None
-    if origin.companions.get(_TEMPLATE) == BARE_TEMPLATE.encode():
+    if has_template(origin.companions, BARE_TEMPLATE):
         return origin
-    return replace(origin, companions=origin.companions | origin.tokenizer.files(), converted=True)
+    companions = with_template(origin.companions, BARE_TEMPLATE)
+    return replace(origin, companions=companions, converted=True, bare_prompts=True)
 
 
 def vocabulary_tables(policy: Transformer) -> dict[str, Tensor]:
@@ -82,3 +94,14 @@ def fill_new_rows(policy: Transformer, stored_rows: int) -> None:
         mean = (torch.stack(sums).sum(0) / stored_rows).to(table)
         table[stored_rows:] = mean
         table[policy.mask_id] = mean
+
+
+def has_twin(policy: Policy, token: int) -> bool:
+    """Whether the head gives a token nearly the row of one that ends no reply, as a base model's may."""
+    if not isinstance(policy, Transformer):
+        return False
+    *_, head = vocabulary_tables(policy).values()
+    row = head[token].float()
+    gaps = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.split(_SUMMED_ROWS)])
+    gaps[[policy.mask_id, *policy.stop_ids]] = torch.inf
+    return bool(gaps.min() <= _TWIN_GAP * row.norm())

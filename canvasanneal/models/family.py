@@ -102,6 +102,8 @@ class Family:
     """The class of transformers that reads its tokenizer without the checkpoint's own code."""
     block_size: int | None = None
     """The block where a config states none. None for a bidirectional family."""
+    names_its_block: bool = False
+    """Whether a checkpoint with another block says so in its name alone, as -b32."""
     autoregressive: bool = False
     """Whether its published checkpoints must be converted to block diffusion."""
 

@@ -1,6 +1,9 @@
 """Finding a model's folder, and reading the JSON in it."""
 
+import glob
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,31 +23,73 @@ COMPANIONS = (
     "vocab.txt",
     "merges.txt",
     "*.model",
-    "configuration_*.py",
-    "generation_utils.py",
-    "modeling_*.py",
-    "tokenization_*.py",
+    "*.tiktoken",
+    "*.py",
+    *("LICEN[CS]E*", "[Ll]icen[cs]e*", "*_LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*"),
 )
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_BLOCKS_IN_NAME = re.compile(r"[-_]b([1-9]\d{0,2})(?![^\W_])")
 
 
 def find_folder(path: str | Path, patterns: Sequence[str]) -> Path:
-    """`path` if it is a folder, otherwise the files of that hub repository that match `patterns`."""
+    """`path` if it is a folder, otherwise the files of that hub repository that match `patterns`.
+
+    A hub id may end in @REVISION.
+    """
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
     require(not folder.exists(), f"{path} is a file: give the folder that holds it")
     from huggingface_hub import snapshot_download
 
+    repository, _, revision = str(path).partition("@")
+    chosen: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(snapshot_download(str(path), allow_patterns=list(patterns)))
+        return Path(snapshot_download(repository, allow_patterns=list(patterns), **chosen))
     except Exception as error:  # the hub's errors, and its HTTP client's, share no other base
         raise InputError(
             f"{path} is neither a folder nor a hub id that downloads: {first_line(error)}"
         ) from error
 
 
+def hub_commit(path: str, file: str) -> str | None:
+    """The commit at which a hub id stands, or None for a folder. Only that one file is fetched."""
+    if Path(path).expanduser().is_dir():
+        return None
+    name = find_folder(path, (file,)).name  # of the snapshot
+    return name if re.fullmatch("[0-9a-f]{40}", name) else None
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names that a model's index gives, or that of its single file."""
+    if not (folder / INDEX).exists():
+        return [SINGLE]
+    files = Settings.read(folder / INDEX).get("weight_map")
+    valid = isinstance(files, dict) and all(
+        isinstance(file, str) and Path(file).name == file for file in files.values()
+    )
+    require(valid, f"{folder / INDEX}: weight_map must map tensor names to files beside it")
+    return sorted(set(files.values()))
+
+
+def find_weights(path: str | Path) -> Path:
+    """The model's folder, with its config, its index and the files that this names."""
+    names = weight_files(find_folder(path, ("config.json", INDEX)))
+    return find_folder(path, ("config.json", INDEX, *map(glob.escape, names)))
+
+
+def block_size_in_name(path: str | Path) -> int | None:
+    """The 32 of SDAR-4B-Chat-b32, as a hub id, a folder, a link to one, or a snapshot in the hub's cache."""
+    for folder in (Path(str(path).partition("@")[0]), Path(os.path.realpath(path))) if path else ():
+        name = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+        if found := _BLOCKS_IN_NAME.search(name):
+            return int(found[1])
+    return None
+
+
 def read_companions(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for pattern in COMPANIONS for path in folder.glob(pattern)}
+    paths = (path for pattern in COMPANIONS for path in folder.glob(pattern))
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:

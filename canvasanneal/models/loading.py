@@ -12,10 +12,10 @@ from canvasanneal.models import conversion, shards
 from canvasanneal.models.cards import check_card, has_gpu
 from canvasanneal.models.config import ModelConfig, check_block_size, check_quantize
 from canvasanneal.models.family import Family, find_family, known_families
-from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
+from canvasanneal.models.files import COMPANIONS, INDEX, Settings, find_folder, find_weights, read_companions
 from canvasanneal.models.layout import Place, places
 from canvasanneal.models.masked_lm import is_masked_lm, load_masked_lm
-from canvasanneal.models.peft_format import read_adapter
+from canvasanneal.models.peft_format import TrainedAs, read_adapter, trained_as
 from canvasanneal.models.policy import Origin, Policy
 from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.models.tokenizer import read_vocabulary
@@ -42,7 +42,8 @@ def load_model(
     `block_size` replaces a block model's own. `quantize="int8"` rounds the experts, MLPs and projections as
     they are read. With `convert`, an autoregressive checkpoint is given a mask token and loads as a block
     model, which then needs SFT; at `block_size=1` it is the model that it was. `bare_prompts` replaces the
-    chat template with one that has no roles.
+    chat template with one that has no roles. An adapter that this package saved brings all three as it was
+    trained.
     """
     if adapter is not None and torch.device(device).type != "meta":
         # A wrong adapter is refused before the weights are read.
@@ -99,16 +100,22 @@ def _load(
         family is not None or quantize is None,
         f"quantize is {quantize}, but {path} is a masked LM, which transformers runs: leave it unset",
     )
-    config = conversion.with_block_size(str(path), config, family, block_size, convert)
+    trained = TrainedAs() if adapter is None else trained_as(adapter)
+    convert, bare_prompts = convert or trained.convert, bare_prompts or trained.bare_prompts
+    config, block_source = conversion.with_block_size(
+        str(path), config, family, block_size, trained.block_size, convert
+    )
     if family is not None:
         family.architecture(config)  # refuses options that are not implemented, before any download
-    wanted = () if device.type == "meta" else ("model*.safetensors",)
-    folder = find_folder(path, ("config.json", *wanted, shards.INDEX, *COMPANIONS))
-    repository = None if folder == Path(path).expanduser() else str(path)
-    stored = shards.read_headers(folder, None if wanted else repository) if weights else None
+    is_skeleton = device.type == "meta"
+    if not is_skeleton:
+        find_weights(path)
+    folder = find_folder(path, ("config.json", INDEX, *COMPANIONS))
+    repository = None if folder == Path(path).expanduser() else str(path).partition("@")[0]
+    stored = shards.read_headers(folder, repository if is_skeleton else None) if weights else None
     source = repository or str(folder.resolve())
     vocabulary = read_vocabulary(folder, config, family, bare_prompts)
-    origin = Origin(source, config.values, *vocabulary, read_companions(folder))
+    origin = Origin(source, config.values, *vocabulary, read_companions(folder), block_source=block_source)
     if bare_prompts:
         origin = conversion.with_bare_template(origin)
     if family is None:

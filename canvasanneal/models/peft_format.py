@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -19,6 +20,30 @@ from canvasanneal.models.policy import Policy
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Kept in the weights' metadata, since PEFT warns of keys in its config that it does not know.
 VERSION_KEY, VERSION = "canvasanneal_adapter_version", "1"
+_BLOCK_SIZE_KEY, _CHANGES_KEY = "canvasanneal_block_size", "canvasanneal_base_changes"
+
+
+class TrainedAs(NamedTuple):
+    """How an adapter's base model was loaded, as far as the adapter says."""
+
+    block_size: int | None = None
+    convert: bool = False
+    bare_prompts: bool = False
+
+
+def trained_as(path: str | Path) -> TrainedAs:
+    folder = find_folder(path, (CONFIG, WEIGHTS))
+    Settings.read(folder / CONFIG)  # whose absence says most about a wrong folder
+    shards.read_header(folder / WEIGHTS)
+    with safe_open(folder / WEIGHTS, "pt") as opened:
+        metadata = opened.metadata() or {}
+    version, size = metadata.get(VERSION_KEY, VERSION), metadata.get(_BLOCK_SIZE_KEY, "0")
+    require(
+        version == VERSION, f"{folder} is an adapter of format {version}: upgrade canvasanneal to read it"
+    )
+    require(size.isdecimal(), f"{folder / WEIGHTS}: {_BLOCK_SIZE_KEY} is {size!r}, not a whole number")
+    changes = metadata.get(_CHANGES_KEY, "").split()
+    return TrainedAs(int(size) or None, "convert" in changes, "bare_prompts" in changes)
 
 
 def read_adapter(policy: Policy, path: str | Path) -> None:
@@ -40,11 +65,6 @@ def read_adapter(policy: Policy, path: str | Path) -> None:
         use_dora=False,
     )
     stored = shards.read_header(folder / WEIGHTS)
-    with safe_open(folder / WEIGHTS, "pt") as opened:
-        version = (opened.metadata() or {}).get(VERSION_KEY, VERSION)
-    require(
-        version == VERSION, f"{folder} is an adapter of format {version}: upgrade canvasanneal to read it"
-    )
     rank, alpha = config.count("r"), config.number("lora_alpha")
     attach(
         policy,
@@ -65,7 +85,9 @@ def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | 
     assert update is not None
     folder.mkdir(parents=True, exist_ok=True)
     factors = {name: f.to("cpu", torch.float32, copy=True) for name, f in _factors(policy, weights).items()}
-    shards.write_file(folder / WEIGHTS, factors, **{VERSION_KEY: VERSION})
+    changes = ["convert"] * policy.origin.converted + ["bare_prompts"] * policy.origin.bare_prompts
+    facts = {VERSION_KEY: VERSION, _BLOCK_SIZE_KEY: policy.block_size, _CHANGES_KEY: " ".join(changes)}
+    shards.write_file(folder / WEIGHTS, factors, **{key: str(value) for key, value in facts.items() if value})
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": policy.origin.path,

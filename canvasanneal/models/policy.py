@@ -31,6 +31,9 @@ class Origin:
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     converted: bool = False
     """Given a mask token or a chat template while loading, so the files at `path` are not this model."""
+    bare_prompts: bool = False
+    block_source: str = ""
+    """Where a block model's block size came from."""
     stored: dict[str, Stored] = field(default_factory=dict, repr=False)
     """Where each tensor was read, for a quantised model to find its unrounded weights again."""
 

@@ -1,5 +1,6 @@
 """Reading and writing safetensors checkpoints, without ever holding a second copy of the weights."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from canvasanneal.errors import InputError, first_line, require
-from canvasanneal.models.files import Settings, write_json
+from canvasanneal.models.files import INDEX, SINGLE, weight_files, write_json
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2**30
 _FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _MAPPED_BYTES = 2**28  # pages read through a mapping count as resident until it is closed
@@ -60,15 +60,10 @@ def read_headers(folder: Path, repository: str | None = None) -> dict[str, Store
     def header(file: Path) -> dict[str, Stored]:
         return _fetch_header(repository, file) if repository and not file.exists() else read_header(file)
 
-    if not (folder / INDEX).exists():
-        found = repository or (folder / SINGLE).exists()
-        require(found, f"{folder} has no weights: it needs {SINGLE} or {INDEX}")
-        return header(folder / SINGLE)
-    files = Settings.read(folder / INDEX).get("weight_map")
-    valid = isinstance(files, dict) and all(isinstance(file, str) for file in files.values())
-    require(valid, f"{folder / INDEX}: weight_map must map tensor names to files")
+    found = repository or (folder / INDEX).exists() or (folder / SINGLE).exists()
+    require(found, f"{folder} has no weights: it needs {SINGLE} or {INDEX}")
     stored: dict[str, Stored] = {}
-    for file in sorted(set(files.values())):
+    for file in weight_files(folder):
         for name, entry in header(folder / file).items():
             require(name not in stored, f"{folder}: tensor {name} is in more than one shard")
             stored[name] = entry
@@ -111,8 +106,8 @@ def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
 
 def write_shards(folder: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
     """Write `values`, which are made one shard at a time, under the names and dtypes of `layout`."""
-    for stale in [*folder.glob("model-*-of-*.safetensors"), folder / SINGLE, folder / INDEX]:
-        stale.unlink(missing_ok=True)
+    for stale in (*weight_files(folder), SINGLE, INDEX):
+        (folder / stale).unlink(missing_ok=True)
     runs, remaining = _runs({name: x.nbytes for name, x in layout.items()}, SHARD_BYTES), iter(values)
     files: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
@@ -131,6 +126,18 @@ def write_file(file: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
         save_file(tensors, file, metadata={"format": "pt", **metadata})
     except SafetensorError as error:  # such as a full disk
         raise OSError(f"{file}: {error}") from error
+    if metadata:
+        _sort_metadata(file)
+
+
+def _sort_metadata(file: Path) -> None:
+    """The library writes the keys in a random order, and the same weights must have the same hash."""
+    with file.open("r+b") as opened:
+        size = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        opened.seek(8)
+        opened.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
 def _runs(sizes: Mapping[str, int], limit: int) -> list[list[str]]:

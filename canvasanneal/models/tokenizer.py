@@ -1,11 +1,13 @@
 """Text to token ids and back, with no remote code."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
@@ -15,12 +17,13 @@ from torch import Tensor
 from canvasanneal.errors import InputError, first_line, require
 from canvasanneal.models.chat_template import BARE_TEMPLATE, Messages, Tools, render
 from canvasanneal.models.family import Family, find_family
-from canvasanneal.models.files import COMPANIONS, Settings, find_folder, read_companions
+from canvasanneal.models.files import COMPANIONS, Settings, find_folder
 
 # Tags inside a turn. Some vocabularies mark them special, yet traces and tool calls need their ids.
 _MARKUP = re.compile(r"</?(think|reasoning|answer|tools|tool_call|tool_response)>")
 # Private-use characters, set inside a special token that was typed as text while the template is applied.
 _BREAK = "\ue000\uf8ff\ue000"
+_CONTEXT = 8  # tokens, which hold at least one whole character
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Tokenizer:
         self._backend, self._stop_ids = backend, frozenset(special.stop_ids)
         # The library can mark a token as special but not unmark it, except in its stored form.
         stored = json.loads(backend.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self.added_tokens = [dict(token) for token in stored["added_tokens"]]
         for token in stored["added_tokens"]:
             token["special"] = token["id"] in (special.mask_id, *special.stop_ids) or (
                 token["special"] and not _MARKUP.fullmatch(token["content"])
@@ -55,37 +59,61 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[Tensor]:
         return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._literal, texts)]
 
-    def encode_marked(self, texts: Sequence[str]) -> list[Tensor]:
-        """Texts that a chat template has written, whose special tokens are real ones."""
-        return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._marked, texts)]
-
     def encode_prompt(self, messages: Messages, tools: Tools = None) -> Tensor:
         """The conversation under the chat template, up to where the assistant's turn begins."""
-        return self.encode_prompts([messages], [tools])[0]
+        return self.encode_rendered([self.render(messages, tools)])[0]
 
-    def encode_prompts(
-        self, conversations: Sequence[Messages], tools: Sequence[Tools] | None = None
-    ) -> list[Tensor]:
-        """`tools` has an entry for each conversation."""
-        pairs = zip(conversations, tools or [None] * len(conversations), strict=True)
-        return self._encode_rendered([render(self._backend, *self._broken(pair)) for pair in pairs])
+    def encode_prompts(self, conversations: Sequence[Messages]) -> list[Tensor]:
+        return self.encode_rendered(list(map(self.render, conversations)))
 
-    def encode_reply(self, messages: Messages, reply: Mapping[str, Any], tools: Tools = None) -> Tensor:
-        """What the chat template writes for the assistant's `reply` after the prompt, up to its end token."""
-        messages, reply, tools = self._broken((messages, reply, tools))
-        prompt = render(self._backend, messages, tools)
-        whole = render(self._backend, [*messages, reply], tools, opens_reply=False)
-        require(
-            whole.startswith(prompt),
-            "the model's chat template rewrites a prompt once it has a reply, so the two cannot be parted",
+    def render(self, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
+        """The chat template's text, in which all that the conversation holds is `escaped`."""
+        return render(self._backend, *self.escaped((messages, tools)), opens_reply=opens_reply)
+
+    def escaped(self, value: Any) -> Any:
+        """The value, with each text in it marked so that `encode_rendered` makes no special token of it."""
+        if isinstance(value, str):
+            return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return [self.escaped(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[Tensor]:
+        """Texts whose special tokens are real ones, unless they are escaped."""
+        return [
+            torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
+            for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
+        ]
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text begins, and opens the assistant's turn, as the chat template does."""
+        head, tail = self._frame
+        return bool(self._special.search(head + tail)) and text.startswith(head) and tail in text
+
+    def opens_turn(self, text: str) -> bool:
+        """Whether a rendered text ends where the assistant's turn begins."""
+        return self.is_rendered(text) and text.rstrip().endswith(self._frame[1])
+
+    def holds_turns(self, text: str) -> bool:
+        """Whether a text is rendered, by a template whose first and last marks no user would type."""
+        return self.is_rendered(text) and all(map(self._special.search, self._frame))
+
+    def start_text(self, insists: bool = False) -> str:
+        """The tokens that the tokenizer puts before a document; if it has none and one `insists`, its BOS."""
+        framed = self._marked.encode("a")
+        return (
+            "".join(framed.tokens[: framed.special_tokens_mask.index(0)])
+            or (self._backend.bos_token or "") * insists
         )
-        [ids] = self._encode_rendered([whole.removeprefix(prompt)])
-        return ids[: self._end(ids.tolist())]
 
-    def decode(self, ids: Tensor | Sequence[int]) -> str:
-        """The text before the first stop token. Other special tokens, such as <think>, are kept."""
-        values = ids.tolist() if isinstance(ids, Tensor) else list(ids)
-        return self._marked.decode(values[: self._end(values)], skip_special_tokens=False)
+    def decode(self, ids: Tensor | Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text before the first stop token. Other special tokens, such as <think>, are kept.
+
+        It goes on from the tokens `after`, if any are given: some decoders strip a space from a text's start.
+        """
+        values, context = ids.tolist() if isinstance(ids, Tensor) else list(ids), list(after[-_CONTEXT:])
+        text = self._marked.decode(context + values[: self.end(values)], skip_special_tokens=False)
+        return text[len(self._marked.decode(context, skip_special_tokens=False)) :] if context else text
 
     def spell(self, ids: Tensor) -> list[str]:
         """Each token's own text, end tokens included."""
@@ -98,29 +126,22 @@ class Tokenizer:
     def live_ids(self, ids: Tensor) -> list[int]:
         """The ids up to and including the first stop token."""
         values = ids.tolist()
-        return values[: self._end(values) + 1]
+        return values[: self.end(values) + 1]
 
-    def files(self) -> dict[str, bytes]:
-        """What transformers saves for this tokenizer and its chat template, by file name."""
-        with TemporaryDirectory() as folder:
-            self._backend.save_pretrained(folder)
-            return read_companions(Path(folder))
-
-    def _end(self, ids: list[int]) -> int:
+    def end(self, ids: Sequence[int]) -> int:
+        """The place of the first stop token, or the length if there is none."""
         return next((i for i, value in enumerate(ids) if value in self._stop_ids), len(ids))
 
-    def _broken(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value)
-        if isinstance(value, Mapping):
-            return {self._broken(key): self._broken(item) for key, item in value.items()}
-        return [self._broken(item) for item in value] if isinstance(value, list | tuple) else value
-
-    def _encode_rendered(self, texts: Sequence[str]) -> list[Tensor]:
-        return [
-            torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
-            for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
-        ]
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """What the chat template writes first, whoever speaks, and what it writes after the user's words."""
+        asked = [{"role": "user", "content": _BREAK}]
+        head, _, tail = render(self._backend, asked).partition(_BREAK)
+        with suppress(InputError):  # it may allow no system message
+            other = render(self._backend, [{"role": "system", "content": "?"}, *asked])
+            head = os.path.commonprefix([head, other])  # noqa: RUF071 (of texts, not paths)
+        first = self._special.match(head)
+        return first[0] if first else head, tail.removesuffix("<think>\n").rstrip()
 
     def _encode_pieces(self, text: str) -> list[int]:
         """The template's special tokens are at the odd places of the split."""

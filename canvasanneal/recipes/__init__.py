@@ -27,6 +27,7 @@ _HARMLESS = {
     "dry_run",
     "card_gb",
     "log_all_groups",
+    "evaluate_every",
     "merge",
     "checkpoint_every",
     "keep_checkpoints",

@@ -14,6 +14,7 @@ from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.reporting.accuracy import Evaluation, evaluations_of
 from canvasanneal.reporting.runs import Run, Series
+from canvasanneal.tasks.config import CUSTOM
 from canvasanneal.training.config import SftConfig, TrainConfig
 
 
@@ -93,6 +94,8 @@ def _deciding(run: Run) -> dict[str, Any]:
     defaults = _defaults(SftConfig if "epochs" in run.settings else TrainConfig)
     settings = defaults | recipes.deciding(run.settings)
     del settings["seed"]
+    if settings["task.name"] != CUSTOM or settings["task.eval_data"]:  # else it chose the held-out problems
+        del settings["task.data_version"]
     return settings
 
 

@@ -1,9 +1,6 @@
-"""Reading a run's folder, which a job may still be writing."""
+"""A run as the report needs it: its logs as columns of numbers, and its results so far."""
 
-import json
 import reprlib
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +9,16 @@ import numpy as np
 
 from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
-from canvasanneal.saved.run import RECORD, SUMMARY
-from canvasanneal.storage import decode, read_bytes
+from canvasanneal.runs.folder import (
+    checkpointed_history,
+    log_lines,
+    log_records,
+    stored_record,
+    stored_settings,
+    stored_summary,
+)
 
 JsonObject = dict[str, Any]
-_VERSION = 1
 _NUMBER = (int, float, type(None))
 
 
@@ -29,7 +31,7 @@ class Log:
     """A line an update. A file that is not there yet is an empty log."""
 
     def __init__(self, path: Path) -> None:
-        rows = dict(records(path, lines(path)))
+        rows = dict(log_records(path, log_lines(path)))
         self.names = list(dict.fromkeys(name for row in rows.values() for name in row))
         self._length = len(rows)
         self._columns: dict[str, np.ndarray] = {}
@@ -92,18 +94,10 @@ class Run:
             not (path / "evaluation.json").exists() or (path / "metrics.jsonl").exists(),
             f"{path} holds an evaluation: give the --output folder of a train or sft run",
         )
-        settings = dict(recipes.flatten(recipes.read(path / "config.yaml")))
-        version = settings.get("version", _VERSION)
-        require(
-            version == _VERSION, f"{path} has format version {version}, and this release reads {_VERSION}"
-        )
-        summary, record = (
-            _parse(read_bytes(file), str(file)) if file.exists() else {}
-            for file in (path / SUMMARY, path / RECORD)
-        )
+        settings, summary = stored_settings(path), stored_summary(path) or {}
         logs = Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl")
-        history = summary or _checkpointed_history(path)
-        return cls(path, settings, *logs, summary, history, record.get("ends", []))
+        history, ends = summary or checkpointed_history(path), stored_record(path, settings).ends
+        return cls(path, dict(recipes.flatten(settings)), *logs, summary, history, ends)
 
     @property
     def task(self) -> str:
@@ -140,38 +134,6 @@ class Run:
         return Series(self.metrics.steps, np.add(*spent))
 
 
-def lines(path: Path) -> list[tuple[int, bytes]]:
-    """The lines that are not blank, with their numbers."""
-    content = read_bytes(path) if path.exists() else b""
-    return [(number, line) for number, line in enumerate(content.splitlines(True), start=1) if line.strip()]
-
-
-def records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int, JsonObject]]:
-    for number, line in numbered:
-        try:
-            yield number, _parse(line, f"{path}:{number}")
-        except InputError:
-            if line.endswith((b"\n", b"\r")):  # else it is the last line, and still being written
-                raise
-
-
 def present(steps: np.ndarray, values: np.ndarray) -> Series:
     known = np.isfinite(values)
     return Series(steps[known], values[known])
-
-
-def _checkpointed_history(run: Path) -> JsonObject:
-    for index in sorted(run.glob("checkpoints/step-*[0-9]/checkpoint.json"), reverse=True):
-        # The job may be removing it, and a damaged one is for --resume to name.
-        with suppress(InputError, KeyError):
-            return _parse(read_bytes(index), str(index))["state"]["record"]["history"]
-    return {}
-
-
-def _parse(text: bytes, place: str) -> JsonObject:
-    try:
-        record = json.loads(decode(text))
-    except ValueError as error:
-        raise InputError(f"{place} is not UTF-8 JSON: {error}") from error
-    require(isinstance(record, dict), f"{place} must hold a JSON object")
-    return record

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canvasanneal.errors import InputError
-from canvasanneal.reporting.runs import JsonObject, Run, lines, records
+from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.text import printable, shortened
+from canvasanneal.runs.folder import log_lines, log_records
 
 _PLACES = 41
 _MAX_TEXT, _MAX_ANSWER, _MAX_TOKEN, _MAX_POSITIONS = 4000, 200, 40, 1024
@@ -101,11 +102,11 @@ def most_telling(samples: Sequence[Sample]) -> Sample | None:
 def _spaced_rounds(run: Run) -> Iterator[tuple[str, JsonObject]]:
     """Only their lines are parsed, since a log of every group is long."""
     path = run.path / "samples.jsonl"
-    numbered = lines(path)
+    numbered = log_lines(path)
 
     @cache
     def record(index: int) -> JsonObject | None:
-        return next((found for _, found in records(path, numbered[index : index + 1])), None)
+        return next((found for _, found in log_records(path, numbered[index : index + 1])), None)
 
     def step(index: int) -> Any:
         return (record(index) or {}).get("step")

@@ -25,6 +25,8 @@ class Start:
 
     example: Example
     prompt: Tensor
+    opening: str = ""
+    """The start of the reply, where the prompt holds it."""
     trace: Tensor
     """The teacher's tokens, cut to the canvas less `curriculum.reserve`. Empty if there are none."""
     canvas_N: Tensor

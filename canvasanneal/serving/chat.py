@@ -5,20 +5,22 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from canvasanneal.conversation import read_reply
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.serving.choices import Choice
+from canvasanneal.serving.prompting import Prompting
 from canvasanneal.serving.protocol import ApiError, ChatRequest
 from canvasanneal.serving.sampler_thread import SamplerThread
-from canvasanneal.tasks.base import Task
 
 Json = dict[str, Any]
 
@@ -33,12 +35,12 @@ class Chat:
         sampling: SamplingConfig,
         max_queue: int,
         max_context: int,
-        task: Task | None = None,
+        prompting: Prompting = Prompting(),  # noqa: B008
     ) -> None:
         assert model.tokenizer is not None
         self.name, self.created = name, int(time.time())
         self._tokenizer, self._stop_ids = model.tokenizer, model.stop_ids
-        self._vocabulary, self._task = model.vocab_size, task
+        self._vocabulary, self._prompting = model.vocab_size, prompting
         self._sampling = sampling.fitted(model.block_size)
         self._max_queue, self._queued = max_queue, 0
         self._context = min(max_context, model.max_length)
@@ -51,14 +53,16 @@ class Chat:
         sampling: SamplingConfig,
         max_queue: int,
         max_context: int,
-        task: Task | None = None,
+        prompting: Prompting = Prompting(),  # noqa: B008
     ) -> Self:
         context = min(max_context, subject.skeleton.max_length)
         require(
             sampling.length < context,
             f"sampling.length {sampling.length} leaves no room for a prompt in a context of {context} tokens",
         )
-        return cls(subject.load(), subject.adapter or subject.path, sampling, max_queue, max_context, task)
+        return cls(
+            subject.load(), subject.adapter or subject.path, sampling, max_queue, max_context, prompting
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -91,8 +95,7 @@ class Chat:
         if self._queued + request.n > self._max_queue:
             raise ApiError(429, "the queue is full; try again shortly", "rate_limit_exceeded")
         try:
-            turns = self._tokenizer.encode_prompt(request.turns(self._task))
-            prompt = torch.cat([turns, self._tokenizer.encode(request.opening)])
+            prompt, opening = self._prompting.prompt(request, self._tokenizer)
         except InputError as error:
             raise ApiError(400, str(error), param="messages") from None
         length = self._canvas_length(request)
@@ -103,9 +106,8 @@ class Chat:
             )
             raise ApiError(400, message, "context_length_exceeded", "messages")
         limit = min(request.limit or length, length)
-        return prompt, [
-            Choice(request, self._tokenizer.decode, self._stop_ids, limit) for _ in range(request.n)
-        ]
+        read = partial(read_reply, self._tokenizer, opening.text)
+        return prompt, [Choice(request, read, self._stop_ids, limit) for _ in range(request.n)]
 
     def _canvas_length(self, request: ChatRequest) -> int:
         """Every step pays for the whole canvas, so a generous max_tokens does not enlarge it."""

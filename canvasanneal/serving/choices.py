@@ -23,7 +23,10 @@ class Choice:
         stop_ids: Collection[int],
         max_tokens: int,
     ) -> None:
-        self._request, self._decode = request, decode
+        """`decode` gives the whole reply, with any start that its prompt holds."""
+        self._request, self._decode, self._opening = request, decode, decode([])
+        # The client has its own words already.
+        self._known = tuple(map(str.strip, split_thought(self._opening))) if request.prefill else ("", "")
         self._stop_ids, self._max_tokens = stop_ids, max_tokens
         self.message: dict[str, Any] = {"role": "assistant", "content": ""}
         self.finish_reason: str | None = None
@@ -46,7 +49,10 @@ class Choice:
                 calls = reply.calls if self._request.parallel_tool_calls else reply.calls[:1]
 
         delta: dict[str, Any] = {}
-        for field, whole in (("reasoning_content", thought.strip()), ("content", content.strip())):
+        for field, part, known in zip(
+            ("reasoning_content", "content"), (thought, content), self._known, strict=True
+        ):
+            whole = part.strip().removeprefix(known)
             if added := whole[len(self.message.get(field, "")) :]:
                 delta[field], self.message[field] = added, whole
         if calls:
@@ -69,7 +75,8 @@ class Choice:
         end = next((i for i, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
         self.token_count = min(end + 1, len(tokens))
         text = self._decode(tokens[:end])
-        start = self._answer_start(text, is_whole=end < len(tokens) or end == self._max_tokens)
+        is_whole = end < len(tokens) or end == self._max_tokens
+        start = max(len(self._opening), self._answer_start(text, is_whole))
         answer = text[start:]
         if stops := [stop for stop in self._request.stop if stop in answer]:
             stop = min(stops, key=lambda stop: (answer.index(stop) + len(stop), -len(stop)))
@@ -81,13 +88,11 @@ class Choice:
             self.finish_reason = "stop"
         elif end == self._max_tokens:
             self.finish_reason = "length"
-        return self._request.opening + text
+        return text
 
     def _answer_start(self, text: str, is_whole: bool) -> int:
         """Where stop strings begin to count: after a leading thought, which is no part of the content."""
         opened = text.lstrip()
-        if self._request.opening:
-            return 0
         if not opened.startswith(THINK):
             return len(text) if THINK.startswith(opened) and not is_whole else 0
         answer = split_thought(text)[1] if is_whole or END_THINK in text else ""

@@ -4,8 +4,8 @@ from typing import Literal
 from canvasanneal.endpoints import check_url
 from canvasanneal.errors import require
 from canvasanneal.models.config import ModelConfig
+from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.saved.config import RunChoice
 from canvasanneal.tasks.config import TaskConfig
 
 # The paper evaluates tool use at this length.

@@ -1,4 +1,4 @@
-"""OpenAI's chat request and error form, and a request as the turns that a model was trained on."""
+"""OpenAI's chat request and error form, and a request as a conversation."""
 
 import json
 from itertools import groupby
@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, Json, ValidationError, model_validator
 
+from canvasanneal.conversation import Conversation
 from canvasanneal.errors import require
-from canvasanneal.tasks.answers.tool_calls import CALL, INSTRUCTIONS, ToolCall, render_calls, tool_prompt
-from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.answers.tool_calls import CALL
+from canvasanneal.tasks.data.chats import Message
 
 
 class ApiError(Exception):
@@ -64,23 +65,24 @@ class _Message(BaseModel):
     content: Annotated[list[_Part], BeforeValidator(_as_parts)] | None = None
     tool_calls: list[_PastCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.content is not None or self.role == "assistant", f"a {self.role} message needs content")
         return self
 
-    @property
-    def speaker(self) -> str:
-        return {"developer": "system", "tool": "user"}.get(self.role, self.role)
-
-    @property
-    def text(self) -> str:
-        text = "".join(part.text for part in self.content or ())
-        if self.role == "tool":
-            return f"<tool_response>\n{text}\n</tool_response>"
-        calls = (ToolCall(call.function.name, call.function.arguments) for call in self.tool_calls or ())
-        return "\n".join(filter(None, (text, render_calls(calls))))
+    def as_trained(self) -> Message:
+        """In the form that a row of training data is read into."""
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = "".join(part.text for part in self.content or ())
+        calls = [
+            {**({"id": call.id} if call.id else {}), "type": "function", "function": dict(call.function)}
+            for call in self.tool_calls or ()
+        ]
+        return message | {"tool_calls": calls} if calls else message
 
 
 def _results_in_call_order(messages: list[_Message]) -> list[_Message]:
@@ -101,6 +103,16 @@ class _Function(BaseModel):
     name: str = Field(pattern=r"^[\w.:-]+$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    _written: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, fields: Any, validate: Any) -> Self:
+        """A template shows a tool with all its keys, in the order in which they were written."""
+        function = validate(fields)
+        if isinstance(fields, dict):
+            function._written = {name: value for name, value in fields.items() if value is not None}
+        return function
 
 
 class _Tool(BaseModel):
@@ -219,28 +231,18 @@ class ChatRequest(_Fields, extra="allow"):
         mode = choice.allowed_tools.mode if isinstance(choice, _AllowedTools) else choice
         return f"{CALL}\n" if mode == "required" else ""
 
-    def turns(self, task: Task | None = None) -> list[dict[str, str]]:
-        """System, user and assistant turns, which any chat template can show. Neighbours of a role merge."""
-        asked = self._posed(task) if task else self.messages
-        turns = [
-            {"role": speaker, "content": "\n".join(message.text for message in messages)}
-            for speaker, messages in groupby(_results_in_call_order(asked), lambda message: message.speaker)
-        ]
-        if self.offered:
-            first = int(turns[0]["role"] == "system")
-            if first == len(turns) or turns[first]["role"] != "user":  # an agent may speak first
-                turns.insert(first, {"role": "user", "content": ""})
-            tools = [function.model_dump(exclude_none=True) for function in self.offered]
-            turns[first]["content"] = f"{INSTRUCTIONS}\n\n{tool_prompt(tools, turns[first]['content'])}"
-        return turns
+    @property
+    def prefill(self) -> str:
+        """The assistant's own words at the end of the messages, which the reply continues."""
+        last = self.messages[-1]
+        goes_on = last.role == "assistant" and not last.tool_calls and len(self.messages) > 1
+        return last.as_trained()["content"] if goes_on and not self.opening else ""
 
-    def _posed(self, task: Task) -> list[_Message]:
-        """The user's last words as a problem of the task. Tools bring their own instructions."""
-        places = [place for place, message in enumerate(self.messages) if message.role == "user"]
-        if not places:
-            return self.messages
-        messages, example = list(self.messages), Example(self.messages[places[-1]].text, None)
-        *opening, problem = map(_Message.model_validate, task.conversation(example))
-        if not self.offered and task.of(example).instructions != INSTRUCTIONS:
-            messages[places[-1]] = problem
-        return opening + messages
+    def conversation(self, lists_tools: bool) -> Conversation:
+        asked = self.messages[:-1] if self.prefill else self.messages
+        messages = [message.as_trained() for message in _results_in_call_order(asked)]
+        shown = (
+            each.model_dump(exclude_none=True) if lists_tools else each._written for each in self.offered
+        )
+        tools = [{"type": "function", "function": function} for function in shown]
+        return Conversation(messages, tools or None, self.prefill or self.opening, lists_tools)

@@ -69,10 +69,10 @@ class Endpoint:
 
     async def _attempt(self, client: openai.AsyncOpenAI, example: Example) -> TraceOutcome:
         messages = request_messages(self._task, example, self._config.words)
-        prompt_tokens = completion_tokens = 0
+        prompt_tokens, completion_tokens, limit = 0, 0, self._config.max_tokens
         for _ in range(self._config.attempts):
             try:
-                reply = await self._within_quota(client, messages)
+                reply = await self._within_quota(client, messages, limit)
             except (openai.APIError, ValueError) as error:
                 outcome = await self._failure(client, example, error)
                 break  # the client has already retried whatever a retry can cure
@@ -84,17 +84,19 @@ class Endpoint:
             completion_tokens += max(written, total - read)  # some count hidden thinking in the total alone
             if (outcome := self._read(example, reply)).trace:
                 break
+            if limit and outcome.problem == "cut off":  # hidden thinking would use the same limit up again
+                limit *= 2
         detail = one_line(outcome.detail)[:300]
         return replace(
             outcome, detail=detail, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens
         )
 
-    async def _within_quota(self, client: openai.AsyncOpenAI, messages: Any) -> Any:
+    async def _within_quota(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None) -> Any:
         """The client's own retries end in seconds unless a header says more, and a quota lasts longer."""
         patience = self._config.quota_wait
         while True:
             try:
-                reply = await self._request(client, messages)
+                reply = await self._request(client, messages, limit)
             except openai.RateLimitError as error:
                 self._limited_since = self._limited_since or time.monotonic()
                 if _is_unpaid(error) or time.monotonic() - self._limited_since >= patience:
@@ -104,10 +106,10 @@ class Endpoint:
                 self._limited_since = None
                 return reply
 
-    async def _request(self, client: openai.AsyncOpenAI, messages: Any) -> Any:
+    async def _request(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None) -> Any:
         config = self._config
         # OpenAI's reasoning models take the newer name only, and refuse a request that has the older one.
-        max_tokens = None if "max_completion_tokens" in config.request else config.max_tokens
+        max_tokens = None if "max_completion_tokens" in config.request else limit
         reply = await client.chat.completions.create(
             model=str(config.model),
             messages=messages,
@@ -155,7 +157,7 @@ class Endpoint:
     async def _is_barred(self, client: openai.AsyncOpenAI) -> bool:
         """A flagged prompt and a barred key both get 403. A harmless prompt tells them apart."""
         try:
-            await self._within_quota(client, _HARMLESS)
+            await self._within_quota(client, _HARMLESS, self._config.max_tokens)
         except (openai.APIError, ValueError) as error:
             return isinstance(error, openai.PermissionDeniedError)
         return False

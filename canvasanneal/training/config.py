@@ -6,12 +6,11 @@ from typing import Literal
 
 from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
-from canvasanneal.prompts import PromptConfig
 from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
 from canvasanneal.rl.curriculum import Curriculum
+from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.saved.config import RunChoice
-from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
 
 def _at_least(minimum: int, prefix: str, config: object, *names: str) -> None:

@@ -18,7 +18,13 @@ from canvasanneal.training.engines.base import WEIGHTS, Engine
 from canvasanneal.training.preflight.golds import gold_reply
 
 _WINDOW = 5  # rounds
-_SHARES = ("no_signal_fraction", "all_right_fraction", "overrun_fraction")
+_SHARES = (
+    "no_signal_fraction",
+    "all_right_fraction",
+    "overrun_fraction",
+    "full_canvas_fraction",
+    "guided_fraction",
+)
 _GOLDS_COUNTED = 256
 _TENSORS, _VALUES = 16, 32  # in the sample of the weights
 _STEPS_TO_MOVE = 20
@@ -55,7 +61,9 @@ class Diagnosis:
             if metrics["round"] != self.last_round:
                 self._add_round(metrics)
             if len(self.recent) == _WINDOW or (self.recent and step == steps):
-                tied, all_right, overrun = (fmean(each[name] for each in self.recent) for name in _SHARES)
+                means = (fmean(each.get(name, 0.0) for each in self.recent) for name in _SHARES)
+                tied, all_right, overrun, full, guided = means
+                findings["room"] = _no_room(full, guided, config)
                 findings["overrun"] = _overrun(overrun, config)
                 findings["ties"] = _ties(tied, all_right, config) if len(self.recent) == _WINDOW else None
         for kind, finding in findings.items():
@@ -127,6 +135,15 @@ def _overrun(share: float, config: RunConfig) -> str | None:
     return (
         f"{share:.0%} of the replies do not fit the canvas of {config.sampling.length} tokens, and are "
         "wrong: raise sampling.length, or teach the model to end a reply with SFT"
+    )
+
+
+def _no_room(full: float, guided: float, config: TrainConfig) -> str | None:
+    if not guided or full <= guided / 4:
+        return None
+    return (
+        f"in {full / guided:.0%} of the guided groups the teacher leaves no room to answer: raise "
+        f"curriculum.reserve from {config.curriculum.reserve}, or sampling.length"
     )
 
 

@@ -17,6 +17,10 @@ _WIDE_GAP, _GAP_GROWTH = 0.1, 3.0  # nats a token, and the multiple of the narro
 logger = logging.getLogger(__name__)
 
 
+class RewardsFail(RunError):
+    """The run stops for its rewards to be mended."""
+
+
 @dataclass
 class Health:
     """Checkpointed with the run, so its fields are JSON values."""
@@ -73,7 +77,7 @@ class Health:
             count, whose = self.ungraded_rounds[source], f" of {source}" if source else ""
             # A run must not end on a fault that has lasted, or that was there all along.
             if count >= _UNGRADED_ROUNDS_BEFORE_ABORT or (is_last and count >= min(2, number)):
-                raise RunError(
+                raise RewardsFail(
                     f"no completion{whose} got a reward in {count} round(s) in a row, up to step {step}: "
                     f"{cause}. Mend that and add --resume, which goes back to where it began"
                 )

@@ -11,7 +11,13 @@ from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup, prepare
 from canvasanneal.training.preflight.memory import Workload
 from canvasanneal.training.sft import Supervised, demonstrations
-from canvasanneal.training.starting import check_length, from_its_run, on_first_schedule, with_true_lora
+from canvasanneal.training.starting import (
+    check_length,
+    from_its_run,
+    on_first_schedule,
+    on_first_split,
+    with_true_lora,
+)
 from canvasanneal.training.trainer import run_stages
 
 _WARMUP_RAMP = 0.05
@@ -20,13 +26,13 @@ _WARMUP_RAMP = 0.05
 def train(config: TrainConfig) -> dict[str, Any]:
     """An optional warm-up, then CanvasAnneal. Returns the summary."""
     with from_its_run(config) as config:
-        return _train(with_true_lora(prepare(on_first_schedule(config))))
+        return _train(with_true_lora(prepare(on_first_schedule(on_first_split(config)))))
 
 
 def fine_tune(config: SftConfig) -> dict[str, Any]:
     """SFT on traces and answers. Returns the summary."""
     with from_its_run(config) as config:
-        return _fine_tune(with_true_lora(prepare(config, convert=True)))
+        return _fine_tune(with_true_lora(prepare(on_first_split(config), convert=True)))
 
 
 def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:

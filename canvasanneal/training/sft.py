@@ -7,7 +7,7 @@ block of its end-of-turn token, and each block is masked at a rate of its own, g
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from canvasanneal import distributed
-from canvasanneal.errors import require
+from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import whole_blocks
+from canvasanneal.models.conversion import has_twin
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, encode_solutions
 from canvasanneal.rl.noise import draw_masks
+from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
@@ -63,7 +65,7 @@ def demonstrations(
     sources = groupby(problems, lambda problem: problem.example.subset)
     solved = [problem for label, source in sources for problem in _solved(list(source), task, label)]
     result = []
-    solutions = list(encode_solutions([problem.example for problem in solved], task, policy.tokenizer))
+    solutions = list(encode_solutions(solved, task, policy.tokenizer))
     for problem, solution in zip(solved, solutions, strict=True):
         start, size = len(problem.prompt), policy.block_size
         end = (
@@ -106,6 +108,26 @@ class Supervised(Stage):
 
     def __post_init__(self) -> None:
         self._order = Order(Stream.SFT_ORDER, self.run.seed, (row.subset for row in self.data), self.run.task)
+
+    def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
+        """An adapter leaves the head as it is, so it can teach only an end token that has its own row."""
+        if self.run.finetune != "lora":
+            return
+        usual = self.skeleton.end_of_turn_id
+        with engine.whole_policy() as policy:
+            end = next((token for token in (usual, *policy.stop_ids) if not has_twin(policy, token)), None)
+        if end is None:
+            raise InputError(
+                "the model's head has untrained rows for all its end tokens, so an adapter cannot teach it "
+                "to stop: set finetune full, or start from the model's instruct version"
+            )
+        if end != usual:
+            logger.warning(
+                "The head's row for the end of a turn is untrained, so replies end with token %d", end
+            )
+            self.data = [
+                replace(row, target=row.target.masked_fill(row.target == usual, end)) for row in self.data
+            ]
 
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
         return (Logs(self.update(engine, step)) for step in range(done + 1, self.steps + 1))

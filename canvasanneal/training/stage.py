@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from canvasanneal.saved.checkpoint import Checkpoint
+from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.training.engines.base import Engine
 
 

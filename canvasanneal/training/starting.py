@@ -13,8 +13,9 @@ from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.layers import LowRank
 from canvasanneal.models.loading import resolve_device
-from canvasanneal.saved.export import lasting, loadable, write
-from canvasanneal.saved.run import SavedRun, is_run
+from canvasanneal.runs.export import kept_export, loadable, write
+from canvasanneal.runs.folder import SavedRun, is_run
+from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.preflight.checks import Setup
 
@@ -32,15 +33,23 @@ def from_its_run(config: Config) -> Iterator[Config]:
     distributed.join(resolve_device(config.model))
     run = SavedRun.open(config.run)
     weights = distributed.from_leader(run.weights(config.checkpoint))
+    merge = config.finetune == "full" and run.settings["finetune"] == "lora" and run.base is not None
     with tempfile.TemporaryDirectory() as scratch:  # a dry run leaves nothing behind
         if not config.dry_run:
-            weights = weights._replace(source=lasting(run, weights))
-        elif not isinstance(weights.source, Path):
-            write(run, weights, Path(scratch) / weights.name)
+            weights = weights._replace(source=kept_export(run, weights, merge))
+        elif merge or not isinstance(weights.source, Path):
+            write(run, weights, Path(scratch) / weights.name, merge)
             weights = weights._replace(source=Path(scratch) / weights.name)
-        yield replace(
-            config, run=None, checkpoint=None, model=run.model(loadable(run, weights), config.model)
-        )
+        model = run.model(loadable(run, weights), config.model)
+        task = replace(config.task, data_version=TaskConfig.data_version)  # it is a new run
+        yield replace(config, run=None, checkpoint=None, model=model, task=task)
+
+
+def on_first_split(config: Config) -> Config:
+    """A resumed run reads and splits its data by the rules that it began with."""
+    if (run := resumed_run(config)) is None:
+        return config
+    return replace(config, task=replace(config.task, data_version=run.settings["task"]["data_version"]))
 
 
 def resumed_run(config: RunConfig) -> SavedRun | None:

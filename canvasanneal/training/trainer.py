@@ -15,17 +15,18 @@ from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
 from canvasanneal.evaluation.accuracy import as_metrics, is_sound, measure_accuracy
 from canvasanneal.prompts import Problem
-from canvasanneal.saved.checkpoint import Checkpoint
+from canvasanneal.runs.checkpoint import Checkpoint
+from canvasanneal.runs.folder import SavedRun
+from canvasanneal.runs.resume import History, check_inputs, release_code, rewind
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.diagnosis import Diagnosis, long_golds
-from canvasanneal.training.health import Health
-from canvasanneal.training.history import History, check_inputs, rewind
-from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks
+from canvasanneal.training.health import Health, RewardsFail
+from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks, call_back
 from canvasanneal.training.outputs.console import progress, say, say_accuracy, say_evaluation
 from canvasanneal.training.outputs.weights import describe_run, save_best, save_result
-from canvasanneal.training.preflight.checks import Setup, try_rewards
-from canvasanneal.training.preflight.dry_run import rehearse
+from canvasanneal.training.preflight.checks import Setup, check_folder, try_rewards
+from canvasanneal.training.preflight.dry_run import describe_blocks, rehearse
 from canvasanneal.training.preflight.memory import Workload, plan_memory
 from canvasanneal.training.preflight.trial import try_kernels, try_update
 from canvasanneal.training.stage import Stage
@@ -50,6 +51,7 @@ def run_stages(
     with ExitStack() as stack:
         if leading:
             stack.enter_context(folder.claim())
+            check_folder(folder, config)  # again: a job may have come and gone since the first look
         checkpoint = distributed.from_leader(folder.checkpoints.newest() if leading else None)
         require(
             checkpoint or not distributed.from_leader(folder.has_ended),
@@ -58,7 +60,12 @@ def run_stages(
         trainer = Trainer(setup, grader, checkpoint, main.steps)
         if warmup and (checkpoint is None or checkpoint.stage == "warmup"):
             trainer.warm_up(warmup)
-        summary = trainer.train(main)
+        try:
+            summary = trainer.train(main)
+        except RewardsFail:
+            if leading:
+                release_code(folder)
+            raise
         trainer.engine.close()
         return summary
 
@@ -67,10 +74,14 @@ def _complete(setup: Setup[RunConfig], main: Stage) -> dict[str, Any] | None:
     """The summary of a run that has made all its steps, and still has all that it was to write."""
     if (summary := setup.folder.summary()) is None:
         return None
-    check_inputs(setup, summary)
+    _check_inputs(setup, summary)
     results = {summary["result"], *["model"] * setup.config.merge}
     is_whole = all((setup.folder.path / name).is_dir() for name in results)
     return summary if is_whole and summary["steps"] == main.steps else None
+
+
+def _check_inputs(setup: Setup[RunConfig], history: dict[str, Any]) -> None:
+    check_inputs(SavedRun.open(setup.folder.path), setup.config, history["data_sha256"], setup.data_hashes())
 
 
 class Trainer:
@@ -88,18 +99,24 @@ class Trainer:
                 Health(**checkpoint.record["health"]),
             )
             if self.leading:
-                check_inputs(setup, checkpoint.record["history"])
+                _check_inputs(setup, checkpoint.record["history"])
             say(f"Resuming from {checkpoint.folder}")
 
         self.engine = setup.engine.start(setup.load_policy())
         if checkpoint:
             self.engine.restore(checkpoint.tensor)
-        ends = distributed.from_leader(rewind(setup, checkpoint, steps).ends if self.leading else [])
-        self.history.eval_earlier = [end for end in ends if "accuracy" in end]
-        self._rewind_best()
+        record = setup.record
+        if self.leading:
+            record = setup.whole_record(is_resumed=checkpoint is not None)
+            record = rewind(self.folder, self.config, record, setup.trained_on, checkpoint, steps)
+        self.history.eval_earlier = [end for end in distributed.from_leader(record.ends) if "accuracy" in end]
+        if self.config.validation.every:  # or a best/ is the user's
+            self._rewind_best()
         self.environment = describe_run(self.engine, self.config)
         backends = ", ".join(f"{part}: {name}" for part, name in self.environment["backends"].items())
         say(f"Writing {self.folder.path}. {distributed.size()} x {self.environment['device']}; {backends}")
+        if blocks := describe_blocks(setup.skeleton):
+            say(blocks)
 
     def warm_up(self, stage: Stage) -> None:
         self._run(stage, "warmup", self._begin(stage, "warmup"), callbacks=None)
@@ -129,7 +146,7 @@ class Trainer:
             **asdict(self.history),
             "skipped_updates": self.health.skipped_updates,
             "warnings": self.health.warnings,
-            "result": save_result(self.engine, self.config, self.folder.path),
+            "result": save_result(self.engine, self.config, self.folder.path, self.setup.record.writes_model),
             **self.environment,
         }
         if self.leading:
@@ -195,7 +212,7 @@ class Trainer:
         with (
             self.engine.whole_policy() if self.setup.callbacks else nullcontext(self.setup.skeleton) as model
         ):
-            return self.leading and sum(bool(callback(step, metrics, model)) for callback in callbacks) > 0
+            return self.leading and call_back(callbacks, step, metrics, model)
 
     def _save(self, stage: Stage, name: str, step: int) -> None:
         if self.leading:

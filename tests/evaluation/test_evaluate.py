@@ -20,6 +20,7 @@ from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks import Example
+from canvasanneal.tasks.answers.replies import Sampled
 from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
 
 QUESTIONS = [f"Question {'x' * 3 * number}{number}?" for number in range(8)]
@@ -47,6 +48,11 @@ def without_weights():
 
 def last_number(text):
     return int([0, *re.findall(r"\d+", text)][-1])
+
+
+def is_right(text, answer, length=8):
+    """A reply that fills its canvas may have been going on to another number."""
+    return len(text) < length and last_number(text) == answer
 
 
 def prompts_of(model):
@@ -121,7 +127,7 @@ def test_texts_are_the_samplers_and_scores_count_the_right_ones(model, gold, gre
     assert [(result["length"], result["steps"]) for result in results] == [(8, 4), (16, 8)]
     for result in results:
         texts = texts_of(model, result["length"])  # which does not stop early
-        right = [last_number(text) == answer for text, answer in zip(texts, gold, strict=True)]
+        right = [is_right(text, answer, result["length"]) for text, answer in zip(texts, gold, strict=True)]
         found = [(row["text"], row["correct"]) for row in stored if row["length"] == result["length"]]
         assert found == list(zip(texts, right, strict=True))
         assert result["accuracy"] == np.mean(right)
@@ -138,8 +144,9 @@ def test_texts_are_the_samplers_and_scores_count_the_right_ones(model, gold, gre
 def test_pass_at_k_is_of_the_seeded_draws(model, gold, drawn):
     texts = texts_of(model, 8, temperature=1.0, group_size=4, seed=3, keys=range(8))
     assert [row["text"] for row in generations(drawn)[:32]] == texts
+    replies = [Sampled(text, cut_off=len(text) == 8) for text in texts]
     examples = [Example("", str(answer)) for answer in np.repeat(gold, 4)]
-    right = np.reshape(list(map(get_task("gsm8k").is_correct, texts, examples)), (8, 4))
+    right = np.reshape(list(map(get_task("gsm8k").is_correct, replies, examples)), (8, 4))
     pairs = [right[:, [a, b]].any(1).mean() for a in range(4) for b in range(a)]
     result = record(drawn)["results"][0]
     found = [result["accuracy"], *(result["pass_at"][k]["accuracy"] for k in ("2", "4"))]
@@ -189,7 +196,9 @@ def test_rescoring_takes_corrected_answers_and_new_reward_functions(model, greed
     assert generations(copy) == generations(greedy)
     run("--output", copy, "--rescore", "--task.eval_data", data, "--task.rewards", f"{tmp_path}/mine.py:size")
     rows = generations(copy)[:8]
-    assert [row["correct"] for row in rows] == list(map(bool, answers))
+    assert [row["correct"] for row in rows] == [
+        bool(a) and not row["cut_off"] for a, row in zip(answers, rows, strict=True)
+    ]
     assert [row["reward"]["size"] for row in rows] == [min(8, len(row["text"]) + 1) for row in rows]
     assert "was graded otherwise" in refusal(capsys, "--output", copy, "--rescore", "--baseline", greedy)
 
@@ -273,7 +282,7 @@ def test_a_comparison_pairs_problems(flags, gold, greedy, model, tmp_path, capsy
     other = digit_model(seed=0)
     save_model(other, tmp_path / "other")
     run(*flags, "--model.path", tmp_path / "other", "--output", tmp_path / "scores", "--baseline", greedy)
-    ours, theirs = (np.equal([last_number(text) for text in texts_of(m, 8)], gold) for m in (other, model))
+    ours, theirs = (np.array(list(map(is_right, texts_of(m, 8), gold))) for m in (other, model))
     versus = record(tmp_path / "scores")["results"][0]["versus"]
     assert (versus["wins"], versus["losses"]) == ((ours > theirs).sum(), (ours < theirs).sum())
     assert versus["difference"] == ours.mean() - theirs.mean() != 0

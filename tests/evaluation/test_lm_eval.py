@@ -10,7 +10,10 @@ pytest.importorskip("lm_eval", reason="the lm-eval extra is not installed")
 
 import datasets
 import lm_eval.tasks
+import tokenizers
 from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from safetensors.torch import load_file, save_file
 
 import canvasanneal as ca
 from canvasanneal.errors import InputError
@@ -94,6 +97,57 @@ def test_a_chat_prompt_keeps_its_special_tokens_and_a_space_goes_with_its_word(s
     pairs += [(encode("h"), encode("e")), (torch.tensor([EOS]), encode("a"))]  # "he" is one token
     found = harness.loglikelihood(requests((opened, "the"), ("h", "e"), ("", "a")))
     assert [bound for bound, _ in found] == pytest.approx(log_likelihoods(harness.model, pairs))
+
+
+def test_a_document_gets_the_start_token_as_in_the_harnesses_own_model(tmp_path):
+    write_checkpoint(tmp_path, "llama", tokenizer=True)
+    pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pipeline.add_special_tokens(["<s>"])
+    start = [("<s>", pipeline.token_to_id("<s>"))]
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=start)
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "tokenizer_config.json", bos_token="<s>")
+    weights, mask = load_file(tmp_path / "model.safetensors"), start[0][1] + 1
+    head = weights["lm_head.weight"]
+    head[mask] = (head.sum(0) - head[mask]) / (len(head) - 1)  # the mean, which converting leaves as it is
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    asked = requests(("1 + 1 =", " 2"), ("<s>1 + 1 =", " 2"), ("", "a b"))
+    found = []
+    for own in ({}, {"add_bos_token": False}):
+        ours = CanvasAnnealLM(path=tmp_path, block_size=1, trust_remote_code=True, **own).loglikelihood(asked)
+        theirs = HFLM(str(tmp_path), device="cpu", **own).loglikelihood(asked, disable_tqdm=True)
+        assert [bound for bound, _ in ours] == pytest.approx([bound for bound, _ in theirs], abs=1e-3)
+        found.append(ours[0][0])
+    assert found[0] != pytest.approx(found[1], abs=1e-2)
+
+
+def test_a_special_token_in_a_document_is_text(sdar):
+    harness, text = CanvasAnnealLM(path=sdar), "a <|MASK|> <|im_end|>"
+    encode = harness.tokenizer.encode
+    [(bound, _)] = harness.loglikelihood(requests((text, " <|MASK|>")))
+    assert [bound] == pytest.approx(log_likelihoods(harness.model, [(encode(text), encode(" <|MASK|>"))]))
+
+
+@pytest.mark.parametrize(
+    ("written", "settings", "answer"),
+    [
+        ("<think>Hmm\n\nso</think>four\n\nmore", {}, "four"),
+        ("Hmm\n\n[/T] four", {"think_end_token": "[/T]"}, "four"),
+        ("<think>four", {}, ""),
+        ("    pass", {}, "    pass"),
+    ],
+)
+def test_the_answer_follows_the_thought_and_keeps_its_spaces(
+    tmp_path, monkeypatch, written, settings, answer
+):
+    write_checkpoint(tmp_path, "llada", tokenizer=True)
+    pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    steps = [tokenizers.decoders.ByteLevel(), tokenizers.decoders.Strip(" ", left=1)]  # as Llama 2's does
+    pipeline.decoder = tokenizers.decoders.Sequence(steps)
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    harness = CanvasAnnealLM(path=tmp_path, length=64, **settings)
+    monkeypatch.setattr(harness, "_sample", lambda *_: [harness.tokenizer.encode(written)])
+    assert harness.generate_until(requests(("def f():\n", {"until": ["\n\n"]}))) == [answer]
 
 
 def test_generation_is_cut_as_asked_and_repeats_differ(sdar, caplog):

@@ -91,7 +91,7 @@ def test_a_folder_of_the_first_release_opens_and_keeps_its_decoding(copy, drawn,
     assert (record(copy)["results"], generations(copy)) == (record(drawn)["results"], generations(drawn))
 
 
-def test_ungraded_replies_count_neither_way(model_folder, problems, tmp_path, capsys):
+def test_an_ungraded_reply_does_not_raise_the_accuracy(model_folder, problems, tmp_path, capsys):
     def judged(folder, broken, *flags):
         (tmp_path / f"{broken}.py").write_text(f"BROKEN = {broken!r}\n{JUDGE}")
         run("--output", folder, "--task.rewards", f"{tmp_path}/{broken}.py:judge", *flags)
@@ -105,7 +105,25 @@ def test_ungraded_replies_count_neither_way(model_folder, problems, tmp_path, ca
 
     write_rows(folder / "generations.jsonl", (row | {"text": "7"} for row in generations(folder)))
     result = judged(folder, "ab", "--rescore")
-    assert (result["accuracy"], result["interval"], result["graded"]) == (0.5, wilson(1, 2), 2)
+    assert (result["accuracy"], result["interval"], result["graded"]) == (0.25, wilson(1, 4), 2)
+
+
+def test_copies_of_a_problem_count_once(model_folder, tmp_path):
+    rows = [{"question": question, "answer": answer} for question, answer in GOLDS.items()] * 8
+    flags = [
+        "--model.path",
+        model_folder,
+        "--task.eval_data",
+        write_rows(tmp_path / "a.jsonl", rows),
+        *CANVAS,
+    ]
+    run(*flags, "--output", base := tmp_path / "base")
+    folder = shutil.copytree(base, tmp_path / "scores")
+    write_rows(folder / "generations.jsonl", (row | {"text": r"\boxed{7}"} for row in generations(folder)))
+    run("--output", folder, "--rescore", "--baseline", base)
+    [result] = record(folder)["results"]
+    assert (result["accuracy"], result["interval"], result["examples"]) == (0.25, wilson(1, 4), 4)
+    assert (result["versus"]["wins"], result["versus"]["p_value"]) == (1, 1)
 
 
 def test_each_task_has_an_accuracy_and_a_further_set_stays_out_of_the_whole(model_folder, tmp_path, capsys):

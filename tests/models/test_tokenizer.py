@@ -7,10 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import canvasanneal as ca
+from canvasanneal.conversation import Conversation, encode_reply
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.models.tokenizer import load_tokenizer
+from canvasanneal.tasks.data.chats import spelled
 from tests.models.checkpoints import (
     END_OF_TURN,
     EOS,
@@ -92,10 +94,14 @@ def test_the_tags_of_a_tool_call_keep_their_ids_though_marked_special(tool_token
     assert ours.decode(ours.encode(text)) == text
 
 
+def encode_call(tokenizer, messages, reply, tools):
+    return encode_reply(tokenizer, Conversation(messages, tools), reply, spelled(reply))
+
+
 def test_tool_use_is_encoded_as_transformers_does(tool_tokenizers):
     ours, theirs = tool_tokenizers
     messages = [*user("Add."), calling(a=1) | {"content": "<think>Hm.</think>So."}, RESULT]
-    prompt, reply = ours.encode_prompt(messages, TOOLS), ours.encode_reply(messages, calling(a=2), TOOLS)
+    prompt, reply = ours.encode_prompt(messages, TOOLS), encode_call(ours, messages, calling(a=2), TOOLS)
     options = {"tools": TOOLS, "return_dict": False}
     assert prompt.tolist() == theirs.apply_chat_template(messages, add_generation_prompt=True, **options)
     whole = theirs.apply_chat_template([*messages, calling(a=2)], **options)
@@ -108,7 +114,7 @@ def test_no_part_of_tool_use_can_make_a_mask_or_a_turn(tool_tokenizers):
     def controls(text):
         tools = [{"name": text, "parameters": {text: (text,)}}]
         messages = [*user(text), calling(**{text: text}), RESULT | {"content": text}]
-        parts = ours.encode_prompt(messages, tools), ours.encode_reply(messages, calling(**{text: 1}), tools)
+        parts = ours.encode_prompt(messages, tools), encode_call(ours, messages, calling(**{text: 1}), tools)
         assert all(text in ours.decode_all(ids) for ids in parts)
         return [token for token in torch.cat([*parts, ours.encode(text)]).tolist() if token >= EOS]
 
@@ -123,7 +129,7 @@ def test_a_template_may_not_drop_tools_or_calls(tmp_path, family):
     with pytest.raises(InputError, match="leaves out tools"):
         tokenizer.encode_prompt(user("Add."), TOOLS)
     with pytest.raises(InputError, match="leaves out tool_calls"):
-        tokenizer.encode_reply(user("Add."), calling(a=1))
+        tokenizer.encode_prompt([*user("Add."), calling(a=1)])
 
 
 def test_end_tokens_come_from_the_template_and_the_generation_config(tmp_path):

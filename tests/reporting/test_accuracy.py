@@ -10,6 +10,7 @@ from scipy.stats import binomtest
 
 from canvasanneal import report
 from canvasanneal.reporting.charts import charts
+from canvasanneal.runs.checkpoint import Checkpoints
 from tests.reporting.folders import rounds, sample, write_run
 from tests.reporting.test_report import page_of
 from tests.reporting.test_runs import methods_of
@@ -94,10 +95,7 @@ def test_an_unfinished_run_shows_its_latest_accuracy_for_each_set(tmp_path):
     columns |= {"eval_accuracy/math": [0.5, None], "eval_graded/math": [4, None]}
     run = write_run(tmp_path / "run", rounds([0, 0], **columns))
     history = {"eval_before": old_score(1, 8, categories={"math": old_score(0, 4)})}
-    (run / "checkpoints/step-000002").mkdir(parents=True)
-    (run / "checkpoints/step-000002/checkpoint.json").write_text(
-        json.dumps({"state": {"record": {"history": history}}})
-    )
+    Checkpoints(run / "checkpoints", keep=1).save("step", 2, {"history": history}, [])
     page = page_of(tmp_path, run)
     assert "25.0% 7.1–59.1 at step 1 12.5%" in words(page)
     assert "math run 50.0% 15.0–85.0 at step 1 0.0% 0.0–49.0" in words(page)

@@ -10,6 +10,7 @@ from canvasanneal.reporting.charts import charts
 from canvasanneal.reporting.methods import compare, differing_settings
 from canvasanneal.reporting.runs import Run
 from canvasanneal.reporting.samples import early_middle_late, most_telling, read_samples
+from canvasanneal.runs import upgrade
 from canvasanneal.training.config import SftConfig, TrainConfig
 from tests.reporting.folders import rounds, sample, write_run
 
@@ -117,7 +118,7 @@ def test_a_setting_that_is_newer_than_a_run_counts_as_its_default(tmp_path, conf
         old = {name: value for name, value in old.items() if name in vars(SftConfig())} | {"epochs": 1.0}
     stored = {"old": old}
     for name, change in (("new", {"seed": 1}), ("faster", {"sampling": {"tokens_per_step": 4}})):
-        stored[name] = recipes.as_stored(cli.resolve(config_type, [old, change]))
+        stored[name] = recipes.as_stored(cli.resolve(config_type, [upgrade.settings(old), change]))
     for name, settings in stored.items():
         (write_run(tmp_path / name) / "config.yaml").write_text(yaml.safe_dump(settings))
     methods = methods_of(*(tmp_path / name for name in stored))

@@ -22,7 +22,7 @@ def run(text, block=1000, limit=1000, **fields):
     request = ChatRequest.parse(
         json.dumps({"messages": [{"role": "user", "content": "?"}], **fields}).encode()
     )
-    choice = Choice(request, lambda ids: bytes(ids).decode(errors="replace"), [EOS], limit)
+    choice = Choice(request, lambda ids: request.opening + bytes(ids).decode(errors="replace"), [EOS], limit)
     tokens, deltas = [*text.encode(), EOS, *b"junk"], []
     while not choice.finish_reason:
         deltas.append(choice.advance(tokens[: block * (len(deltas) + 1)]))

@@ -13,10 +13,10 @@ import torch
 
 from canvasanneal import cli, distributed
 from canvasanneal.errors import Stopped
+from canvasanneal.runs.checkpoint import Checkpoints
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
-from canvasanneal.training.outputs.checkpoints import Checkpoints
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.runs import train
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from canvasanneal import api, evaluate, sft, train
+from canvasanneal.runs.checkpoint import Checkpoints
 from canvasanneal.training.grpo.guidance.base import Guidance
-from canvasanneal.training.outputs.checkpoints import Checkpoints
 from tests.training.support import assert_identical, command, flat, refusal, rows, run, state
 
 

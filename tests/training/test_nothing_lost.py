@@ -12,9 +12,9 @@ import pytest
 from canvasanneal import api, train
 from canvasanneal.errors import RunError
 from canvasanneal.recipes import merged
+from canvasanneal.runs.best import BestFolder
 from canvasanneal.tasks.builtin.sorting import Sorting
 from canvasanneal.training.health import Health
-from canvasanneal.training.outputs.best import BestFolder
 from tests.training.support import before_step, command, layers, refusal, rows, run, validated_at
 
 VALIDATED = {"validation": {"every": 2, "size": 3}, "evaluate": False, "checkpoint_every": 3}

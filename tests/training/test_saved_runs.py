@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from canvasanneal import api, evaluate, export, generate, load_model, sft, train
-from canvasanneal.saved.checkpoint import Checkpoint
+from canvasanneal.runs.checkpoint import Checkpoint
 from tests.training.support import command, refusal, rows, terminated_at
 
 # Whether a reply is right turns on every character of it, so other weights give another accuracy.

@@ -22,6 +22,7 @@ def published_name(name: str) -> str:
 
 def read_architecture(config: Settings) -> Architecture:
     config.implements(
+        expert_capacity=None,  # LLaDA2.2's routing by block
         moe_router_enable_expert_bias=True,
         norm_head=False,
         norm_softmax=False,

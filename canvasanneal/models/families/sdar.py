@@ -16,4 +16,5 @@ FAMILY = Family(
     end_of_turn="<|im_end|>",
     tokenizer_class="Qwen2Tokenizer",  # the checkpoints carry a copy of this class
     block_size=4,
+    names_its_block=True,
 )

@@ -44,4 +44,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(loss, draw)
+OBJECTIVE = Objective(loss, draw, skips_tied_groups=True)

@@ -23,4 +23,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(loss)
+OBJECTIVE = Objective(loss, skips_tied_groups=True)

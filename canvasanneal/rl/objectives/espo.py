@@ -45,4 +45,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Terms:
     )
 
 
-OBJECTIVE = Objective(loss, draw, scores_past_end=True)
+OBJECTIVE = Objective(loss, draw, scores_past_end=True, skips_tied_groups=True)

@@ -91,6 +91,8 @@ class Objective:
     scores_past_end: bool = False
     replays: bool = False
     """Whether it scores as the sampler ran: at its temperature, showing the prompt and teacher's tokens."""
+    skips_tied_groups: bool = False
+    """Whether the loss has no gradient where all advantages are 0, so that such groups need not be run."""
 
     def terms(self, scores: Scores, config: ObjectiveConfig) -> Terms:
         if isinstance(loss := self.loss(scores, config), Terms):

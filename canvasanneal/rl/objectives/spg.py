@@ -50,4 +50,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     return -(row_weights(scores, config, "tokens") * scores.advantages_BG * score_BG).sum()
 
 
-OBJECTIVE = Objective(loss, draw, has_ratio=False)
+OBJECTIVE = Objective(loss, draw, has_ratio=False, skips_tied_groups=True)

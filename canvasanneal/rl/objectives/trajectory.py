@@ -18,4 +18,4 @@ def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> 
     return [Masking(group.open_GN, np.take_along_axis(kept_GS, step_GN.clip(min=0), 1), order_GN=step_GN)]
 
 
-OBJECTIVE = Objective(loss, draw, replays=True)
+OBJECTIVE = Objective(loss, draw, replays=True, skips_tied_groups=True)

@@ -17,4 +17,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     return (weights_BG * scores.now_BVGN.sum(dim=(1, 3))).sum() / groups
 
 
-OBJECTIVE = Objective(loss, has_ratio=False)
+OBJECTIVE = Objective(loss, has_ratio=False, skips_tied_groups=True)

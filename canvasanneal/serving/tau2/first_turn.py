@@ -13,6 +13,7 @@ from canvasanneal.evaluation.subject import Subject
 from canvasanneal.serving.app import empty_app
 from canvasanneal.serving.chat import plain_completion
 from canvasanneal.serving.config import Tau2Config
+from canvasanneal.serving.prompting import Prompting
 from canvasanneal.serving.protocol import ChatRequest
 from canvasanneal.serving.server import in_background
 from canvasanneal.serving.tau2.harness import Play
@@ -22,7 +23,7 @@ from canvasanneal.serving.tau2.roles import SILENCE, Party
 def check_first_turn(config: Tau2Config, domain: str, subject: Subject, folder: Path) -> None:
     context, canvas = min(config.max_context, subject.skeleton.max_length), config.sampling.length
     for request in _first_requests(config, domain, folder / f"{domain}-first-turn.log")[:1]:
-        tokens = len(subject.tokenizer.encode_prompt(request.turns()))
+        tokens = len(Prompting.of(subject, prefers_list=True).prompt(request, subject.tokenizer).ids)
         room = context - tokens - canvas
         needs = f"{domain}'s first turn takes {tokens:,} tokens and a reply {canvas:,}"
         limit = "max_context" if context == config.max_context else "the model's context"

@@ -17,6 +17,7 @@ from canvasanneal.evaluation.subject import Subject
 from canvasanneal.serving.app import create_app
 from canvasanneal.serving.chat import plain_completion
 from canvasanneal.serving.config import ServeConfig, Tau2Config
+from canvasanneal.serving.prompting import Prompting
 from canvasanneal.serving.server import in_background
 from canvasanneal.serving.tau2.first_turn import check_first_turn
 from canvasanneal.serving.tau2.harness import Grades, Play, find_program
@@ -99,6 +100,10 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
         name = subject.adapter or subject.path
         return {"version": FORMAT_VERSION, "model": name, "settings": settings, "domains": {}, "ungraded": {}}
     result = _read_json(folder / "tau2.json")
+    require(
+        result.get("version", FORMAT_VERSION) == FORMAT_VERSION,
+        f"{folder} has format version {result.get('version')}: upgrade CanvasAnneal to read it",
+    )
     require("settings" in result, f"output {folder} holds no Tau2 run that can be resumed; name a new folder")
     for name, was in result["settings"].items():
         require(
@@ -117,7 +122,8 @@ def _play_domains(
     folder: Path,
     result: Json,
 ) -> None:
-    with Agent.load(subject, config.sampling, config.concurrency, config.max_context) as agent:
+    prompting = Prompting.of(subject, prefers_list=True)  # the paper's format, unless the model has another
+    with Agent.load(subject, config.sampling, config.concurrency, config.max_context, prompting) as agent:
         app = create_app(agent, ServeConfig.max_request_bytes)
         app.post("/floor/chat/completions")(lambda: plain_completion("floor", _HANG_UP))
         judge_path = f"/{secrets.token_hex(16)}"  # or anyone on this machine could spend the judge's key

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from itertools import chain
 
 import torch
 
 from canvasanneal import distributed
+from canvasanneal.conversation import read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
@@ -21,6 +23,8 @@ from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.order import Order
+
+_LONGEST_TOKEN = 256  # characters, so that no more of a trace is tokenised than a canvas could hold
 
 
 @dataclass
@@ -42,11 +46,13 @@ class Actor:
         assert self.skeleton.tokenizer is not None
         order = self._order.batch(number, config.batch_size)
         problems = [self.problems[index] for index in order]
-        traces = self.skeleton.tokenizer.encode_batch([problem.example.trace or "" for problem in problems])
+        texts = (problem.opening.rest(problem.example.trace or "") for problem in problems)
+        traces = self.skeleton.tokenizer.encode_batch([text[: length * _LONGEST_TOKEN] for text in texts])
         return [
             Start(
                 example=problem.example,
                 prompt=problem.prompt,
+                opening=problem.opening.text,
                 trace=trace[: length - config.curriculum.reserve],
                 canvas_N=torch.full((length,), self.skeleton.mask_id),
                 round=number,
@@ -78,8 +84,10 @@ class Actor:
             samples = self._denoise_together(policy, starts, size)
         else:
             samples = self._denoise(policy, starts, size)
+        openings = [start.opening for start in starts for _ in range(size)]
+        given = (samples.commit_step < 0).cumprod(dim=1).sum(dim=1).tolist()
         grading = self.grader.submit(
-            [policy.tokenizer.decode(row) for row in samples.tokens.tolist()],
+            list(map(partial(read_reply, policy.tokenizer), openings, samples.tokens.tolist(), given)),
             [start.example for start in starts for _ in range(size)],
             list(map(policy.tokenizer.live_ids, samples.tokens)),
             TrainerState(done, config.steps),

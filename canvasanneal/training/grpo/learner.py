@@ -130,8 +130,8 @@ class Learner:
 
     def _pieces(self, rollouts: Rollouts, step: int) -> Iterator[_Piece]:
         objective, seed = self.config.objective, self.config.seed
-        # A group with tied rewards has no gradient, unless there is a KL penalty.
-        has_gradient_B = rollouts.advantages_BG.any(dim=1) | (self.reference is not None)
+        runs_ties = self.reference is not None or not self.objective.skips_tied_groups
+        has_gradient_B = rollouts.advantages_BG.any(dim=1) | runs_ties
         distills_B = rollouts.teacher_BGN.flatten(1).any(dim=1) & (objective.distillation > 0)
         right_BG = rollouts.correct_BG.numpy() & (objective.masked_loss > 0)
         for group, rows_G in enumerate(self.minibatch(step)):

@@ -1,16 +1,18 @@
 """What the logs say of a round."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from canvasanneal.conversation import read_reply
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.tasks.base import Task
 from canvasanneal.tasks.rewards.grading import Grade, logged_means
+from canvasanneal.training.preflight.golds import gold_reply
 
 
 def attempts(rollouts: Rollouts) -> list[list[tuple[bool, Grade]]]:
@@ -25,7 +27,7 @@ def attempts(rollouts: Rollouts) -> list[list[tuple[bool, Grade]]]:
     ]
 
 
-def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
+def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, Any]:
     groups = attempts(rollouts)
     pairs = [(helped, grade) for group in groups for helped, grade in group if not grade.error]
     graded = [grade for _, grade in pairs]
@@ -44,7 +46,7 @@ def round_metrics(rollouts: Rollouts, model: Policy) -> dict[str, Any]:
         "reward_errors": sum(map(len, groups)) - len(graded),
         "mask_ratio": fmean(start.mask_ratio for start in rollouts.starts),
         "guided_fraction": fmean(map(_had_help, groups)),
-        "full_canvas_fraction": fmean(rollouts.fills_canvas_B.tolist()),
+        "full_canvas_fraction": fmean(_leave_no_room(rollouts, model, task)),
         "no_signal_fraction": fmean((rollouts.advantages_BG == 0).all(dim=1).tolist()),
         "solved_fraction": _mean([any(group) for group in verdicts if group]),
         "all_right_fraction": _mean([all(group) for group in verdicts if group]),
@@ -76,6 +78,8 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
         start = rollouts.starts[b]
         for row, grade in enumerate(rollouts.grades[b]):
             tokens_N, step_N = rollouts.tokens_BGN[b, row], rollouts.commit_step_BGN[b, row]
+            given = int((step_N < 0).cumprod(dim=0).sum())
+            reply = read_reply(tokenizer, start.opening, tokens_N.tolist(), given)
             samples.append(
                 {
                     "group": b,
@@ -83,10 +87,10 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
                     "prompt": start.example.prompt,
                     "gold": task.gold(start.example),
                     "mask_ratio": start.mask_ratio,
-                    "teacher_prefix": tokenizer.decode(tokens_N[: int((step_N < 0).cumprod(dim=0).sum())]),
+                    "teacher_prefix": reply[: reply.given],
                     "teacher_tokens": int((step_N < 0).sum()),
-                    "completion": tokenizer.decode(tokens_N),
-                    "cut_off": bool(_cut_off(tokens_N, model)),
+                    "completion": str(reply),
+                    "cut_off": reply.cut_off,
                     "extracted": grade.extracted,
                     "correct": grade.correct if grade.judged else None,
                     "reward": float(rollouts.rewards_BG[b, row]),
@@ -99,6 +103,18 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
                 }
             )
     return samples
+
+
+def _leave_no_room(rollouts: Rollouts, model: Policy, task: Task) -> Iterator[bool]:
+    """For each group, whether the teacher left too few positions to close the reasoning and give the gold."""
+    assert model.tokenizer is not None
+    for start, teacher_GN in zip(rollouts.starts, rollouts.teacher_BGN, strict=True):
+        written, trace, needed = int(teacher_GN.sum(dim=1).min()), start.example.trace or "", 1
+        if written and trace and (gold := gold_reply(task, start.example)):
+            closing = task.of(start.example).words[1]
+            is_open = trace.endswith(closing) and closing not in model.tokenizer.decode(start.trace[:written])
+            needed = max(1, len(model.tokenizer.encode(closing * is_open + gold.removeprefix(trace))))
+        yield written > 0 and teacher_GN.shape[1] - written < needed
 
 
 def _cut_off(tokens: Tensor, model: Policy) -> Tensor:

@@ -12,6 +12,7 @@ from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.rl.rollouts import Rollouts
+from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import Engine, twin
@@ -20,7 +21,6 @@ from canvasanneal.training.grpo.guidance import get_guidance
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.loop import anneal
 from canvasanneal.training.grpo.metrics import attempts, reward_faults, round_metrics, round_samples
-from canvasanneal.training.outputs.checkpoints import Checkpoint
 from canvasanneal.training.stage import Logs, Stage
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Reinforcement(Stage):
         )
         grades = [grade for group in attempts(rollouts) for _, grade in group]
         self._round_metrics = {
-            **round_metrics(rollouts, skeleton),
+            **round_metrics(rollouts, skeleton, task),
             "rollouts": self._round_metrics.get("rollouts", 0) + len(grades),
             "tokens_per_second": len(grades) * self.config.sampling.length / seconds,
             **self._guidance_numbers(),

@@ -1,6 +1,7 @@
 """What is called after each update: the user's own functions, then TensorBoard and Weights & Biases."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -8,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from canvasanneal.errors import InputError, Stopped, require
+from canvasanneal.errors import InputError, RunError, Stopped, require
 from canvasanneal.models.policy import Policy
 from canvasanneal.plugins import import_object
 from canvasanneal.training.config import RunConfig
@@ -31,6 +32,26 @@ def own_callbacks(config: RunConfig) -> list[Callback]:
         except TypeError as error:
             raise InputError(f"callbacks: {path} must take (step, metrics, model): {error}") from None
     return callbacks
+
+
+def call_back(callbacks: list[Callback], step: int, metrics: dict[str, Any], model: Policy) -> bool:
+    """Whether one of them returned True. The tensors and arrays that they add to `metrics` become numbers."""
+    stops = False
+    for callback in callbacks:
+        stops |= _plain(callback(step, metrics, model)) is True
+        for name, value in metrics.items():
+            metrics[name] = _plain(value)
+            try:
+                json.dumps(metrics[name])
+            except (TypeError, ValueError) as error:
+                raise RunError(
+                    f"a callback added {name} to the metrics, which cannot be logged: {error}"
+                ) from None
+    return stops
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @contextmanager

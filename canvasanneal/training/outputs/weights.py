@@ -8,19 +8,18 @@ from typing import Any
 from canvasanneal import distributed
 from canvasanneal.evaluation.subject import describe_environment
 from canvasanneal.models.saving import save_adapter, save_model
-from canvasanneal.saved.export import is_adapter
+from canvasanneal.runs.export import is_adapter
 from canvasanneal.storage import replacing
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.base import WEIGHTS, Engine
 
 
-def save_result(engine: Engine, config: RunConfig, folder: Path) -> str:
+def save_result(engine: Engine, config: RunConfig, folder: Path, writes_model: bool) -> str:
     """Writes adapter/, model/ or both, and returns the name of the main one."""
     as_adapter = is_adapter(config.finetune, engine.origin)
     if as_adapter:
         _save(engine, config, save_adapter, replacing(folder / "adapter"))
-    # One that was merged at an earlier end must not stay beside the new adapter.
-    if config.merge or not as_adapter or distributed.from_leader((folder / "model").exists()):
+    if writes_model:
         _save(engine, config, save_model, replacing(folder / "model"))
     return "adapter" if as_adapter else "model"
 

@@ -3,20 +3,30 @@
 import logging
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from canvasanneal import distributed
+from canvasanneal import distributed, recipes
 from canvasanneal.errors import InputError, require
+from canvasanneal.models.config import ModelConfig
+from canvasanneal.models.files import hub_commit
 from canvasanneal.models.loading import load_model, load_skeleton, resolve_device, resolve_dtype
 from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
-from canvasanneal.prompts import Problem, encode_problems
+from canvasanneal.prompts import Problem, encode_problems, require_every_source
+from canvasanneal.runs.export import is_adapter
+from canvasanneal.runs.folder import RunRecord, SavedRun
+from canvasanneal.runs.inputs import code_sha256, draws_held_out, examples_sha256, weights_sha256
+from canvasanneal.runs.lineage import TrainedOn, trained_problems, untrained
+from canvasanneal.runs.resume import check_settings
+from canvasanneal.runs.writer import RunFolder
 from canvasanneal.sampling.batcher import fit_settings
-from canvasanneal.saved.inputs import examples_sha256
-from canvasanneal.tasks.base import Split, Task
+from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.config import CUSTOM
+from canvasanneal.tasks.held_out import all_fingerprints, without
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
@@ -24,7 +34,6 @@ from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan, plan_engine
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
-from canvasanneal.training.outputs.folder import RunFolder
 from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.idle_settings import idle_settings
 from canvasanneal.training.preflight.sizes import check_sizes
@@ -47,9 +56,12 @@ class Setup(Generic[Config]):
     validation: list[Problem]
     held_out: list[Problem]
     callbacks: list[Callback]
+    record: RunRecord
+    """That of the run so far, with what is known before any weights are read."""
+    trained_on: TrainedOn
 
     def load_policy(self) -> Policy:
-        model, dtype = self.config.model, self.skeleton.dtype
+        model, dtype = _pinned(self.config.model, self.record), self.skeleton.dtype
         if model.path is None:
             return self.skeleton.to(self.device)
         convert = self.skeleton.origin.converted
@@ -64,6 +76,22 @@ class Setup(Generic[Config]):
             bare_prompts=model.bare_prompts,
         )
         return _make_trainable(policy, self.config)
+
+    def whole_record(self, is_resumed: bool) -> RunRecord:
+        """The record, with the hashes of all that the run reads. A resumed run keeps those that it has."""
+        config, record = self.config, self.record
+        model, has_held_out = _pinned(config.model, record), config.evaluate or draws_held_out(config.task)
+        hashes = {
+            "base_sha256": lambda: model.path and weights_sha256(model.path),
+            "adapter_sha256": lambda: model.adapter and weights_sha256(None, model.adapter),
+            "held_out_sha256": lambda: (
+                examples_sha256(load_examples(config.task, "eval")) if has_held_out else None
+            ),
+        }
+        found: dict[str, Any] = {
+            name: (is_resumed and getattr(record, name)) or read() for name, read in hashes.items()
+        }
+        return replace(record, **found, code_sha256=code_sha256(recipes.as_stored(config)))
 
     def data_hashes(self) -> dict[str, str]:
         """By the setting that chose the data: a resumed run must see the same prompts, answers and traces."""
@@ -85,12 +113,14 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         name = distributed.from_leader(f"runs/{task.name}-{datetime.now():%Y%m%d-%H%M%S}")
         config = replace(config, output=name)
     config = replace(config, model=replace(config.model, dtype=str(dtype).removeprefix("torch.")))  # type: ignore[arg-type]
-    folder = RunFolder(config)
-    folder.check()
+    folder = RunFolder(Path(str(config.output)), config.keep_checkpoints)
+    folder.check_sources(config.model)
+    begun = check_folder(folder, config)
     callbacks = own_callbacks(config)
     engine = plan_engine(config, device, dtype)
 
-    model = config.model
+    record = _with_revisions(begun.record if begun else RunRecord(), config.model)
+    model = _pinned(config.model, record)
     if model.path is None:
         require(model.block_size is None, "model.block_size needs a block model as model.path")
         require(not model.bare_prompts, "model.bare_prompts needs a checkpoint as model.path")
@@ -107,18 +137,57 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     if config.evaluate or config.validation.every:  # accuracy is measured without a threshold
         fit_settings(skeleton, replace(config.sampling, threshold=None))
 
-    def problems(split: Split) -> list[Problem]:
-        examples = load_examples(config.task, split)
+    writes_model = (
+        config.merge or skeleton.origin.converted or not is_adapter(config.finetune, skeleton.origin)
+    )
+    require(
+        record.writes_model or not writes_model or not (folder.path / "model").exists(),
+        f"{folder.path / 'model'} is not this run's own, and would be lost: move it, or leave out --merge",
+    )
+
+    def problems(examples: list[Example]) -> list[Problem]:
         return encode_problems(examples, task, skeleton, config.sampling.length, config.prompts)
 
-    training, validation = _set_aside(problems("train"), task, config)
-    held_out = problems("eval") if config.evaluate else []
-    _warn_of_overlap(task, training, held_out)
+    training, validation = _set_aside(
+        problems(load_examples(config.task, "train", config.evaluate)), task, config
+    )
+    stored = TrainedOn.read(folder.path) if begun else None
+    is_inheriting = not stored and config.task.data_version > 1
+    inherited = (
+        trained_problems(model, config.task) if is_inheriting else stored.inherited if stored else set()
+    )
+    held_out = (
+        problems(untrained(task, load_examples(config.task, "eval"), inherited)) if config.evaluate else []
+    )
+    trained_on = TrainedOn(inherited, all_fingerprints(task, [problem.example for problem in training]))
+    record = replace(
+        record, writes_model=record.writes_model or writes_model, uninstructed=_uninstructed(task, training)
+    )
     if doubt := worked_golds(task, training + held_out):
         logger.warning(doubt)
     for finding in idle_settings(config, task, skeleton.block_size):
         logger.warning(finding)
-    return Setup(config, folder, device, engine, task, skeleton, training, validation, held_out, callbacks)
+    return Setup(
+        config,
+        folder,
+        device,
+        engine,
+        task,
+        skeleton,
+        training,
+        validation,
+        held_out,
+        callbacks,
+        record,
+        trained_on,
+    )
+
+
+def check_folder(folder: RunFolder, config: RunConfig) -> SavedRun | None:
+    """The run that these settings resume, if the folder holds one."""
+    if begun := folder.begun(config.resume):
+        check_settings(begun, config)
+    return begun
 
 
 def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:
@@ -140,11 +209,28 @@ def by_subset(problems: list[Problem]) -> dict[str, list[Problem]]:
     return subsets
 
 
-def _warn_of_overlap(task: Task, training: list[Problem], held_out: list[Problem]) -> None:
-    identities = {task.identity(problem.example) for problem in held_out}
-    seen = identities.intersection(task.identity(problem.example) for problem in training if identities)
-    if seen:
-        logger.warning("%d of %d held-out problems are also in the training data", len(seen), len(identities))
+def _with_revisions(record: RunRecord, model: ModelConfig) -> RunRecord:
+    """The record, with the commit of each hub id that it has none for yet."""
+    wanted = {model.path: "config.json", model.adapter: "adapter_config.json"}
+    new = {
+        path: hub_commit(path, file) for path, file in wanted.items() if path and path not in record.revisions
+    }
+    commits = {path: commit for path, commit in distributed.from_leader(new).items() if commit}
+    return replace(record, revisions=record.revisions | commits)
+
+
+def _pinned(model: ModelConfig, record: RunRecord) -> ModelConfig:
+    return replace(model, path=record.pinned(model.path), adapter=record.pinned(model.adapter))
+
+
+def _uninstructed(task: Task, training: list[Problem]) -> list[str]:
+    return [
+        label or task.name
+        for label, problems in by_subset(training).items()
+        if (own := task.of(problems[0].example)).name == CUSTOM
+        and own.settings.instructions is None
+        and all(own.reply(problem.example) for problem in problems)
+    ]
 
 
 def _make_trainable(policy: Policy, config: RunConfig) -> Policy:
@@ -170,7 +256,16 @@ def _set_aside(problems: list[Problem], task: Task, config: RunConfig) -> tuple[
     )
     # Seed 0 whatever the run's own, so that runs are validated on the same examples.
     chosen = set(Stream.VALIDATION.batch(0, 0, size, len(problems)))
-    aside = {task.identity(problems[index].example) for index in chosen}
-    kept = [problem for problem in problems if task.identity(problem.example) not in aside]
+    examples, aside = (
+        [each.example for each in problems],
+        [problems[index].example for index in sorted(chosen)],
+    )
+    if config.task.data_version == 1:
+        identities = set(map(task.identity, aside))
+        kept = [problem for problem in problems if task.identity(problem.example) not in identities]
+    else:
+        left = set(map(id, without(task, examples, all_fingerprints(task, aside))))
+        kept = [problem for problem in problems if id(problem.example) in left]
     require(kept, f"validation.size {size} covers every distinct training problem; lower it")
+    require_every_source(examples, kept, f"validation.size {size} sets all its problems aside")
     return kept, [problems[index] for index in sorted(chosen)]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from canvasanneal.errors import escape_controls
+from canvasanneal.models.policy import Policy
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas
@@ -36,10 +37,12 @@ def rehearse(
         "Examples": _counts(setup),
         "Prompt": f"{shown.example.source}, as the model reads it:\n{tokenizer.decode_all(shown.prompt)}",
         "Canvas": _canvas(setup, shown, tokenizer),
-        "Gold reply": gold_reply(setup.task, shown.example) or "none: the example has no answer",
+        "Gold reply": _shown_reply(setup, shown) or "none: the example has no answer",
         "Reward": _rewards(setup, grader, shown, tokenizer),
         "Tokens": _lengths(setup, tokenizer),
     }
+    if blocks := describe_blocks(setup.skeleton):
+        findings["Model"] = blocks
     if gb := setup.config.card_gb or _own_card_gb(setup.device):
         findings["Time"] = describe_duration(setup, stages, gb)
     for heading, text in findings.items():
@@ -48,6 +51,19 @@ def rehearse(
     _show("Memory", findings["Memory"])
     say("This was a dry run: no weights were loaded, and nothing was written.")
     return findings
+
+
+def describe_blocks(model: Policy) -> str | None:
+    return (
+        f"A block model, with blocks of {model.block_size} by {model.origin.block_source}"
+        if model.block_size
+        else None
+    )
+
+
+def _shown_reply(setup: Setup[RunConfig], problem: Problem) -> str | None:
+    gold = gold_reply(setup.task, problem.example)
+    return gold if isinstance(setup.config, TrainConfig) else gold and setup.task.target(problem.example)
 
 
 def _own_card_gb(device: torch.device) -> float | None:
@@ -85,7 +101,7 @@ def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> 
         )
     if not problem.example.trace or config.curriculum.p_pure == 1:
         return f"{length} masks: every group starts from a blank canvas"
-    trace = tokenizer.encode(problem.example.trace)
+    trace = tokenizer.encode(problem.opening.rest(problem.example.trace))
     canvas = make_canvas(trace, length, _MASK_RATIO, mask_id, reserve=config.curriculum.reserve)
     kept = canvas[canvas != mask_id]
     shown = f"{tokenizer.decode_all(kept)}[{length - len(kept)} masks]"

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from canvasanneal.saved.run import BEST, VALIDATION
+from canvasanneal.runs.folder import BEST, VALIDATION
 from canvasanneal.storage import discard, replacing, reporting_disk_errors
 
 Score = dict[str, Any]
 """A validation's `step` and `accuracy`."""
+_SET_ASIDE = f".{BEST}-{'[0-9]' * 9}"
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,13 @@ class BestFolder:
                 discard(best)
             if score and self._aside(score).exists():
                 self._aside(score).rename(best)
-            for aside in self.run.glob(f".{BEST}-*"):
+            for aside in self.run.glob(_SET_ASIDE):
                 if score is None or aside.name > self._aside(score).name:
                     discard(aside)
         return score is None or best.exists()
 
     def prune(self, scores: Iterable[Score | None]) -> None:
-        if set_aside := set(self.run.glob(f".{BEST}-*")):
+        if set_aside := set(self.run.glob(_SET_ASIDE)):
             with reporting_disk_errors(self.run / BEST):
                 for aside in set_aside - {self._aside(score) for score in scores if score}:
                     discard(aside)

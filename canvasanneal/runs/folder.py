@@ -1,8 +1,10 @@
-"""A training run's folder: its settings, what it began from, and the weights that it holds."""
+"""Reading a run's folder, which a job may still be writing: its settings, record, logs and weights."""
 
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,14 +13,17 @@ from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.checkpoint import INDEX, STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
-from canvasanneal.storage import read_text
+from canvasanneal.runs import upgrade
+from canvasanneal.runs.checkpoint import INDEX, STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
+from canvasanneal.storage import decode, read_bytes
 from canvasanneal.tasks.config import TaskConfig
 
-SETTINGS, RECORD, SUMMARY = "config.yaml", "run.json", "summary.json"
+SETTINGS, RECORD, SUMMARY, TRAINED_ON = "config.yaml", "run.json", "summary.json", "trained_on.json"
 BEST, VALIDATION, EXPORTS = "best", "validation.json", "exports"
-_CANVAS = ("length", "steps", "block_length", "tokens_per_step", "remasking")
-_ARITHMETIC = ("dtype", "block_size", "quantize")
+LOGS = ("metrics.jsonl", "warmup.jsonl", "samples.jsonl")
+WEIGHT_FOLDERS = ("adapter", "model", BEST, EXPORTS)
+REPLACED = (SETTINGS, RECORD, SUMMARY, TRAINED_ON, "checkpoints", "adapter", "model", BEST, *LOGS)
+"""The names in its folder that a run may write over."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,23 @@ class RunRecord:
     started_in: str | None = None
     """The folder from which the settings' relative paths start."""
     base_sha256: str | None = None
+    adapter_sha256: str | None = None
+    """Of the adapter that the run started from."""
     held_out_sha256: str | None = None
+    code_sha256: dict[str, str] = field(default_factory=dict)
+    """Of each file of the user's that holds a task, a reward, an objective or a guidance."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """The commit of each hub id among the starting weights."""
+    writes_model: bool = False
+    """Whether a model/ in the folder is the run's own."""
+    uninstructed: list[str] = field(default_factory=list)
+    """The sources whose data gave whole replies, and whose prompts therefore asked for no layout."""
     ends: list[dict[str, Any]] = field(default_factory=list)
     """Of an extended run: the `step` and any held-out result of each earlier end."""
+
+    def pinned(self, path: str | None) -> str | None:
+        """A hub id at the run's commit, and any other path as it is."""
+        return f"{path.partition('@')[0]}@{self.revisions[path]}" if path and path in self.revisions else path
 
     def dump(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
@@ -65,6 +84,36 @@ def has_record(folder: Path) -> bool:
     return (folder / RECORD).is_file() and b'"started_in"' in (folder / RECORD).read_bytes()
 
 
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The settings of a run or an evaluation, with paths as they were given."""
+    settings = recipes.read(folder / SETTINGS)
+    upgrade.check_version(settings, folder / SETTINGS)
+    return upgrade.settings(settings)
+
+
+def stored_record(folder: Path, settings: dict[str, Any]) -> RunRecord:
+    stored = read_object(folder / RECORD) if (folder / RECORD).exists() else {}
+    stored = upgrade.run_record(stored, settings, folder)
+    return RunRecord(**{name: stored[name] for name in asdict(RunRecord()) if name in stored})
+
+
+def stored_summary(folder: Path, *needed: str) -> dict[str, Any] | None:
+    """It is written last, so only a finished run has one."""
+    if not (folder / SUMMARY).exists():
+        return None
+    summary = read_object(folder / SUMMARY, *needed, advice="; --resume writes it again")
+    upgrade.check_version(summary, folder / SUMMARY)
+    return summary
+
+
+def checkpointed_history(folder: Path) -> dict[str, Any]:
+    """What a run had found by its newest intact checkpoint."""
+    for checkpoint in reversed(oldest_first(folder / "checkpoints")):
+        with suppress(Damaged):  # the job may be removing it, and a damaged one is for --resume to name
+            return Checkpoint.open(checkpoint).record["history"]
+    return {}
+
+
 @dataclass(frozen=True)
 class SavedRun:
     path: Path
@@ -75,10 +124,9 @@ class SavedRun:
     @classmethod
     def open(cls, run: str | Path) -> Self:
         path = Path(run).expanduser()
-        settings = recipes.read(path / SETTINGS) if (path / SETTINGS).is_file() else {}
+        settings = stored_settings(path) if (path / SETTINGS).is_file() else {}
         require("optimizer" in settings, f"run {run} is not the folder of a train or sft run")
-        stored = _read_object(path / RECORD) if (path / RECORD).exists() else {}
-        record = RunRecord(**{name: stored[name] for name in asdict(RunRecord()) if name in stored})
+        record = stored_record(path, settings)
         # A relative output shows where the run was started, even if all has been moved since.
         whole, output = (
             Path(os.path.normpath(path.absolute())).parts,
@@ -97,18 +145,21 @@ class SavedRun:
 
         return TypeAdapter(TaskConfig).validate_python(self.settings["task"])
 
+    @property
+    def base(self) -> str | None:
+        """The model that the run started from, as it was then."""
+        return self.record.pinned(self.settings["model"]["path"])
+
+    @property
+    def starting_adapter(self) -> str | None:
+        return self.record.pinned(self.settings["model"]["adapter"])
+
     def summary(self) -> dict[str, Any] | None:
-        """Written last, so only a finished run has one."""
-        if not (self.path / SUMMARY).exists():
-            return None
-        return _read_object(
-            self.path / SUMMARY, "result", "steps", "data_sha256", advice="; --resume writes it again"
-        )
+        return stored_summary(self.path, "result", "steps", "data_sha256")
 
     def history(self) -> dict[str, Any]:
         """What the run had found by its end, or else by its newest checkpoint."""
-        newest = oldest_first(self.path / "checkpoints")[-1:]
-        return self.summary() or (self._open(newest[0]).record["history"] if newest else {})
+        return self.summary() or checkpointed_history(self.path)
 
     def weights(self, choice: str | int | None) -> Weights:
         """The result, or those that `--checkpoint` names."""
@@ -142,12 +193,12 @@ class SavedRun:
         base = self.settings["model"]
         if (folder / "adapter_config.json").exists():
             block_size = model.block_size or base.get("block_size")
-            return replace(model, path=base["path"], adapter=str(folder), block_size=block_size)
+            return replace(model, path=self.base, adapter=str(folder), block_size=block_size)
         return replace(model, path=str(folder), adapter=None)
 
     def _kept(self, checkpoints: list[Path]) -> dict[str, Path]:
         """A folder for each step. Of several, the one that the run itself would go on from."""
-        exports = sorted(self.path.glob(f"{EXPORTS}/[!.]*-*-*"), key=os.path.getmtime)
+        exports = sorted((path for stage in STAGES for path in self.path.glob(f"{EXPORTS}/{stage}-*-*")), key=os.path.getmtime)
         kept = {path.name.rpartition("-")[0]: path for path in exports}
         if best := self._best():
             kept[best.name] = self.path / BEST
@@ -166,10 +217,8 @@ class SavedRun:
         folder = self.path / BEST
         if not folder.is_dir():
             return None
-        is_marked = (folder / VALIDATION).exists()  # the first release kept the step in the history alone
-        best = (
-            _read_object(folder / VALIDATION, "step") if is_marked else self.history().get("best_validation")
-        )
+        mark = folder / VALIDATION
+        best = read_object(mark, "step") if mark.exists() else upgrade.best_score(self.history())
         return Weights("step", best["step"], folder) if best else None
 
     def _open(self, folder: Path) -> Checkpoint:
@@ -179,51 +228,31 @@ class SavedRun:
             raise InputError(f"{error}: choose another step as --checkpoint") from error
 
 
-def trained_on(run: str | Path, task: str | None = None) -> dict[str, Any]:
-    """The settings under which a run measured its accuracy. `task` may pick a source, or another task."""
-    saved = SavedRun.open(run)
-    settings, own = saved.settings, saved.settings["task"]
-    if task not in (None, own["name"]):
-        labels = [*own["name"].split("+"), *own.get("held_out", ())]
-        part = task_parts(saved.task()).get(task) if task in labels else None
-        own = recipes.as_stored(part) if part and part.name == task else {}
-
-    def section(name: str, keys: tuple[str, ...]) -> dict[str, Any]:
-        return {key: value for key, value in settings.get(name, {}).items() if key in keys}
-
-    return {
-        "task": own,
-        "prompts": settings.get("prompts", {}),
-        "sampling": section("sampling", _CANVAS),
-        "model": section("model", _ARITHMETIC),
-    }
+def read_object(path: Path, *needed: str, advice: str = "") -> dict[str, Any]:
+    value = _parse(read_bytes(path), str(path), advice)
+    require(set(needed) <= set(value), f"{path} is not a run's own{advice}")
+    return value
 
 
-def trained_model(
-    run: str | Path | None, model: ModelConfig, checkpoint: str | int | None = None
-) -> ModelConfig:
-    """`model`, with a run's result or checkpoint as its weights, or as it is if there is no run."""
-    if run is None:
-        require(checkpoint is None, "--checkpoint needs the run's folder as --run")
-        return model
-    from canvasanneal.saved.export import loadable  # it needs torch, which --help does not wait for
-
-    saved = SavedRun.open(run)
-    return saved.model(loadable(saved, saved.weights(checkpoint)), model)
+def log_lines(path: Path) -> list[tuple[int, bytes]]:
+    """The lines that are not blank, with their numbers. A log that is not there yet has none."""
+    content = read_bytes(path) if path.exists() else b""
+    return [(number, line) for number, line in enumerate(content.splitlines(True), start=1) if line.strip()]
 
 
-def task_parts(config: TaskConfig) -> dict[str, TaskConfig]:
-    """The whole settings of each source and further held-out set, by label."""
-    from canvasanneal.tasks.loading import build_task
+def log_records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in numbered:
+        try:
+            yield number, _parse(line, f"{path}:{number}")
+        except InputError:
+            if line.endswith((b"\n", b"\r")):  # else it is the last line, and still being written
+                raise
 
-    task = build_task(config)
-    return {label: each.settings for label, each in getattr(task, "tasks", {config.name: task}).items()}
 
-
-def _read_object(path: Path, *needed: str, advice: str = "") -> dict[str, Any]:
+def _parse(text: bytes, place: str, advice: str = "") -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(decode(text))
     except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}){advice}") from None
-    require(isinstance(value, dict) and set(needed) <= set(value), f"{path} is not a run's own{advice}")
+        raise InputError(f"{place} is not UTF-8 JSON, and so is damaged ({error}){advice}") from None
+    require(isinstance(value, dict), f"{place} must hold a JSON object{advice}")
     return value

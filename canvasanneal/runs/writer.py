@@ -1,4 +1,4 @@
-"""A run's folder: who may write it, and its settings, logs and summary."""
+"""Writing a run's folder: who may, and its logs. A run replaces and removes only what it wrote."""
 
 import json
 import logging
@@ -9,18 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
-from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.run import RECORD, SUMMARY, SavedRun, has_record, is_run
+from canvasanneal.models.config import ModelConfig
+from canvasanneal.runs.best import BestFolder
+from canvasanneal.runs.checkpoint import STAGES, Checkpoints
+from canvasanneal.runs.folder import BEST, LOGS, RECORD, REPLACED, SUMMARY, SavedRun, has_record, is_run
+from canvasanneal.runs.upgrade import LaterFormat
 from canvasanneal.storage import RESUME, remove_drafts, reporting_disk_errors, sole_writer, write_text
-from canvasanneal.training.config import RunConfig
-from canvasanneal.training.outputs.best import BestFolder
-from canvasanneal.training.outputs.checkpoints import Checkpoints
-
-LOGS = ("metrics.jsonl", "warmup.jsonl", "samples.jsonl")
-_CONTENTS = ("config.yaml", RECORD, SUMMARY, "checkpoints", "adapter", "model", "best", *LOGS)
-_OF_THE_LENGTH = {"steps", "epochs", "anneal_steps"}  # which may grow, as `starting` checks
 
 logger = logging.getLogger(__name__)
 
@@ -28,53 +23,34 @@ logger = logging.getLogger(__name__)
 class RunFolder:
     """Only the leading rank calls the methods that write."""
 
-    def __init__(self, config: RunConfig) -> None:
-        assert config.output is not None
-        self.path = Path(config.output)
-        self.checkpoints = Checkpoints(self.path / "checkpoints", config.keep_checkpoints)
-        self.best = BestFolder(self.path)
-        self._config = config
+    def __init__(self, path: Path, keep_checkpoints: int) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints", keep_checkpoints)
+        self.best = BestFolder(path)
 
-    def check(self) -> None:
-        """Refuse a folder that holds a run, unless it is this very run being resumed or extended."""
+    def begun(self, resume: bool) -> SavedRun | None:
+        """The run to go on with, if there is one. Refuses a folder in which anything else would be lost."""
         require(self.path.is_dir() or not self.path.exists(), f"--output {self.path} is a file, not a folder")
-        self._check_sources()
-        found = [name for name in _CONTENTS if (self.path / name).exists()]
+        found = [name for name in REPLACED if (self.path / name).exists()]
         # A run writes its record first, and may be killed before its next file.
         if not found or (found == [RECORD] and has_record(self.path)):
-            return
+            return None
         require(
             is_run(self.path),
             f"{self.path} holds {found[0]}, which a run would replace, and no run that can be resumed: "
             "choose another --output",
         )
         require(
-            self._config.resume,
+            resume,
             f"{self.path} already holds a run ({found[0]}): "
             "add --resume to continue it, or choose another --output",
         )
-        defaults = recipes.deciding(
-            recipes.as_stored(type(self._config)())
-        )  # for settings newer than the run
-        saved, now = (
-            recipes.deciding(as_seen_from(settings, [Path.cwd()], always=True))
-            for settings in (SavedRun.open(self.path).settings, recipes.as_stored(self._config))
-        )
-        saved = saved | {name: value for name, value in defaults.items() if name not in saved}
-        changed = {
-            name: f"{name} was {saved.get(name)} and is now {now.get(name)}"
-            for name in saved | now
-            if saved.get(name) != now.get(name) and not (name.startswith("lora.") and now["model.adapter"])
-        }
-        require(
-            changed.keys() <= _OF_THE_LENGTH,
-            f"{self.path} cannot be resumed with other settings: {'; '.join(changed.values())}",
-        )
+        return SavedRun.open(self.path)
 
-    def _check_sources(self) -> None:
+    def check_sources(self, model: ModelConfig) -> None:
         for setting in ("path", "adapter"):
-            if source := getattr(self._config.model, setting):
-                for name in _CONTENTS:
+            if source := getattr(model, setting):
+                for name in REPLACED:
                     require(
                         not Path(source).resolve().is_relative_to((self.path / name).resolve()),
                         f"model.{setting} {source} lies in {self.path / name}, which this run would replace: "
@@ -85,9 +61,8 @@ class RunFolder:
     def claim(self) -> Iterator[None]:
         """Become the folder's only writer."""
         with sole_writer(self.path):
-            self.check()  # again: a job may have come and gone since the first look
-            remove_drafts(self.path)
-            remove_drafts(self.path / "checkpoints")
+            remove_drafts(self.path, [*REPLACED, f".{BEST}-*"])
+            remove_drafts(self.path / "checkpoints", [f"{stage}-*" for stage in STAGES])
             yield
 
     def write(self, name: str, text: str) -> None:
@@ -97,6 +72,8 @@ class RunFolder:
         """That of a finished run, unless it is damaged."""
         try:
             return SavedRun.open(self.path).summary() if self.has_ended else None
+        except LaterFormat:
+            raise
         except InputError as error:
             logger.warning("%s", error)
             return None

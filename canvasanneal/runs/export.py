@@ -9,16 +9,16 @@ import torch
 from filelock import FileLock
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.models.config import LoraConfig, SmallModelConfig
+from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
 from canvasanneal.models.loading import load_model
 from canvasanneal.models.lora import add_lora
 from canvasanneal.models.policy import Origin, Policy
 from canvasanneal.models.saving import save_adapter, save_model
 from canvasanneal.models.small import build_small_model
-from canvasanneal.saved.checkpoint import Checkpoint, Damaged, json_sha256
-from canvasanneal.saved.config import ExportConfig
-from canvasanneal.saved.inputs import check_base, weights_sha256
-from canvasanneal.saved.run import EXPORTS, VALIDATION, SavedRun, Weights
+from canvasanneal.runs.checkpoint import Checkpoint, Damaged, json_sha256
+from canvasanneal.runs.config import ExportConfig
+from canvasanneal.runs.inputs import check_adapter, check_base, weights_sha256
+from canvasanneal.runs.folder import EXPORTS, REPLACED, VALIDATION, SavedRun, Weights
 from canvasanneal.storage import replacing, reporting_disk_errors
 from canvasanneal.tasks.loading import build_task
 
@@ -35,6 +35,10 @@ def export(config: ExportConfig) -> dict[str, Any]:
         not target.exists() or (target.is_dir() and not any(target.iterdir())),
         f"--output {config.output} already exists: name a new folder",
     )
+    require(
+        not any(target.resolve().is_relative_to((run.path / name).resolve()) for name in REPLACED),
+        f"--output {config.output} is a name that the run in {run.path} writes over: name another folder",
+    )
     write(run, weights, target, config.merge)
     return {
         "path": config.output,
@@ -43,20 +47,31 @@ def export(config: ExportConfig) -> dict[str, Any]:
     }
 
 
+def trained_model(
+    run: str | Path | None, model: ModelConfig, checkpoint: str | int | None = None
+) -> ModelConfig:
+    """`model`, with a run's result or checkpoint as its weights, or as it is if there is no run."""
+    if run is None:
+        require(checkpoint is None, "--checkpoint needs the run's folder as --run")
+        return model
+    saved = SavedRun.open(run)
+    return saved.model(loadable(saved, saved.weights(checkpoint)), model)
+
+
 def loadable(run: SavedRun, weights: Weights) -> Path:
     """The run's own folder of these weights, or else their export."""
-    folder = weights.source if isinstance(weights.source, Path) else lasting(run, weights)
+    folder = weights.source if isinstance(weights.source, Path) else kept_export(run, weights)
     if _holds_adapter(folder):
         check_base(run)
     return folder
 
 
-def lasting(run: SavedRun, weights: Weights) -> Path:
+def kept_export(run: SavedRun, weights: Weights, merge: bool = False) -> Path:
     """A folder in the run's exports/. It is named by its content, and the run never changes or prunes it."""
     source, exports = weights.source, run.path / EXPORTS
-    if isinstance(source, Path) and source.parent == exports:
+    if isinstance(source, Path) and source.parent == exports and not merge:
         return source
-    target = exports / f"{weights.name}-{_digest(run, weights)[:8]}"
+    target = exports / f"{'merged-' * merge}{weights.name}-{_digest(run, weights)[:8]}"
     if not target.exists():
         with reporting_disk_errors(target, _ELSEWHERE):
             exports.mkdir(exist_ok=True)
@@ -64,7 +79,7 @@ def lasting(run: SavedRun, weights: Weights) -> Path:
         with lock:
             if not target.exists():
                 print(f"Exporting {weights.name} to {target}", file=sys.stderr, flush=True)
-                write(run, weights, target)
+                write(run, weights, target, merge)
     return target
 
 
@@ -83,8 +98,8 @@ def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) ->
 
 
 def is_adapter(finetune: str, origin: Origin) -> bool:
-    """A model that was built or converted on the spot has no base that an adapter could name."""
-    return finetune == "lora" and origin.path is not None and not origin.converted
+    """A model that was built on the spot has no base that an adapter could name."""
+    return finetune == "lora" and origin.path is not None
 
 
 def _digest(run: SavedRun, weights: Weights) -> str:
@@ -104,6 +119,7 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
         raise InputError(f"{error}: choose another step as --checkpoint") from error
     names = {name.removeprefix(_WEIGHTS): name for name in checkpoint.shard_of if name.startswith(_WEIGHTS)}
     check_base(run)
+    check_adapter(run)
     if run.settings["finetune"] == "full":
         policy = _as_trained(run, "cpu")
         shapes = {name: weight.shape for name, weight in policy.named_parameters()}
@@ -124,7 +140,7 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
 def _as_trained(run: SavedRun, device: str) -> Policy:
     """The model as the run began, with the parameters that its checkpoints name."""
     settings, model = run.settings, run.settings["model"]
-    policy = _base(run, device, model["adapter"], getattr(torch, model["dtype"]))
+    policy = _base(run, device, run.starting_adapter, getattr(torch, model["dtype"]))
     if settings["finetune"] == "lora" and not model["adapter"]:
         add_lora(policy, LoraConfig(**settings["lora"]), settings["seed"])
     return policy
@@ -132,11 +148,11 @@ def _as_trained(run: SavedRun, device: str) -> Policy:
 
 def _base(run: SavedRun, device: str, adapter: str | Path | None, dtype: torch.dtype) -> Policy:
     settings, model = run.settings, run.settings["model"]
-    if model["path"] is None:
+    if run.base is None:
         shape, words = SmallModelConfig(**settings["small_model"]), build_task(run.task()).words
         return build_small_model(shape, settings["seed"], words).to(dtype)
     return load_model(
-        model["path"],
+        run.base,
         device,
         dtype,
         adapter,

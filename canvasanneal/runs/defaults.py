@@ -9,12 +9,16 @@ from typing import Any
 from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.recipes.paths import as_seen_from
-from canvasanneal.saved.config import RunChoice
-from canvasanneal.saved.run import SavedRun, is_run, trained_on
+from canvasanneal.runs.config import RunChoice
+from canvasanneal.runs.folder import SavedRun, is_run
+from canvasanneal.tasks.loading import task_parts
 
 Layer = dict[str, Any]
 _OF_ONE_RUN = ("output", "model", "small_model", "task", "prompts", "warmup", "anneal_steps")
 _OF_ONE_CALL = ("output", "run", "checkpoint", "resume", "dry_run", "card_gb")
+_CANVAS = ("length", "steps", "block_length", "tokens_per_step", "remasking")
+_ARITHMETIC = ("dtype", "block_size", "quantize")
+_OF_A_SOURCE = ("name", "train_data", "eval_data", "traces")
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +36,9 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     for name in ("path", "adapter"):
         _refuse_other_weights(run, name, given.get(f"model.{name}"), is_typed=f"model.{name}" in typed)
 
-    inherited = trained_on(run.path, given.get("task.name"))
+    inherited = scoring_settings(run, given.get("task.name"))
+    if getattr(config_type, "task", ...) is None:  # it is given prompts, and has no data to show their form
+        inherited["task"] = _as_prompted(run, inherited["task"])
     beneath = dict(recipes.flatten(recipes.merged(recipe))) | in_file
     usual = recipes.read(recipes.FOLDER / "common" / "llada-moe.yaml")["model"][
         "path"
@@ -47,21 +53,43 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     return {field.name: inherited[field.name] for field in fields(config_type) if field.name in inherited}
 
 
-def kept_on_resuming(command: str | None, file: Layer, flags: Layer) -> Layer:
-    """A resumed run's stored settings that it may change, to lay over a recipe and beneath those given.
+def scoring_settings(run: SavedRun, task: str | None = None) -> Layer:
+    """The settings under which a run measured its accuracy. `task` may pick a source, or another task."""
+    settings, own = run.settings, run.settings["task"]
+    if task not in (None, own["name"]):
+        labels = [*own["name"].split("+"), *own.get("held_out", ())]
+        own = recipes.as_stored(task_parts(run.task())[task]) if task in labels else {}
+        if own and own["name"] != task:  # a label of the user's, which stands as a mixture of one
+            source = {name: own[name] for name in _OF_A_SOURCE}
+            own |= dict.fromkeys(_OF_A_SOURCE) | {"name": task, "sources": {task: source}}
 
-    The others are compared with the stored ones. These would silently go back to their defaults, and
-    `keep_checkpoints` would then delete what the run had kept.
+    def section(name: str, keys: tuple[str, ...]) -> Layer:
+        return {key: value for key, value in settings.get(name, {}).items() if key in keys}
+
+    return {
+        "task": own,
+        "prompts": settings.get("prompts", {}),
+        "sampling": section("sampling", _CANVAS),
+        "model": section("model", _ARITHMETIC),
+    }
+
+
+def over_resumed_run(command: str | None, recipe: Sequence[Layer], file: Layer, flags: Layer) -> list[Layer]:
+    """A recipe's layers, with the stored settings of a run that is resumed, so that none is forgotten.
+
+    Those that decide the result lie beneath the recipe, which is refused if it differs. The others lie over
+    it: it would put `keep_checkpoints` back to its default, and so delete what the run had kept.
     """
     given = dict(recipes.flatten(file)) | dict(recipes.flatten(flags))
     output = str(given.get("output") or "")
     if command not in ("train", "sft") or not (given.get("resume") and output and is_run(output)):
-        return {}
+        return list(recipe)
     settings = begun_by(command, output).settings
     stored, deciding = dict(recipes.flatten(settings)), recipes.deciding(settings)
     if "<" in str(stored.get("callbacks")):  # objects, of which only the names were stored
         del stored["callbacks"]
-    return {name: value for name, value in stored.items() if name not in (*deciding, *_OF_ONE_CALL)}
+    free = {name: value for name, value in stored.items() if name not in (*deciding, *_OF_ONE_CALL)}
+    return [deciding, *recipe, free]
 
 
 def begun_by(command: str, folder: str) -> SavedRun:
@@ -74,7 +102,7 @@ def training_defaults(run: SavedRun, command: str) -> list[Layer]:
     """How a new run trains, where no recipe or file says: as `run` did, if that was of the same command."""
     if run.command == command:
         settings = {name: value for name, value in run.settings.items() if name not in _OF_ONE_RUN}
-        canvas = trained_on(run.path)["sampling"]
+        canvas = scoring_settings(run)["sampling"]
         rest = {name: value for name, value in settings["sampling"].items() if name not in canvas}
         return [settings | {"sampling": rest}]
     if run.settings["model"]["path"]:
@@ -83,6 +111,17 @@ def training_defaults(run: SavedRun, command: str) -> list[Layer]:
         recipes.FOLDER / command / "quickstart.yaml"
     )  # the defaults are for billions of weights
     return [{name: value for name, value in toy.items() if name not in _OF_ONE_RUN}]
+
+
+def _as_prompted(run: SavedRun, task: Layer) -> Layer:
+    """The task's settings, without a request for a layout where the run's prompts had none."""
+    layers = [task]
+    for label in run.record.uninstructed:
+        if label in task.get("sources", ()):
+            layers.append({f"sources.{label}.instructions": ""})
+        elif task.get("name") == label:
+            layers.append({"instructions": ""})
+    return recipes.merged(layers)
 
 
 def _refuse_other_weights(run: SavedRun, name: str, value: Any, is_typed: bool) -> None:

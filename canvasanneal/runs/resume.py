@@ -1,0 +1,95 @@
+"""What a run has found so far, whether it may go on from there, and taking its folder back to a checkpoint."""
+
+import uuid
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from canvasanneal import recipes
+from canvasanneal.errors import require
+from canvasanneal.recipes.paths import as_seen_from
+from canvasanneal.runs import upgrade
+from canvasanneal.runs.checkpoint import Checkpoint
+from canvasanneal.runs.export import kept_export
+from canvasanneal.runs.folder import RECORD, SETTINGS, SUMMARY, TRAINED_ON, RunRecord, SavedRun
+from canvasanneal.runs.inputs import check_adapter, check_base, check_code
+from canvasanneal.runs.lineage import TrainedOn
+from canvasanneal.runs.writer import RunFolder
+
+_OF_THE_LENGTH = {"steps", "epochs", "anneal_steps"}  # which may grow
+
+
+@dataclass
+class History:
+    """Checkpointed, so its fields are JSON values."""
+
+    data_sha256: dict[str, str]
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    eval_before: dict[str, Any] | None = None
+    eval_earlier: list[dict[str, Any]] = field(default_factory=list)
+    """Of an extended run: the held-out result at each earlier end, with its `step`."""
+    best_validation: dict[str, Any] | None = None
+    rollout_time: float = 0.0
+    update_time: float = 0.0
+
+
+def check_settings(run: SavedRun, config: Any) -> None:
+    """The settings that decide the result must be those that the run began with."""
+    saved, now = (
+        recipes.deciding(as_seen_from(settings, [Path.cwd()], always=True))
+        for settings in (run.settings, recipes.as_stored(config))
+    )
+    saved = upgrade.with_newer_settings(saved, recipes.deciding(recipes.as_stored(type(config)())))
+    changed = [
+        f"{name} was {saved.get(name)} and is now {now.get(name)}"
+        for name in saved | now
+        if saved.get(name) != now.get(name)
+        and name not in _OF_THE_LENGTH
+        and not (name.startswith("lora.") and now["model.adapter"])  # the adapter's own are checked
+    ]
+    require(not changed, f"{run.path} cannot be resumed with other settings: {'; '.join(changed)}")
+
+
+def check_inputs(run: SavedRun, config: Any, began_with: dict[str, str], data: dict[str, str]) -> None:
+    """So must the data, by its hashes, and the starting weights and the user's code."""
+    for setting, digest in began_with.items():
+        require(
+            data[setting] == digest,
+            f"{run.path} cannot be resumed: the examples or traces of {setting} have changed",
+        )
+    check_base(run)
+    check_adapter(run)
+    check_code(run, recipes.as_stored(config))
+
+
+def rewind(
+    folder: RunFolder,
+    config: Any,
+    record: RunRecord,
+    trained_on: TrainedOn,
+    checkpoint: Checkpoint | None,
+    steps: int,
+) -> RunRecord:
+    """Make the folder that of a run of `steps` which has come as far as `checkpoint`, and return its record.
+
+    In this order, a kill at any point leaves a folder that resumes.
+    """
+    if (ended := folder.summary()) and ended["steps"] < steps:
+        run = SavedRun.open(folder.path)
+        if (run.path / ended["result"]).is_dir():
+            kept_export(run, run.weights(None))  # the new result will take its place
+        earlier = [end for end in record.ends if end["step"] != ended["steps"]]
+        record = replace(record, ends=[*earlier, {"step": ended["steps"], **(ended["eval_after"] or {})}])
+    folder.write(RECORD, record.dump())  # first, since it marks the settings as a run's
+    if checkpoint is None or (checkpoint.stage, checkpoint.step) != ("step", steps):
+        (folder.path / SUMMARY).unlink(missing_ok=True)
+    folder.write(SETTINGS, recipes.dump(replace(config, resume=False)))
+    folder.write(RECORD, replace(record, started_in=str(Path.cwd())).dump())  # where those settings hold
+    folder.write(TRAINED_ON, trained_on.dump())
+    folder.rewind_logs(checkpoint.record["log_sizes"] if checkpoint else {})
+    return record
+
+
+def release_code(folder: RunFolder) -> None:
+    """Let the run go on with other code, once it has stopped for its rewards to be mended."""
+    folder.write(RECORD, replace(SavedRun.open(folder.path).record, code_sha256={}).dump())

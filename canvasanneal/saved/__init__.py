@@ -1,1 +1,0 @@
-"""What a training run has stored, as later commands read it."""
