@@ -15,6 +15,7 @@ set -euo pipefail
 
 source .venv/bin/activate
 # SIGTERM comes five minutes before the time limit. By default torchrun would allow 30 seconds to save.
+# PyTorch 2.13 reads this variable, and 2.11 does not.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 

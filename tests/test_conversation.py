@@ -95,7 +95,11 @@ def test_a_model_trained_with_tools_is_served_the_prompt_that_it_was_trained_on(
 
 def test_xlam_is_served_its_own_list_of_tools_whatever_the_template():
     model = model_with()
-    row = {"query": "Add", "tools": [TOOL["function"]], "answers": [{"name": "add", "arguments": {}}]}
+    row = {
+        "query": "Add",
+        "tools": [{"parameters": {"type": "object"}, "name": "add"}],
+        "answers": [{"name": "add", "arguments": {}}],
+    }
     prompt = served("--model.path base --task.name xlam", messages=say("Add"), tools=[TOOL])
     assert torch.equal(prompt, encoded(model, row, "xlam")[1].prompt)
     assert "<tools>" not in model.tokenizer.decode_all(

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from canvasanneal import recipes
+from canvasanneal import cli, recipes
+from canvasanneal.evaluation.config import GenerateConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +38,19 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
                 assert not stop.code, command
         else:
             subprocess.run(["bash", "-ec", command], check=True)
+
+
+def test_the_authors_ways_to_decode_are_valid_settings():
+    table = re.findall(
+        r"^\| (\w+).*`(--sampling.*)` \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE
+    )
+    found = []
+    for _, flags in table:
+        cli.run(GenerateConfig, lambda config: found.append(config.sampling), flags.split())
+    assert [family for family, _ in table] == ["SDAR", "LLaDA2", "Dream"]
+    sdar, llada2, dream = found
+    assert (sdar.tokens_per_step, llada2.threshold) == (1, 0.95)
+    assert dream.block_length == dream.steps == dream.length and dream.remasking == "entropy"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

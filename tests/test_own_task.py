@@ -51,7 +51,7 @@ def lines(path):
 
 def test_traces_then_sft_then_rl_then_evaluation(files):
     traces.main(["--config", "task.yaml", "--teacher.source", "data", "--output", "traces.jsonl"])
-    assert len(lines(files / "traces.jsonl")) == 18
+    assert len(lines(files / "traces.jsonl")) == 19
 
     flags = [*TRAINING, "--task.traces", "traces.jsonl"]
     sft.main([*flags, "--output", "sft", "--evaluate", "false"])
@@ -66,7 +66,7 @@ def test_traces_then_sft_then_rl_then_evaluation(files):
     evaluate.main(["--run", "rl"])
     generations = lines(files / "rl/eval-custom/generations.jsonl")
     after = json.loads((files / "rl/summary.json").read_text())["eval_after"]
-    assert (after["examples"], after["ungraded"]) == (2, 0)
+    assert (after["examples"], after["ungraded"]) == (1, 0)
     assert [row["text"] for row in generations] == [sample["completion"] for sample in after["samples"]]
 
 
@@ -75,8 +75,9 @@ def test_traces_then_sft_then_rl_then_evaluation(files):
 )
 def test_a_dry_run_loads_no_weights_and_writes_nothing(files, capsys, monkeypatch, command, canvas):
     monkeypatch.delattr(preflight.Setup, "load_policy")
+    (files / "more.csv").write_text("Question;Result;Working;Level\n9+9;18;up;1")
     before = set(files.iterdir())
-    command.main([*TRAINING, "--dry_run", "--task.eval_data", "sums.csv"])
+    command.main([*TRAINING, "--dry_run", "--task.eval_data", "more.csv"])
     printed = capsys.readouterr().out
     assert set(files.iterdir()) - before <= {files / "__pycache__"}
     # 4 tags, 5 line ends, 4 characters of trace, 1 of answer, and the end of the turn
@@ -96,7 +97,7 @@ def test_a_reward_that_cannot_be_called_stops_the_run_before_it_starts(files, ca
 
 def test_the_examples_run_names_the_objects_it_was_given(tmp_path):
     summary = own_task.main(tmp_path, steps=12)
-    assert summary["eval_after"]["examples"] == 129
+    assert summary["eval_after"]["examples"] == 137
     assert "reward/letters_in_place" in lines(tmp_path / "metrics.jsonl")[-1]
     task = yaml.safe_load((tmp_path / "config.yaml").read_text())["task"]
     assert (task["train_data"], task["rewards"]) == ("<train_data>", ["<letters_in_place>"])

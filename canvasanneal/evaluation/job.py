@@ -88,6 +88,9 @@ class Evaluation:
                 stored = list(self._collect(record))
             done = set(distributed.from_leader(stored))
             missing = [(n, index) for n in lengths for index in problems if (n, index) not in done]
+            if record and stored and (missing or self.baseline) and _is_of_earlier_graders(record):
+                self.store.save_groups(self._graded_again(self._collect(record)))
+                record.graders = [_grader()]
             if missing:
                 self._generate(subject, problems, missing, record)
             distributed.gather(None)  # every journal is complete
@@ -233,7 +236,14 @@ class Evaluation:
             {name: was for name, was in record.conditions.items() if name in self.grading}, self.grading
         )
         require(not changes, f"baseline {folder} was graded otherwise ({changes}): rescore it alike")
-        return finished_lengths(store.groups(record), record.examples)
+        groups = store.groups(record)
+        groups = self._graded_again(groups) if _is_of_earlier_graders(record) else groups
+        return finished_lengths(groups, record.examples)
+
+    def _graded_again(self, groups: Groups) -> Groups:
+        with Grader(self.task) as grader:
+            grade(groups.values(), self.examples, grader, receive=lambda _: None)
+        return groups
 
     def _check_questions(self, record: Record, store: EvaluationStore) -> None:
         require(
@@ -274,6 +284,10 @@ def _decoding(sampling: SamplingConfig) -> dict[str, Any]:
 
 def _grader() -> dict[str, str]:
     return {"canvasanneal": __version__, "math-verify": version("math-verify")}
+
+
+def _is_of_earlier_graders(record: Record) -> bool:
+    return any(each.get("canvasanneal") != __version__ for each in record.graders)
 
 
 def _sha256(parts: Iterable[str]) -> str:

@@ -253,6 +253,6 @@ def _parse(text: bytes, place: str, advice: str = "") -> dict[str, Any]:
     try:
         value = json.loads(decode(text))
     except ValueError as error:
-        raise InputError(f"{place} is not UTF-8 JSON, and so is damaged ({error}){advice}") from None
+        raise InputError(f"{place} is damaged ({error}){advice}") from None
     require(isinstance(value, dict), f"{place} must hold a JSON object{advice}")
     return value

@@ -241,8 +241,7 @@ class ChatRequest(_Fields, extra="allow"):
     def conversation(self, lists_tools: bool) -> Conversation:
         asked = self.messages[:-1] if self.prefill else self.messages
         messages = [message.as_trained() for message in _results_in_call_order(asked)]
-        shown = (
-            each.model_dump(exclude_none=True) if lists_tools else each._written for each in self.offered
-        )
+        hidden = ("strict",) if lists_tools else ()  # some clients add it, and xLAM's tools have none
+        shown = ({k: v for k, v in each._written.items() if k not in hidden} for each in self.offered)
         tools = [{"type": "function", "function": function} for function in shown]
         return Conversation(messages, tools or None, self.prefill or self.opening, lists_tools)

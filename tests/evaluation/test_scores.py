@@ -91,6 +91,13 @@ def test_a_folder_of_the_first_release_opens_and_keeps_its_decoding(copy, drawn,
     assert (record(copy)["results"], generations(copy)) == (record(drawn)["results"], generations(drawn))
 
 
+def test_a_baseline_of_an_earlier_release_is_graded_as_the_new_replies_are(copy, drawn, tmp_path):
+    write_rows(copy / "generations.jsonl", (row | {"correct": True} for row in generations(copy)))
+    (copy / "evaluation.json").write_text(json.dumps(record(copy) | {"graders": [{"canvasanneal": "0.1.0"}]}))
+    run("--output", new := shutil.copytree(drawn, tmp_path / "new"), "--baseline", copy)
+    assert record(new)["results"][0]["versus"]["difference"] == 0
+
+
 def test_an_ungraded_reply_does_not_raise_the_accuracy(model_folder, problems, tmp_path, capsys):
     def judged(folder, broken, *flags):
         (tmp_path / f"{broken}.py").write_text(f"BROKEN = {broken!r}\n{JUDGE}")

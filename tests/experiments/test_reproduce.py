@@ -205,7 +205,7 @@ def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, caps
     ],
 )
 def test_a_fault_in_any_run_is_named_before_the_first_starts(shrunk, tmp_path, capsys, changes, message):
-    bare = write_rows(tmp_path / "bare.jsonl", [{"question": "1 + 1?", "answer": 2}])
+    bare = write_rows(tmp_path / "bare.jsonl", [{"question": "Untraced?", "answer": 2}])
     with pytest.raises(SystemExit, match="2"):
         run(
             *shrunk,

@@ -68,7 +68,8 @@ def test_an_autoregressive_checkpoint_becomes_a_model_like_any_other(folders, tm
         run(folders / family, tmp_path / "rl")
     assert not (tmp_path / "rl").exists()
 
-    assert fine_tune(sft_settings(folders / family, tmp_path / "sft", finetune=finetune))["result"] == "model"
+    result = fine_tune(sft_settings(folders / family, tmp_path / "sft", finetune=finetune))["result"]
+    assert result == {"full": "model", "lora": "adapter"}[finetune]
     with terminated_at(2, Supervised):
         fine_tune(sft_settings(folders / family, tmp_path / "cut", finetune=finetune))
     fine_tune(sft_settings(folders / family, tmp_path / "cut", finetune=finetune, resume=True))
@@ -82,10 +83,10 @@ def test_an_autoregressive_checkpoint_becomes_a_model_like_any_other(folders, tm
 def test_bare_prompts_are_trained_on_and_saved_with_the_model(folders, tmp_path, family):
     config = sft_settings(folders / family, tmp_path, model={"bare_prompts": True})
     [problem, *_] = prepare(config, convert=True).training
-    assert fine_tune(config)["result"] == "model"  # an adapter could not carry the template
+    assert fine_tune(config)["result"] == "adapter"
     exported = ca.run("export", run=str(tmp_path), checkpoint=3, output=str(tmp_path / "exported"))
-    for folder in (tmp_path / "model", exported["path"]):
-        tokenizer = ca.load_model(folder).tokenizer
+    for folder, adapter in ((tmp_path / "model", None), (folders / family, exported["path"])):
+        tokenizer = ca.load_model(folder, adapter=adapter).tokenizer
         assert torch.equal(tokenizer.encode_prompt(say(problem.example.prompt)), problem.prompt)
         assert tokenizer.decode_all(problem.prompt) == f"{problem.example.prompt}\n"
 

@@ -4,6 +4,7 @@ import copy
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -187,10 +188,14 @@ def test_every_guidance_resumes_exactly_in_the_middle_of_a_round(warm, tmp_path,
 def test_adaptive_help_grows_under_long_traces_but_keeps_room_to_answer_and_ends_blank(warm, tmp_path):
     changes = {"guidance": {"name": "adaptive"}, "curriculum": {"p_pure": 0}, "sampling": {"length": 8}}
     with graded_by(lambda *_: Grade({"r": 0.0}, False)):
-        run(warm, tmp_path, changes, steps=14, updates_per_round=1, evaluate=False)
+        run(warm, tmp_path, changes, steps=14, updates_per_round=1, evaluate=False, log_all_groups=True)
     log = rows(tmp_path)
-    assert log[0]["full_canvas_fraction"] == 0 and log[1]["surprise_budget"] < log[0]["surprise_budget"]
-    crowded = [step for step in range(1, 9) if log[step]["full_canvas_fraction"] > 0.5]
+    samples = rows(tmp_path, "samples.jsonl")
+    full = [
+        np.mean([row["teacher_tokens"] == 8 for row in samples if row["step"] == k + 1]) for k in range(9)
+    ]
+    assert full[0] == 0 and log[1]["surprise_budget"] < log[0]["surprise_budget"]
+    crowded = [step for step in range(1, 9) if full[step] > 0.5]
     assert crowded and all(log[k]["surprise_budget"] > log[k - 1]["surprise_budget"] for k in crowded)
     assert log[-1]["mask_ratio"] == 1
 

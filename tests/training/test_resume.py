@@ -11,7 +11,6 @@ from canvasanneal import load_model
 from canvasanneal import train as train_command
 from canvasanneal.errors import InputError, RunError
 from canvasanneal.tasks.builtin.sorting import Sorting
-from canvasanneal.training.outputs import checkpoints
 from canvasanneal.training.sft import Supervised
 from tests.training.kills import survive_kills
 from tests.training.support import assert_identical, before_step, rows, run, terminated_at
@@ -173,7 +172,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(warm, stopped, unbroken):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with (
-        patch.object(checkpoints, "save_file", fill),
+        patch("safetensors.torch.save_file", fill),
         pytest.raises(RunError, match=r"step-000009.*No space.*intact"),
     ):
         run(warm, stopped, LONG, resume=True)

@@ -110,7 +110,8 @@ def _leave_no_room(rollouts: Rollouts, model: Policy, task: Task) -> Iterator[bo
     assert model.tokenizer is not None
     for start, teacher_GN in zip(rollouts.starts, rollouts.teacher_BGN, strict=True):
         written, trace, needed = int(teacher_GN.sum(dim=1).min()), start.example.trace or "", 1
-        if written and trace and (gold := gold_reply(task, start.example)):
+        is_measured = task.settings.data_version > 1  # a stored run's curve keeps its meaning
+        if is_measured and written and trace and (gold := gold_reply(task, start.example)):
             closing = task.of(start.example).words[1]
             is_open = trace.endswith(closing) and closing not in model.tokenizer.decode(start.trace[:written])
             needed = max(1, len(model.tokenizer.encode(closing * is_open + gold.removeprefix(trace))))

@@ -32,7 +32,8 @@ def say_accuracy(what: str, result: dict[str, Any]) -> None:
         say(escape_controls(f"  {name}: {_accuracy(score)}"))
     if result["ungraded"]:
         reason = escape_controls(result["error"])
-        say(f"  {result['ungraded']} replies could not be graded, and count as wrong: {reason}")
+        effect = ", and count as wrong" * bool(result["graded"])
+        say(f"  {result['ungraded']} replies could not be graded{effect}: {reason}")
 
 
 def say_evaluation(when: str, result: dict[str, Any]) -> None:
