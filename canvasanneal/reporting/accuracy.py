@@ -14,6 +14,7 @@ from canvasanneal.evaluation.statistics import wilson_interval
 from canvasanneal.evaluation.store import RECORD, SETTINGS, EvaluationStore, Record
 from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.statistics import Band, interval_over_seeds
+from canvasanneal.runs import upgrade
 from canvasanneal.sampling.config import SamplingConfig
 
 # What else changes an accuracy, beside the weights, the data, the canvas's length and the draws.
@@ -71,11 +72,9 @@ class Evaluation:
         return describe_decoding(self.record.conditions)
 
     def step_of(self, run: Run) -> int | None:
-        """The first release stored no step, and could score only a run's result."""
         folders = [(run.path.resolve().name, result) for result in ("adapter", "model")]
-        if self.record.step is None and self.weights.parts[-2:] in folders:
-            return run.earlier_ends[0]["step"] if run.earlier_ends else run.last_step
-        return self.record.step
+        first_end = run.earlier_ends[0]["step"] if run.earlier_ends else run.last_step
+        return upgrade.evaluated_step(self.record.step, self.weights.parts[-2:] in folders, first_end)
 
     def results(self) -> list[Evaluated]:
         try:
@@ -192,9 +191,8 @@ def _estimate(score: JsonObject, may_be_stratified: bool = False) -> Estimate | 
     if score["accuracy"] is None:
         return None
     value, (low, high) = float(score["accuracy"]), map(float, score["interval"])
-    if "graded" in score or "examples" not in score:
+    if not upgrade.is_first_score(score):
         return Estimate(value, low, high)
-    # The first release counted what it could not grade as wrong, and its intervals had no width at 0 or 1.
     if value == 0 and score.get("ungraded", 0) >= score["examples"]:
         return None
     ends = [*map(float, wilson_interval(value, score["examples"])), *([low, high] * may_be_stratified)]

@@ -13,6 +13,7 @@ import numpy as np
 from canvasanneal.errors import InputError
 from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.text import printable, shortened
+from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import log_lines, log_records
 
 _PLACES = 41
@@ -128,8 +129,6 @@ def _sample(record: JsonObject) -> Sample:
     if len(tokens) != len(steps):
         raise ValueError(f"{len(tokens)} tokens have {len(steps)} values of commit_step")
     completion, mask_ratio = record["completion"], record.get("mask_ratio")
-    # The first release wrote "wrong" beside a reward that had failed.
-    has_verdict = record.get("correct") or "gold" in record or record.get("reward", 0) is not None
     return Sample(
         step=int(record["step"]) if "step" in record else None,
         group=record.get("group"),
@@ -143,7 +142,7 @@ def _sample(record: JsonObject) -> Sample:
         parts={name: float(value) for name, value in (record.get("reward_parts") or {}).items()},
         logged={name: _brief(value) or "" for name, value in (record.get("logged") or {}).items()},
         advantage=_number(record.get("advantage")),
-        correct=record.get("correct") if has_verdict else None,
+        correct=record.get("correct") if upgrade.sample_has_verdict(record) else None,
         error=_brief(record.get("error")),
         mask_ratio=1.0 if mask_ratio is None else float(mask_ratio),
         cells=_cells(tokens, steps, completion),

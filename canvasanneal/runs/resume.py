@@ -74,6 +74,8 @@ def rewind(
 
     In this order, a kill at any point leaves a folder that resumes.
     """
+    if checkpoint:  # read under the lock, since another job may have ended after this one's first look
+        record = replace(record, ends=SavedRun.open(folder.path).record.ends)
     if (ended := folder.summary()) and ended["steps"] < steps:
         run = SavedRun.open(folder.path)
         if (run.path / ended["result"]).is_dir():

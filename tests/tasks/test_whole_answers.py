@@ -1,5 +1,7 @@
 """Only an answer that the student wrote, and finished, is right."""
 
+import json
+
 import pytest
 
 from canvasanneal.tasks.answers.replies import Sampled
@@ -54,3 +56,11 @@ def test_an_answer_that_is_the_teachers_or_was_cut_off_is_not_right(config):
 def test_so_it_is_in_the_brief_form():
     replies = [guided("Add.\n18", ""), Sampled("Add.\n18", cut_off=True), guided("Add.\n18", "\n18")]
     assert verdicts(TaskConfig("gsm8k", brief=True), replies) == [(False, False)] * 2 + [(True, True)]
+
+
+def test_a_call_in_a_thought_that_was_cut_off_is_a_draft():
+    task, call = build_task(TaskConfig("xlam")), {"name": "add", "arguments": {}}
+    example = task.parse(DataRow({"query": "?", "tools": [{}], "answers": [call]}, "here"))
+    for closing, earned in (("", 0), ("</think>", 2)):
+        reply = Sampled(f"<think>Perhaps{closing}<tool_call>{json.dumps(call)}</tool_call> or", cut_off=True)
+        assert task.reward(reply, example)["correct"] == earned

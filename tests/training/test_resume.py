@@ -107,7 +107,7 @@ def test_its_config_reruns_a_run(unbroken, tmp_path):
         ({"resume": True, "seed": 1}, "seed was 0 and is now 1"),
         (
             {"resume": True, "steps": 20, "curriculum": {"p_pure": 0.1}},
-            r"steps was 12.*curriculum\.p_pure was 0\.5",
+            r"settings: curriculum\.p_pure was 0\.5",
         ),
     ],
 )

@@ -51,6 +51,13 @@ def after_thought(text: str) -> str:
     return rest.lstrip() if closed and text.lstrip().startswith(THINK) else text
 
 
+def calling_part(text: str) -> str:
+    """The reply in which to look for tool calls. One that was cut off inside its thought has only drafts."""
+    reply = before_end(text)
+    is_unfinished = isinstance(text, Sampled) and is_cut_off(text) and END_THINK not in reply
+    return "" if is_unfinished and reply.lstrip().startswith(THINK) else reply
+
+
 def answer_part(text: str, cut_off: bool, tags: Sequence[str] = TAGS) -> tuple[str | None, str]:
     """What stands in the last answer tags, if there are any, and all that stands outside the reasoning.
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.bfcl_checker import TYPES, check_calls
-from canvasanneal.tasks.answers.replies import before_end
+from canvasanneal.tasks.answers.replies import calling_part
 from canvasanneal.tasks.answers.tool_calls import (
     INSTRUCTIONS,
     TAGS,
@@ -91,7 +91,7 @@ def _category(question_id: str) -> str:
 
 
 def _calls(text: str) -> list[ToolCall]:
-    reply = parse_reply(before_end(text))
+    reply = parse_reply(calling_part(text))
     return [] if reply.malformed else reply.calls
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, ClassVar
 
 from canvasanneal.tasks.answers.checkers import same_json
-from canvasanneal.tasks.answers.replies import before_end, tag_reward
+from canvasanneal.tasks.answers.replies import before_end, calling_part, tag_reward
 from canvasanneal.tasks.answers.tool_calls import (
     CALL,
     END_CALL,
@@ -49,17 +49,17 @@ class Xlam(Task):
         )
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
-        text = before_end(text).strip()
+        is_right, text = self.is_correct(text, example), before_end(text).strip()
         reply = parse_reply(text)
         thinks_once = text.startswith(THINK) and text.count(THINK) == text.count(END_THINK) == 1
         return {
-            "correct": 2.0 * self.is_correct(text, example),
+            "correct": 2.0 * is_right,
             "strict_format": 0.5 * (thinks_once and bool(reply.calls) and not reply.text),
             "xml_count": _tag_reward(text),
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        reply = parse_reply(before_end(text))
+        reply = parse_reply(calling_part(text))
         missing = list(example.answer)
         for call in reply.calls:
             index = next((i for i, gold in enumerate(missing) if same_json(vars(call), gold)), None)
@@ -72,7 +72,7 @@ class Xlam(Task):
         return calls_as_json(ToolCall(**call) for call in example.answer)
 
     def extract(self, text: str, example: Example) -> str | None:
-        reply = parse_reply(before_end(text))
+        reply = parse_reply(calling_part(text))
         return calls_as_json(reply.calls) if reply.calls and not reply.malformed else None
 
     def leaks(self, trace: str, example: Example) -> bool:

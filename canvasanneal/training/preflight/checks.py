@@ -16,26 +16,24 @@ from canvasanneal.models.loading import load_model, load_skeleton, resolve_devic
 from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
-from canvasanneal.prompts import Problem, encode_problems, require_every_source
+from canvasanneal.prompts import Problem
 from canvasanneal.runs.export import is_adapter
 from canvasanneal.runs.folder import RunRecord, SavedRun
 from canvasanneal.runs.inputs import code_sha256, draws_held_out, examples_sha256, weights_sha256
-from canvasanneal.runs.lineage import TrainedOn, trained_problems, untrained
+from canvasanneal.runs.lineage import TrainedOn
 from canvasanneal.runs.resume import check_settings
 from canvasanneal.runs.writer import RunFolder
 from canvasanneal.sampling.batcher import fit_settings
-from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.config import CUSTOM
-from canvasanneal.tasks.held_out import all_fingerprints, without
+from canvasanneal.tasks.base import Task
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan, plan_engine
-from canvasanneal.training.keyed import Stream
 from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
 from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.idle_settings import idle_settings
+from canvasanneal.training.preflight.problems import by_subset, choose_problems, uninstructed
 from canvasanneal.training.preflight.sizes import check_sizes
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
@@ -145,23 +143,9 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         f"{folder.path / 'model'} is not this run's own, and would be lost: move it, or leave out --merge",
     )
 
-    def problems(examples: list[Example]) -> list[Problem]:
-        return encode_problems(examples, task, skeleton, config.sampling.length, config.prompts)
-
-    training, validation = _set_aside(
-        problems(load_examples(config.task, "train", config.evaluate)), task, config
-    )
-    stored = TrainedOn.read(folder.path) if begun else None
-    is_inheriting = not stored and config.task.data_version > 1
-    inherited = (
-        trained_problems(model, config.task) if is_inheriting else stored.inherited if stored else set()
-    )
-    held_out = (
-        problems(untrained(task, load_examples(config.task, "eval"), inherited)) if config.evaluate else []
-    )
-    trained_on = TrainedOn(inherited, all_fingerprints(task, [problem.example for problem in training]))
+    training, validation, held_out, trained_on = choose_problems(config, task, skeleton, begun)
     record = replace(
-        record, writes_model=record.writes_model or writes_model, uninstructed=_uninstructed(task, training)
+        record, writes_model=record.writes_model or writes_model, uninstructed=uninstructed(task, training)
     )
     if doubt := worked_golds(task, training + held_out):
         logger.warning(doubt)
@@ -202,13 +186,6 @@ def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:
         grader.try_out([Completion(text, problem.example, ids)] * getattr(setup.config, "group_size", 1))
 
 
-def by_subset(problems: list[Problem]) -> dict[str, list[Problem]]:
-    subsets: dict[str, list[Problem]] = {}
-    for problem in problems:
-        subsets.setdefault(problem.example.subset, []).append(problem)
-    return subsets
-
-
 def _with_revisions(record: RunRecord, model: ModelConfig) -> RunRecord:
     """The record, with the commit of each hub id that it has none for yet."""
     wanted = {model.path: "config.json", model.adapter: "adapter_config.json"}
@@ -223,16 +200,6 @@ def _pinned(model: ModelConfig, record: RunRecord) -> ModelConfig:
     return replace(model, path=record.pinned(model.path), adapter=record.pinned(model.adapter))
 
 
-def _uninstructed(task: Task, training: list[Problem]) -> list[str]:
-    return [
-        label or task.name
-        for label, problems in by_subset(training).items()
-        if (own := task.of(problems[0].example)).name == CUSTOM
-        and own.settings.instructions is None
-        and all(own.reply(problem.example) for problem in problems)
-    ]
-
-
 def _make_trainable(policy: Policy, config: RunConfig) -> Policy:
     if config.finetune == "full":
         policy.requires_grad_()
@@ -244,28 +211,3 @@ def _make_trainable(policy: Policy, config: RunConfig) -> Policy:
     require(any(weight.requires_grad for weight in policy.parameters()), "the model has no weights to train")
     policy.checkpoint_activations = config.engine.checkpoint_activations
     return policy
-
-
-def _set_aside(problems: list[Problem], task: Task, config: RunConfig) -> tuple[list[Problem], list[Problem]]:
-    if not config.validation.every:
-        return problems, []
-    size = config.validation.size
-    require(
-        size < len(problems),
-        f"validation.size {size} leaves none of the {len(problems)} examples to train on",
-    )
-    # Seed 0 whatever the run's own, so that runs are validated on the same examples.
-    chosen = set(Stream.VALIDATION.batch(0, 0, size, len(problems)))
-    examples, aside = (
-        [each.example for each in problems],
-        [problems[index].example for index in sorted(chosen)],
-    )
-    if config.task.data_version == 1:
-        identities = set(map(task.identity, aside))
-        kept = [problem for problem in problems if task.identity(problem.example) not in identities]
-    else:
-        left = set(map(id, without(task, examples, all_fingerprints(task, aside))))
-        kept = [problem for problem in problems if id(problem.example) in left]
-    require(kept, f"validation.size {size} covers every distinct training problem; lower it")
-    require_every_source(examples, kept, f"validation.size {size} sets all its problems aside")
-    return kept, [problems[index] for index in sorted(chosen)]

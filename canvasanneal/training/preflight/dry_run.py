@@ -15,10 +15,11 @@ from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.teacher.summary import spread
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.outputs.console import say
-from canvasanneal.training.preflight.checks import Setup, by_subset
+from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.duration import describe_duration
 from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.memory import Workload, plan_memory
+from canvasanneal.training.preflight.problems import by_subset
 from canvasanneal.training.stage import Stage
 
 _GRADED = 32
