@@ -19,7 +19,13 @@ from canvasanneal.recipes.flags import as_meant
 from canvasanneal.recipes.paths import with_home
 from canvasanneal.recipes.reading import read_own
 from canvasanneal.runs import upgrade
-from canvasanneal.runs.defaults import begun_by, over_resumed_run, run_defaults, training_defaults
+from canvasanneal.runs.defaults import (
+    begun_by,
+    for_new_run,
+    over_resumed_run,
+    run_defaults,
+    training_defaults,
+)
 from canvasanneal.runs.folder import SETTINGS, SavedRun, is_run
 
 Config = TypeVar("Config")
@@ -168,6 +174,8 @@ def _read_file(
     if path.name == SETTINGS and (is_run(path.parent) or (path.parent / "evaluation.json").exists()):
         upgrade.check_version(layer, path)
         layer = upgrade.settings(layer)
+        if command in ("train", "sft"):
+            layer = for_new_run(layer)
     try:
         require(not {"config", "print_config"} & set(layer), "config and print_config are flags only")
         named = recipes.load(str(layer["recipe"]), command) if "recipe" in layer else []

@@ -25,7 +25,7 @@ from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import stored_settings
 from canvasanneal.runs.inputs import code_sha256
-from canvasanneal.runs.lineage import trained_problems, untrained
+from canvasanneal.runs.lineage import keeps_its_split, trained_problems, untrained
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.storage import sole_writer
@@ -44,7 +44,7 @@ _FREE: tuple[str, ...] = (
     "eval_limit",
     "reward_timeout",
 )
-_FREE += ("data_version",)
+_FREE += ("data_version", "split_version")
 _FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_graphs")
 
 
@@ -126,7 +126,9 @@ class Evaluation:
     def _problems(self, subject: Subject, longest: int) -> dict[int, Problem]:
         """By index. A prompt has to fit the longest canvas, so that every length has the same problems."""
         indices = {id(example): index for index, example in enumerate(self.examples)}
-        unseen = untrained(self.task, self.examples, trained_problems(self.config.model, self.config.task))
+        model, task = self.config.model, self.config.task
+        trained = set() if keeps_its_split(model, task) else trained_problems(model, task)
+        unseen = untrained(self.task, self.examples, trained)
         fitting = encode_problems(unseen, self.task, subject.skeleton, longest, self.config.prompts)
         return {indices[id(problem.example)]: problem for problem in fitting}
 

@@ -21,6 +21,7 @@ from canvasanneal.ops.backends import backend_for
 from canvasanneal.runs.export import loadable
 from canvasanneal.runs.folder import SavedRun
 from canvasanneal.runs.inputs import check_held_out, weights_sha256
+from canvasanneal.runs.lineage import with_trained_blocks
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.runner import attention_name, runner_name
@@ -41,7 +42,8 @@ class Subject:
     def find(cls, model: ModelConfig, sampling: SamplingConfig) -> Self:
         if not model.path:
             raise InputError("set model.path to a model's folder or hub id")
-        device = resolve_device(model)
+        device, model = resolve_device(model), with_trained_blocks(model)
+        assert model.path
         skeleton = load_skeleton(
             model.path,
             resolve_dtype(model, device),

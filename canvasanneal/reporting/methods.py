@@ -95,7 +95,8 @@ def _deciding(run: Run) -> dict[str, Any]:
     settings = defaults | recipes.deciding(run.settings)
     del settings["seed"]
     if settings["task.name"] != CUSTOM or settings["task.eval_data"]:  # else it chose the held-out problems
-        del settings["task.data_version"]
+        del settings["task.split_version"]
+    del settings["task.data_version"]
     return settings
 
 

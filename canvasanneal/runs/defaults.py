@@ -39,6 +39,8 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     inherited = scoring_settings(run, given.get("task.name"))
     if getattr(config_type, "task", ...) is None:  # it is given prompts, and has no data to show their form
         inherited["task"] = _as_prompted(run, inherited["task"])
+    if hasattr(config_type, "resume"):
+        inherited = for_new_run(inherited)
     beneath = dict(recipes.flatten(recipes.merged(recipe))) | in_file
     usual = recipes.read(recipes.FOLDER / "common" / "llada-moe.yaml")["model"][
         "path"
@@ -51,6 +53,11 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
     elif "sampling.steps" in beneath | typed:
         inherited["sampling"].pop("tokens_per_step", None)  # or it would stand in place of those steps
     return {field.name: inherited[field.name] for field in fields(config_type) if field.name in inherited}
+
+
+def for_new_run(stored: Layer) -> Layer:
+    """A run's settings without its rules for reading rows, which only that run keeps."""
+    return stored | {"task": {name: value for name, value in stored["task"].items() if name != "data_version"}}
 
 
 def scoring_settings(run: SavedRun, task: str | None = None) -> Layer:

@@ -40,6 +40,8 @@ class RunRecord:
     """Of each file of the user's that holds a task, a reward, an objective or a guidance."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit of each hub id among the starting weights."""
+    gives_way: bool = True
+    """Whether the run left every held-out problem out of its training."""
     writes_model: bool = False
     """Whether a model/ in the folder is the run's own."""
     uninstructed: list[str] = field(default_factory=list)
@@ -86,9 +88,13 @@ def has_record(folder: Path) -> bool:
 
 def stored_settings(folder: Path) -> dict[str, Any]:
     """The settings of a run or an evaluation, with paths as they were given."""
+    return upgrade.settings(_as_written(folder))
+
+
+def _as_written(folder: Path) -> dict[str, Any]:
     settings = recipes.read(folder / SETTINGS)
     upgrade.check_version(settings, folder / SETTINGS)
-    return upgrade.settings(settings)
+    return settings
 
 
 def stored_record(folder: Path, settings: dict[str, Any]) -> RunRecord:
@@ -124,7 +130,7 @@ class SavedRun:
     @classmethod
     def open(cls, run: str | Path) -> Self:
         path = Path(run).expanduser()
-        settings = stored_settings(path) if (path / SETTINGS).is_file() else {}
+        settings = _as_written(path) if (path / SETTINGS).is_file() else {}
         require("optimizer" in settings, f"run {run} is not the folder of a train or sft run")
         record = stored_record(path, settings)
         # A relative output shows where the run was started, even if all has been moved since.
@@ -134,7 +140,7 @@ class SavedRun:
         )
         homes = [Path(*whole[: -len(output)])] if output and whole[1:][-len(output) :] == output else []
         homes += [Path(record.started_in)] if record.started_in else []
-        return cls(path, as_seen_from(settings, homes), record)
+        return cls(path, upgrade.settings(as_seen_from(settings, homes)), record)
 
     @property
     def command(self) -> str:

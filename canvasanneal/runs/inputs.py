@@ -45,7 +45,10 @@ def code_sha256(settings: dict[str, Any]) -> dict[str, str]:
         if name.endswith(".rewards") or (name.endswith(".name") and ":" in str(value))
         for each in (value if isinstance(value, list) else [value])
     ]
-    return {file.name: file_sha256(file) for file in map(source_file, filter(None, named)) if file}
+    digests: dict[str, str] = {}
+    for file in dict.fromkeys(filter(None, map(source_file, filter(None, named)))):
+        digests[file.name] = digests.get(file.name, "") + file_sha256(file)  # folders may share a name
+    return digests
 
 
 def examples_sha256(examples: Iterable[Example]) -> str:
@@ -123,7 +126,7 @@ def check_held_out(run: SavedRun, task: TaskConfig) -> None:
     if split == "train" and not draws_held_out(own):
         return
     require(
-        examples_sha256(load_examples(own, "train" if split == "train" else "eval")) == stored,
+        examples_sha256(load_examples(own, "train" if split == "train" else "eval", gives_way=False)) == stored,
         f"the data of {own.eval_data or own.train_data or own.name} has changed since the run in {run.path} "
         "began, so its held-out problems are others, and may have been trained on. Put it back, or give "
         "the problems to score in another file, as task.eval_data",

@@ -16,6 +16,8 @@ from canvasanneal.runs.inputs import check_adapter, check_base, check_code
 from canvasanneal.runs.lineage import TrainedOn
 from canvasanneal.runs.writer import RunFolder
 
+TEMPLATE = "prompts"
+"""Among the hashes of a run's data, that of its tokenised prompts."""
 _OF_THE_LENGTH = {"steps", "epochs", "anneal_steps"}  # which may grow
 
 
@@ -53,10 +55,8 @@ def check_settings(run: SavedRun, config: Any) -> None:
 def check_inputs(run: SavedRun, config: Any, began_with: dict[str, str], data: dict[str, str]) -> None:
     """So must the data, by its hashes, and the starting weights and the user's code."""
     for setting, digest in began_with.items():
-        require(
-            data[setting] == digest,
-            f"{run.path} cannot be resumed: the examples or traces of {setting} have changed",
-        )
+        what = "the prompts' tokens, by the chat template or tokenizer," if setting == TEMPLATE else f"the examples or traces of {setting}"
+        require(data[setting] == digest, f"{run.path} cannot be resumed: {what} have changed")
     check_base(run)
     check_adapter(run)
     check_code(run, recipes.as_stored(config))

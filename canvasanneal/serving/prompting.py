@@ -11,6 +11,7 @@ from canvasanneal.runs.lineage import runs_of
 from canvasanneal.serving.protocol import ChatRequest
 from canvasanneal.tasks import get_task, task_names
 from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.config import CUSTOM
 from canvasanneal.tasks.data.chats import as_plain_turns
 
 
@@ -22,7 +23,11 @@ class Prompting:
 
     @classmethod
     def of(cls, subject: Subject, task: Task | None = None, prefers_list: bool = False) -> Self:
-        """As the task has it, or else the task of the run that holds the weights, or else the template."""
+        """As the task has it, or else the task of the run that holds the weights, or else the template.
+
+        A template whose calls cannot be read back is used only if the model may have been trained on it.
+        """
+        is_unreadable = not has_readable_calls(subject.tokenizer)
         if task:
             asked = [Example("?", None, subset=label) for label in task.settings.labels]
             forms = {(str(task.conversation(each)), task.of(each).lists_tools) for each in asked}
@@ -30,12 +35,14 @@ class Prompting:
                 len(forms) == 1,
                 f"the sources of {task.name} pose their problems differently: choose one with --task.name",
             )
-            return cls(task, task.of(asked[0]).lists_tools)
+            own = task.of(asked[0])
+            return cls(task, own.lists_tools or (is_unreadable and own.name != CUSTOM))
         for run in runs_of(subject.path, subject.adapter):
-            own = run.task()
-            names = {*own.labels, *(source.name for source in own.sources.values())}
-            return cls(None, any(get_task(name).lists_tools for name in task_names() if name in names))
-        return cls(None, prefers_list or not has_readable_calls(subject.tokenizer))
+            settings = run.task()
+            names = {*settings.labels, *(source.name for source in settings.sources.values())}
+            lists_tools = any(get_task(name).lists_tools for name in task_names() if name in names)
+            return cls(None, lists_tools or (is_unreadable and not (CUSTOM in names or settings.sources)))
+        return cls(None, prefers_list or is_unreadable)
 
     def prompt(self, request: ChatRequest, tokenizer: Tokenizer) -> Prompt:
         conversation = request.conversation(self.lists_tools)

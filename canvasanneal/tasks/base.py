@@ -95,7 +95,7 @@ class Task(ABC):
         """The examples of a file, in order, or of one split of a data set folder or hub id."""
         default = self.hub.get(split, "")
         location = default if default.partition(":")[0] == str(path) else path
-        rows = read_rows(location, "train" if split == "train" else "test")
+        rows = read_rows(location, "train" if split == "train" else "test", self.settings.data_version > 1)
         examples = []
         for row in rows:
             if row.is_total and self.settings.data_version > 1:

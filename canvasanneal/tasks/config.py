@@ -102,7 +102,9 @@ class TaskConfig:
     held_out: dict[str, SourceConfig] = field(default_factory=dict)
     """Further sets that are only scored, by label, as in --task.held_out.hard.eval_data hard.jsonl."""
     data_version: Literal[1, 2] = 2
-    """The rules by which data is read and split. A run keeps those that it began with."""
+    """The rules by which rows are read. A run keeps those that it began with."""
+    split_version: Literal[1, 2] = 2
+    """The same for the automatic split. A run that starts from another keeps that one's too."""
 
     def __post_init__(self) -> None:
         for name in ("train_limit", "eval_limit"):

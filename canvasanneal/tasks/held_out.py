@@ -12,30 +12,30 @@ from canvasanneal.tasks.config import CUSTOM
 from canvasanneal.tasks.data.chats import spelled
 
 MOST_SCORED = 256
+_FEW_QUESTIONS = 10
 _A_TENTH = f"{2**64 // 10:016x}"
 
 
 def problem_ids(task: Task, examples: Sequence[Example]) -> list[str]:
-    """A hash of each problem's words: the same as text or as a chat, and under any task or answer."""
-    ids: list[str] = []
-    for _, source in groupby(examples, lambda example: example.subset):
-        members = list(source)
-        own = task.of(members[0])
-        systems, wordings = zip(*(_wording(own, example) for example in members), strict=True)
-        # A system message is an instruction, unless the problems differ mainly in it.
-        if len(set(systems)) > len(set(wordings)):
-            wordings = tuple(map(str.__add__, systems, wordings))
-        ids += map(_digest, wordings)
-    return ids
+    """A hash of all that each example shows the model, which is equal for copies whatever their answers."""
+    return [_digest(" ".join(_wording(task.of(example), example))) for example in examples]
 
 
 def fingerprints(task: Task, examples: Sequence[Example]) -> list[set[str]]:
-    """Two examples are one problem if they share one: their id, or what their task calls their identity."""
-    prints = [{each} for each in problem_ids(task, examples)]
-    for own, example in zip(prints, examples, strict=True):
-        kind = task.of(example)
+    """Two examples are one problem if they share one: their id, their question, or their task's identity.
+
+    The question alone is the same as text and as a chat, and under any system message or task. It is left
+    out where the problems differ mainly in what surrounds it.
+    """
+    prints: list[set[str]] = []
+    for _, source in groupby(examples, lambda example: example.subset):
+        members = list(source)
+        kind, ids = task.of(members[0]), problem_ids(task, members)
+        settings, questions = zip(*(_wording(kind, example) for example in members), strict=True)
+        marks = [ids, list(map(_digest, questions))][: 1 + (len(set(settings)) <= len(set(questions)))]
         if kind.name != CUSTOM and type(kind).identity is not Task.identity:
-            own.add(_digest(f"{kind.name} {kind.identity(example)!r}"))
+            marks.append([_digest(f"{kind.name} {kind.identity(example)!r}") for example in members])
+        prints += map(set, zip(*marks, strict=True))
     return prints
 
 
@@ -52,9 +52,9 @@ def without(task: Task, examples: Sequence[Example], others: set[str]) -> list[E
 
 
 def divide(task: Task, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples. A problem's id alone decides, unless that leaves a side empty."""
-    is_by_size = task.settings.data_version == 1  # stored runs held out their file's lowest hashes
-    ids = [_hash(task.identity(each)) for each in examples] if is_by_size else problem_ids(task, examples)
+    """Training and held-out examples. A problem's question alone decides, unless that leaves a side empty."""
+    is_by_size = task.settings.split_version == 1  # stored runs held out their file's lowest hashes
+    ids = [_hash(task.identity(each)) for each in examples] if is_by_size else _sides(task, examples)
     ordered = sorted(set(ids))
     require(ordered[1:], f"{examples[0].source}: one prompt is too few to hold any out; give task.eval_data")
     count = min(MOST_SCORED, len(ordered) // 10) if is_by_size else sum(each < _A_TENTH for each in ordered)
@@ -72,15 +72,22 @@ def to_score(task: Task, held_out: Sequence[Example], most: int) -> list[Example
     return [example for each, example in zip(ids, held_out, strict=True) if each in chosen]
 
 
+def _sides(task: Task, examples: Sequence[Example]) -> list[str]:
+    """The hash of each question, or the ids if a few questions are asked again and again of other things."""
+    ids, asked = problem_ids(task, examples), [_digest(_wording(task, example)[1]) for example in examples]
+    return ids if len(set(asked)) < _FEW_QUESTIONS and len(set(ids)) > len(set(asked)) else asked
+
+
 def _wording(task: Task, example: Example) -> tuple[str, str]:
-    """A problem's system message, and the rest of it."""
+    """A problem's system message and tools, and its question."""
     prompt, system = example.prompt, ""
     if task.name == CUSTOM and isinstance(prompt, list):
         system = " ".join(turn["content"] for turn in prompt if turn["role"] == "system")
         prompt = " ".join(spelled(turn) for turn in prompt if turn["role"] != "system")
     elif not isinstance(prompt, str) or (task.name != CUSTOM and example.extra is not None):
         prompt = json.dumps([prompt, example.extra], sort_keys=True)
-    return system, prompt
+    tools = task.tools(example) if task.name == CUSTOM else None
+    return system + (json.dumps(tools, sort_keys=True) if tools else ""), prompt
 
 
 def _digest(text: str) -> str:

@@ -41,26 +41,33 @@ def task_parts(config: TaskConfig) -> dict[str, TaskConfig]:
     return {label: each.settings for label, each in getattr(task, "tasks", {config.name: task}).items()}
 
 
-def load_examples(config: TaskConfig, split: Split, is_scored: bool = False) -> list[Example]:
+def load_examples(
+    config: TaskConfig, split: Split, is_scored: bool = False, gives_way: bool = True
+) -> list[Example]:
     """A split's examples. Training examples carry a trace where there is one, and None otherwise.
 
     Training gives way to every held-out set. One that would have to be fetched for this alone counts only if
-    it `is_scored`; an evaluation later leaves out what the run trained on.
+    it `is_scored`; an evaluation later leaves out what the run trained on. A stored run that began without
+    `gives_way` avoids only its own held-out problems, and only where a split is generated.
     """
     task = build_task(config)
     if not isinstance(task, Mixture):
-        return _scored(task) if split == "eval" else _traced(task, training_problems(task, is_scored))
+        return (
+            _scored(task) if split == "eval" else _traced(task, training_problems(task, is_scored, gives_way))
+        )
     if split == "eval":
         return task.examples(task.tasks, _scored)
     is_known = {label: _knows_held_out(each, is_scored) for label, each in task.tasks.items()}
-    sets = [label for label in task.tasks if is_known[label] and config.data_version > 1]
+    sets = [label for label in task.tasks if is_known[label] and gives_way]
     held_out = all_fingerprints(task, task.examples(sets, _held_out))
     return task.examples(
-        config.labels, lambda each: _traced(each, training_problems(each, held_out=held_out))
+        config.labels, lambda each: _traced(each, training_problems(each, False, gives_way, held_out))
     )
 
 
-def training_problems(task: Task, is_scored: bool = False, held_out: Set[str] = frozenset()) -> list[Example]:
+def training_problems(
+    task: Task, is_scored: bool = False, gives_way: bool = True, held_out: Set[str] = frozenset()
+) -> list[Example]:
     """The training examples without traces attached, less the task's held-out problems and `held_out`."""
     config = task.settings
     require(
@@ -74,7 +81,7 @@ def training_problems(task: Task, is_scored: bool = False, held_out: Set[str] = 
     if _is_one_pool(config):
         examples, aside = divide(task, examples)
         logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(aside))
-    elif _knows_held_out(task, is_scored):
+    elif _knows_held_out(task, is_scored) if gives_way else _has_generated_split(task):
         avoided |= all_fingerprints(task, _held_out(task))
     kept = without(task, examples, avoided)
     require(kept, "every training example is also held out; give task.train_data other problems")
@@ -133,16 +140,19 @@ def _held_out(task: Task) -> list[Example]:
 
 def _knows_held_out(task: Task, is_scored: bool) -> bool:
     config = task.settings
-    if _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval"):
-        return True
     is_default = config.train_data is None and "eval" in task.hub
-    return config.data_version > 1 and bool(
-        is_scored or is_default or _eval_data(config) or _is_one_pool(config)
+    return bool(
+        is_scored or is_default or _has_generated_split(task) or _eval_data(config) or _is_one_pool(config)
     )
 
 
+def _has_generated_split(task: Task) -> bool:
+    config = task.settings
+    return _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval")
+
+
 def _eval_data(config: TaskConfig) -> str | None:
-    if config.eval_data or not config.train_data or config.data_version == 1:
+    if config.eval_data or not config.train_data or config.split_version == 1:
         return config.eval_data
     return held_out_split(config.train_data)
 

@@ -15,7 +15,7 @@ from canvasanneal.models.layers import LowRank
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.runs.export import kept_export, loadable, write
 from canvasanneal.runs.folder import SavedRun, is_run
-from canvasanneal.tasks.config import TaskConfig
+from canvasanneal.runs.lineage import with_trained_blocks
 from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.preflight.checks import Setup
 
@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 def from_its_run(config: Config) -> Iterator[Config]:
     """With the weights that `run` and `checkpoint` choose, in a folder that the run leaves as it is."""
     if config.run is None:
-        yield config
+        begun = resumed_run(config)
+        is_settled = begun is not None and not begun.settings["model"].get("block_size")
+        yield config if is_settled else replace(config, model=with_trained_blocks(config.model))
         return
     distributed.join(resolve_device(config.model))
     run = SavedRun.open(config.run)
@@ -41,15 +43,15 @@ def from_its_run(config: Config) -> Iterator[Config]:
             write(run, weights, Path(scratch) / weights.name, merge)
             weights = weights._replace(source=Path(scratch) / weights.name)
         model = run.model(loadable(run, weights), config.model)
-        task = replace(config.task, data_version=TaskConfig.data_version)  # it is a new run
-        yield replace(config, run=None, checkpoint=None, model=model, task=task)
+        yield replace(config, run=None, checkpoint=None, model=model)
 
 
 def on_first_split(config: Config) -> Config:
     """A resumed run reads and splits its data by the rules that it began with."""
     if (run := resumed_run(config)) is None:
         return config
-    return replace(config, task=replace(config.task, data_version=run.settings["task"]["data_version"]))
+    versions = {name: run.settings["task"][name] for name in ("data_version", "split_version")}
+    return replace(config, task=replace(config.task, **versions))
 
 
 def resumed_run(config: RunConfig) -> SavedRun | None:

@@ -80,5 +80,17 @@ def test_a_stored_run_keeps_the_split_that_it_began_with(file):
         return hashlib.blake2b(json.dumps(f"What is {n} + 1?").encode()).digest()
 
     train, held_out = file("train", range(200)), set(sorted(range(200), key=old_hash)[:20])
-    assert sides(TaskConfig("custom", train, data_version=1)) == [set(range(200)) - held_out, held_out]
-    assert sides(TaskConfig("custom", train, file("test", range(9)), data_version=1))[0] == set(range(200))
+    assert sides(TaskConfig("custom", train, split_version=1)) == [set(range(200)) - held_out, held_out]
+    overlapping = TaskConfig("custom", train, file("test", range(9)), split_version=1)
+    assert [len(load_examples(overlapping, "train", gives_way=each)) for each in (False, True)] == [200, 191]
+
+
+def test_the_same_row_is_held_out_whatever_else_its_file_holds(file):
+    def posed(text):
+        return [
+            {"role": "system", "content": text},
+            {"role": "user", "content": f"Part {len(text) + ord(text[8])}"},
+        ]
+
+    config = TaskConfig("custom", file("all", range(200), posed), file("some", range(10), posed))
+    assert sides(config) == [set(range(10, 200)), set(range(10))]

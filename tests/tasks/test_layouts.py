@@ -54,7 +54,12 @@ def test_every_file_of_a_folder_is_read(tmp_path):
 
 @pytest.mark.parametrize(
     "names",
-    [["algebra.jsonl", "train_problems.jsonl"], ["extra.csv", "train.jsonl"], ["old.xls", "a.jsonl"]],
+    [
+        ["algebra.jsonl", "train_problems.jsonl"],
+        ["extra.csv", "train.jsonl"],
+        ["old.xls", "a.jsonl"],
+        ["b.txt", "a.csv"],
+    ],
     ids=str,
 )
 def test_a_file_that_would_be_left_out_is_named(tmp_path, names):
@@ -95,6 +100,7 @@ def workbook(*rows, formats=()):
 def test_a_workbook_reads_as_it_is_shown():
     rows = [["a", 4.0], ["b", 0.1 + 0.2], [], ["c", "007"], ["d", 7], ["e", 0.5], ["Total", 11.8]]
     found = workbook(*rows, formats=[("B6", "000"), ("B7", "0%")])
+    assert workbook(["a", 50], formats=[("B2", '0"%"')])[0].answer == "50%"
     assert pairs(found) == [("a", "4"), ("b", "0.3"), ("c", "007"), ("d", "007"), ("e", "50%"), ("next", "1")]
 
 
@@ -106,8 +112,21 @@ def test_a_workbooks_cell_in_doubt_is_named(cell):
         workbook(["a", cell])
 
 
-LOST = ["#N/A", "#DIV/0!", "#REF!", "#NAME?", "#WERT!", "Err:502", "NaN", "NULL", "1.23457E+11", "1.2346E+11"]
-COMMAS = ["2,5", "0,125", "-1.234,5", "2,50 €", "1,5E-05"]
+LOST = [
+    "#N/A",
+    "#DIV/0!",
+    "#REF!",
+    "#NAME?",
+    "#WERT!",
+    "#¿NOMBRE?",
+    "#Н/Д",
+    "Err:502",
+    "NaN",
+    "NULL",
+    "1.23457E+11",
+    "1.2346E+11",
+]
+COMMAS = ["2,5", "0,125", "-1.234,5", "2,50 €", "1,5E-05", "2,5 km/h", "x=2,5"]
 
 
 @pytest.mark.parametrize(
@@ -135,19 +154,25 @@ def test_an_error_value_is_no_prompt_and_no_trace():
         "question,answer,trace,level\nb?,2,Think.,3",
         "b?,2\nTotal,3.625",
         "b?,2\nSumme,3",
+        "b?,2\nTotal (2 rows),3",
     ],
 )
 def test_a_second_header_and_a_row_of_totals_are_not_problems(rest):
     assert pairs(read("a.csv", f"question,answer,trace\na?,1,Hm.\n{rest}")) == [("a?", "1"), ("b?", "2")]
 
 
+def test_choices_are_no_header_and_a_second_header_of_other_names_is_no_problem():
+    assert len(read("a.csv", "question,A,B,C,D,answer\nWhich blood type,A,B,AB,O,C")) == 1
+    for header in ("question,gold", "input,output"):
+        with pytest.raises(InputError, match=r"a.csv:4: no field"):
+            read("a.csv", f"question,answer\na?,1\n{header}\nb?,2")
+
+
 def test_a_word_whose_number_is_the_sum_of_other_words_is_a_problem():
     assert len(read("a.csv", "question,answer\none,1\ntwo,2\nthree,3")) == 3
 
 
-@pytest.mark.parametrize(
-    "row", ["What is 600+600?,1,200", "If x is 3, what is 2x?,6", "Well, why?,No\nWhy?,Yes"]
-)
+@pytest.mark.parametrize("row", ["What is 600+600?,1,200", "If x is 3, what is 2x?,6", "Well, why?,No"])
 def test_a_comma_that_would_fill_the_optional_cell_is_refused(row):
     with pytest.raises(InputError, match=r"a.csv:2: .*quotes"):
         read("a.csv", f"question,answer,trace\n{row}")

@@ -238,8 +238,17 @@ def test_an_answer_is_one_value(name, gold, right, wrong):
         ("How many dozens of eggs?", "84", "84", "7 dozen"),
         ("How many eggs?", "84", "7 dozen", "7"),
         ("What is it, in millions?", "18", r"$18 million | 18\text{ million}", "18 billion"),
-        ("What does she earn in 7 days?", "18", "18 dollars in 7 days", "18 dollars in 6 days | 7 or 18"),
-        ("What does she earn in 7 days?", "7", "She earns 7 dollars", "18 dollars in 7 days"),
+        ("What does she earn in a week?", "18", "18 dollars in 7 days", "7 or 18"),
+        ("What does she earn in 7 days?", "7", "She earns it in 7 days", "18 dollars in 7 days"),
+        (
+            "Ann has 20 eggs and eats 2.",
+            "18",
+            "",
+            r"\boxed{18}. No wait, it is 20. | \boxed{18} times 2 | The answer is 20 eggs, 18 | "
+            r"\boxed{18} = 19 | It is never 18 | not exactly equal to 18 | "
+            r"\boxed{18} + \pi | \boxed{18} - (2) | x \geqq \boxed{18} | x \not= \boxed{18} | "
+            "\\boxed{18} no wait 19 eggs | 17\n\\boxed{18} | \\boxed{18} and a half",
+        ),
     ],
 )
 def test_the_question_says_what_is_a_unit(name, question, gold, right, wrong):
@@ -351,7 +360,12 @@ def test_a_reply_without_tags_is_read_as_strictly(text, expected):
             r"It is \boxed{Paris}.",
             r"London, Rome or \boxed{Paris} | \boxed{Rome} \boxed{Paris} | anything but \boxed{Paris}",
         ),
-        ("exact", "B", r"So, \boxed{B}, as shown above.", r"A, \boxed{B}, C | A, \boxed{B} | \boxed{B}, C"),
+        (
+            "exact",
+            "B",
+            r"So, \boxed{B}, as shown above.",
+            r"A, \boxed{B}, C | A, \boxed{B} | \boxed{B}, C | A \boxed{B} C | A and \boxed{B}",
+        ),
         ("json", '{"a": 1}', "", '{"a":2,"a":1}'),
     ],
 )

@@ -91,6 +91,13 @@ def test_a_changed_starting_adapter_is_refused(is_hashed):
             action()
 
 
+def test_a_changed_chat_template_is_refused():
+    run("train", "run")
+    edit_json(Path("base/tokenizer_config.json"), chat_template="{{ messages[-1].content }}<|im_end|>")
+    with pytest.raises(InputError, match="chat template or tokenizer, have changed"):
+        resume("run", steps=2)
+
+
 def test_a_hub_model_stays_at_its_commit(tmp_path, monkeypatch):
     hub = Hub(tmp_path, monkeypatch)
     shutil.copytree("base", hub.commit())
@@ -187,16 +194,20 @@ def test_a_run_is_never_scored_on_what_an_earlier_one_trained_on(start, is_liste
 
 def test_a_stored_run_keeps_its_split_and_its_blocks(capsys):
     edit_json(Path(shutil.move("base", "SDAR-b8"), "config.json"), block_size=None)
-    run("train", "run", model={"path": "SDAR-b8", "block_size": 4}, task={"data_version": 1})
+    run("train", "run", model={"path": "SDAR-b8", "block_size": 4}, task={"split_version": 1})
     assert "blocks of 4 by model.block_size" in capsys.readouterr().out
     stored = yaml.safe_load(Path("run/config.yaml").read_text())
-    del stored["task"]["data_version"]
+    del stored["task"]["data_version"], stored["task"]["split_version"]
+    edit_json(Path("run/run.json"), gives_way=False)
     stored["model"]["block_size"] = None
     Path("run/config.yaml").write_text(yaml.safe_dump(stored))
     Path("run/trained_on.json").unlink()
     assert ca.run("evaluate", run="run")["conditions"]["block_length"] == 4
-    held_out = load_examples(TaskConfig("custom", "all.jsonl", data_version=1), "eval")
+    held_out = load_examples(TaskConfig("custom", "all.jsonl", split_version=1), "eval")
     assert scored("run/eval-custom") == {int(example.answer) for example in held_out}
+    ca.run("evaluate", run="run", task={"eval_data": "all.jsonl"}, output="others")
+    assert scored("others") == scored("run/eval-custom")
+    assert ca.run("sft", run="run", steps=1, output="next")["eval_after"]["examples"] == len(held_out)
     assert run("train", "run", model={"path": "SDAR-b8"}, resume=True, steps=2)["steps"] == 2
 
 

@@ -11,6 +11,7 @@ from canvasanneal.tasks.answers.quantities import (
     WORDS_AFTER,
     WORDS_BEFORE,
     read_number,
+    without_counts,
 )
 
 BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*+|\bboxed(?=\{)")  # models drop the backslash at times
@@ -21,23 +22,26 @@ _REACH = 40
 _TYPOGRAPHY = r"[ $*({}]|\\[][() ,;!$]|\\q?quad|\\text\{"
 _GAP = rf"(?:{_TYPOGRAPHY})*"
 _WIDE_GAP = rf"(?:{_TYPOGRAPHY}|[\s,])*"
-_RELATION = r"[<≤≥≠]|[<>!]=|\\(?:[lgn]eq?(?:slant)?|[lg]t)(?![a-z])"
+_RELATION = r"[<≤≥≠]|[<>!]=|\\not ?=|\\(?:[lgn]eq{0,2}(?:slant)?|[lg]t)(?![a-z])"
 _OPERATOR = r"[-−–+/^√±×÷]|\\(?:pm|times|cdot|div)(?![a-z])"
 _SIGN_BEFORE = re.compile(
-    rf"(?:{WORDS_BEFORE}){_WIDE_GAP}\Z|(?:{_RELATION}|(?<![-=\w/<])>|\b[a-z]>|{_OPERATOR}|\\pi|\b[A-Z],){_GAP}\Z"
+    rf"(?:{WORDS_BEFORE}){_WIDE_GAP}\Z|(?:{_RELATION}|(?<![-=\w/<])>|\b[a-z]>|{_OPERATOR}|\\pi){_GAP}\Z"
     r"|(?:\d ?\* ?|\d\.|(?:\\[dt]?frac|\})\{)\Z"
 )
 _NUMBER_BEFORE = re.compile(rf"(?<![\w.,=])(?<!= )(\d[\d.,]*(?<!\.))(?:{_TYPOGRAPHY}|[,;]|and|to)*\Z")
 _SIGN_AFTER = re.compile(
     rf"{_WIDE_GAP}(?:{WORDS_AFTER}|{SCALE})|{_GAP}(?:{_RELATION}|>)(?![/a-z]*>|/)"
-    rf"|[.:e]?\d| ?(?:{_OPERATOR}|[*,;_]|and|to) ?\{{?-?\d| ?(?:{_OPERATOR}) ?[b-z]\b"
-    r"|(?: |\\[,; ])?(?:\\(?:pi|sqrt|[dt]?frac)|[π²³¼-¾])|[a-zA-Z]\b|!|, ?\w+ ?(?:,|\.?\s*\Z)"
+    rf"|[.:e]?\d| ?(?:{_OPERATOR}|[*,;_]|and|to) ?\{{?-?\d"
+    rf"| ?(?:{_OPERATOR}) ?(?:[b-z]\b|\(?\d|\\(?!text|[])]))"
+    r"|(?: |\\[,; ])?(?:\\(?:pi|sqrt|[dt]?frac)|[π²³¼-¾])|[a-zA-Z]\b|!"
 )
 _NUMBER_AFTER = re.compile(rf"{_GAP}(\d[\d.,]*)")
-# A box's own working and unit, and a count in its sentence, as in `\boxed{18} dollars in 7 days`.
-_SAME_VALUE = re.compile(rf"\A{_GAP}(?:=|\\approx|≈).*|(?<=[a-z}}])\^\{{?[23]")
-_SENTENCE = re.compile(r"(?:[^.!?\n]|\.\d)*+")
-_COUNT = re.compile(r"(?<=[a-z] )(?<!\bor )(?<!\band )\d[\d.,]*+(?=[ -][a-z]{2})")
+_LINE_BEFORE = re.compile(r"(?:\A|\n)(\d+)\s*\Z")
+# A box's own working, which is more than one number, and the power of its unit.
+_WORKING = re.compile(rf"\A{_GAP}(?:=(?! ?-?[\d.,]++\W*$)|\\approx|≈).*|(?<=[a-z}}])\^\{{?[23]", re.MULTILINE)
+# A box among other single words, as in `A, \boxed{B} and C`.
+_ITEM_BEFORE = re.compile(r"(?:\b[A-Z],|\A\w+ and) ?\Z")
+_ITEM_AFTER = re.compile(r"(?:,| and(?: an?)?) ?\w+ ?(?:,|\.?\s*\Z)| [A-Z]\s*\Z")
 
 
 def last_box(text: str) -> str | None:
@@ -53,7 +57,7 @@ def boxes(text: str) -> list[str]:
     return list(dict.fromkeys(filter(None, contents)))
 
 
-def boxed_answer(text: str, question: str = "", since: int = 0) -> str | None:
+def boxed_answer(text: str, since: int = 0) -> str | None:
     """What the boxes from `since` on state: a list if they differ, and their whole text if it adds to one."""
     if (last := max(BOX.finditer(text), key=re.Match.end, default=None)) is None:
         return None
@@ -72,24 +76,24 @@ def boxed_answer(text: str, question: str = "", since: int = 0) -> str | None:
     start = max(0, last.start() - _REACH)
     before, after = text[start : last.start()], text[end:]
     has_sign = _SIGN_BEFORE.search(before) or _SIGN_AFTER.match(after[:_REACH])
-    if has_sign or _has_rival(before, content, after, question):
+    is_item = _ITEM_BEFORE.search(before) or _ITEM_AFTER.match(after[:_REACH])
+    if has_sign or is_item or _has_rival(before, content, after):
         return text[min(since, start) :].strip()
     return content
 
 
-def _has_rival(before: str, content: str, after: str, question: str) -> bool:
+def _has_rival(before: str, content: str, after: str) -> bool:
     """Whether another number touches the box, or a new one has the last word."""
     if not (own := set(numbers_in(content))):
         return False
-    left, right = None if BOX.search(before) else _NUMBER_BEFORE.search(before), _NUMBER_AFTER.match(after)
+    left = None if BOX.search(before) else _NUMBER_BEFORE.search(before) or _LINE_BEFORE.search(before)
+    right = _NUMBER_AFTER.match(after)
     if left and content.startswith(left[0]):  # a false start, which parallel decoding leaves
         left = None
     if any(not own.issuperset(numbers_in(number[1])) for number in (left, right) if number):
         return True
-    after = _SAME_VALUE.sub("", after)
-    sentence = _SENTENCE.findall(after[:MAX_ANSWER_CHARS])[0]
-    later = set(numbers_in(_COUNT.sub("", sentence) + after[len(sentence) :])) - own
-    return bool(later and later - set(numbers_in(question)))
+    # An expression of several numbers may be followed by its value.
+    return len(own) == 1 and not own.issuperset(numbers_in(without_counts(_WORKING.sub("", after))))
 
 
 def _read_box(text: str, start: int, stop: int) -> tuple[str | None, int]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from canvasanneal.tasks.answers.arithmetic import evaluate
 from canvasanneal.tasks.answers.notation import tidy
-from canvasanneal.tasks.answers.numerals import numbers_in
 from canvasanneal.tasks.answers.units import CURRENCIES, unit_of
 
 MAX_ANSWER_CHARS = 1_000
@@ -16,7 +15,8 @@ SCALE = rf"(?i:({'|'.join(SCALES)})s?\b)"
 
 # A "not", and signs that are spelled out. They count only where they touch a value.
 WORDS_BEFORE = (
-    r"(?i:(?:not|n't)(?: \w+| equal to)?|\b(?:n?or|but|plus|minus|negative|times|than|twice|half of)"
+    r"(?i:(?:not|n't|never)(?: \w+)?(?: equal to)?"
+    r"|\b(?:n?or|but|plus|minus|negative|times|than|twice|half of)"
     r"|(?<![a-z])(?:sqrt|root of|log|ln|exp|sin|cos|tan))"
 )
 WORDS_AFTER = r"(?i:or|plus|minus|squared|cubed|pi|is not|isn't)\b"
@@ -42,8 +42,10 @@ _SIGN = re.compile(
 )
 _SCALE = re.compile(rf"\s*{SCALE}")
 _SCALE_WORD = re.compile(rf"(?<![a-zA-Z]){SCALE}")
-# A number that counts something in the midst of words, as in `for 7 days`.
-_COUNT = re.compile(r"(^[A-Za-z]+ |[a-z]{2} (?!and )[a-z]+ )(\d+)(?= (?!and|to)[a-z]+(?: [a-z]|,|\.?$))")
+# A number that only qualifies another, as in `18 dollars in 7 days`.
+_COUNT = re.compile(
+    r"(?i)\b(in|for|per|after|over|every|within|during) \d[\d.,]*+(?=[ -](?!or\b|and\b|to\b)[a-z]{2})"
+)
 _WORD = re.compile(r"[^\W\d_]+(?:['-][^\W\d_]+)*")
 _PUNCTUATION = rf"""[\s,:;(){{}}\[\]"'{CURRENCIES}]|\.(?!\.)"""
 _BEFORE = re.compile(rf"(?:{_PUNCTUATION}|[w#])*+")
@@ -82,13 +84,9 @@ def without_unit_scales(text: str, question: str) -> str:
     return _SCALE_WORD.sub(lambda word: "units" if word[1].lower() in asked else word[0], text)
 
 
-def without_counts(answer: str, question: str) -> str:
-    """The answer without counts that only repeat the question, as that of `18 dollars in 7 days` may."""
-    if len(answer) > MAX_ANSWER_CHARS or not _COUNT.search(answer) or offers_another(answer):
-        return answer
-    given = numbers_in(question)
-    rest = _COUNT.sub(lambda count: count[1] + ("some" if int(count[2]) in given else count[2]), answer)
-    return rest if numbers_in(rest) else answer
+def without_counts(text: str) -> str:
+    """The text without the numbers that only qualify another."""
+    return _COUNT.sub(r"\1 some", text)
 
 
 def has_scale(text: str) -> bool:

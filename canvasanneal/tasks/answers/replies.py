@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from canvasanneal.tasks.answers.boxes import BOX, boxed_answer, last_box
+from canvasanneal.tasks.answers.numerals import numbers_in
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, without_counts, without_unit_scales
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 
@@ -81,7 +82,8 @@ def answer_part(text: str, cut_off: bool, tags: Sequence[str] = TAGS) -> tuple[s
 def declared(answer: str, question: str = "") -> str:
     """The value that an answer declares: its boxes, or else its text, as the question has it read."""
     answer = without_unit_scales(answer, question)
-    return without_counts(boxed_answer(answer, question) or answer, question)
+    answer = boxed_answer(answer) or answer
+    return rest if numbers_in(rest := without_counts(answer)) else answer
 
 
 def stated_answer(text: str, question: str = "") -> str | None:
@@ -115,7 +117,7 @@ def _last_boxes(text: str, question: str, all_count: bool) -> str | None:
     last = max((box.start() for box in BOX.finditer(text)), default=0)
     end = text.find("\n\n", last) if last_box(text[last:].partition("\n\n")[0]) else -1
     since = 0 if all_count else max(0, text.rfind("\n\n", 0, last))
-    answer = boxed_answer(text[:end] if end > 0 else text, question, since)
+    answer = boxed_answer(text[:end] if end > 0 and not all_count else text, since)
     return answer and answer.partition("</answer")[0].strip()
 
 

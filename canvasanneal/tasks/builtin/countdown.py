@@ -78,11 +78,11 @@ class Countdown(Task):
         return super().messages(example)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
-        is_valid, is_correct = _check(stated_answer(text, example.prompt) or "", example)
+        is_valid, is_correct = _check(stated_answer(text) or "", example)
         return {"correct": 1.0 * is_correct, "valid_format": 0.1 * is_valid}
 
     def is_correct(self, text: str, example: Example) -> bool:
-        return _check(stated_answer(text, example.prompt) or "", example)[1]
+        return _check(stated_answer(text) or "", example)[1]
 
     def solve(self, example: Example) -> str | None:
         if (root := solve(example.extra, example.answer)) is None:

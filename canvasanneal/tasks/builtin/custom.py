@@ -165,12 +165,14 @@ class Custom(Task):
         return CHECKERS[self.checker].stated(answer, "" if has_scale(gold) else self.teacher_prompt(example))
 
     def _is_begun(self, row: DataRow, name: str, reply: Message) -> bool:
-        """As in TRL, an assistant's words at the end of `prompt` go on, unless they give the gold."""
+        """As in TRL, an assistant's words at the end of `prompt` go on, unless they answer it."""
         if name != "prompt" or reply.get("tool_calls") or self.settings.data_version == 1:
             return False
         if not row.has(column := self.settings.answer_column or "answer"):
             return bool(self.settings.rewards)
-        return not _holds(reply["content"], str(row.get(column)).strip())
+        words, gold = reply["content"].rstrip(), str(row.get(column)).strip()
+        is_open = words.endswith(("=", ":", ",", "{", "(", THINK, *self.words[::2]))
+        return is_open or not _holds(words, gold)
 
     def _gold(self, row: DataRow, reply: Message | None) -> str | None:
         name = self.settings.answer_column or "answer"

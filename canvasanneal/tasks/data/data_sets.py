@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,32 +17,24 @@ from canvasanneal.tasks.data.row import DataRow
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SAVED_SPLIT, _SAVED_SPLITS = "state.json", "dataset_dict.json"  # as save_to_disk writes them
 _NOT_DATA = {"config.json", "dataset_info.json", "dataset_infos.json"}
-_UNREADABLE = {
-    ".xls",
-    ".xlsm",
-    ".ods",
-    ".numbers",
-    ".arrow",
-    ".feather",
-    ".pkl",
-    ".zip",
-    ".xz",
-    ".tar",
-    ".gz",
-}
+# Documents, code and settings, which lie beside data.
+_BESIDE_DATA = re.compile(
+    r"(?i)(?:readme|licen[cs]e|notice|citation|requirements).*"
+    r"|.*\.(?:md|rst|pdf|html|png|jpe?g|svg|py|ipynb|sh|ya?ml|toml|log|lock|bib)"
+)
 _USUAL_SPLITS = ("train", "test", "validation")
 
 logger = logging.getLogger(__name__)
 
 
-def data_set_rows(location: str, split: str) -> Iterator[DataRow]:
-    """Of "folder or hub id[:config[:split]]"."""
+def data_set_rows(location: str, split: str, every_file: bool = True) -> Iterator[DataRow]:
+    """Of "folder or hub id[:config[:split]]". Without `every_file`, the library's choice of files stands."""
     name, configs, named_split = [*location.split(":", 2), "", ""][:3]
     is_folder = Path(name).is_dir()
     require(is_folder or _HUB_ID.fullmatch(name), f"{name}: no such file or folder, and not a hub id")
     for config in configs.split("+"):
-        splits = _folder_splits(name, config or None) if is_folder else {}
-        spec = named_split or _unnamed_split(name, splits, split)
+        splits = _folder_splits(name, config or None, every_file) if is_folder else {}
+        spec = named_split or (_unnamed_split(name, splits, split) if every_file else split)
         wanted = [part.partition("[")[0].strip() for part in spec.split("+")]
         if splits and all(splits.get(each) for each in wanted):
             yield from _sliced({each: _rows_in(splits[each]) for each in wanted}, spec, location)
@@ -77,18 +70,18 @@ def _unnamed_split(folder: str, splits: dict[str, list[Path]], usual: str) -> st
     return usual
 
 
-def _folder_splits(folder: str, config: str | None) -> dict[str, list[Path]]:
+def _folder_splits(folder: str, config: str | None, every_file: bool = True) -> dict[str, list[Path]]:
     """Each split's files or saved folder. It has none if only the library can read them."""
     import datasets
 
     root = Path(folder)
     if (root / _SAVED_SPLIT).is_file():
         return {}
-    if (root / _SAVED_SPLITS).is_file():
+    if every_file and (root / _SAVED_SPLITS).is_file():
         with _explaining(folder):
             return {name: [root / name] for name in json.loads(read_text(root / _SAVED_SPLITS))["splits"]}
     has_card = (root / "README.md").is_file() and b"\nconfigs:" in (root / "README.md").read_bytes()
-    files = [] if config or has_card else _data_files(root)
+    files = [] if config or has_card or not every_file else _data_files(root)
     if files:
         return _by_their_names(root, files)
     with _explaining(folder):
@@ -103,13 +96,14 @@ def _folder_splits(folder: str, config: str | None) -> dict[str, list[Path]]:
 def _data_files(root: Path) -> list[Path]:
     visible = [
         path
-        for path in sorted(root.rglob("*"))
-        if path.is_file()
-        and path.name not in _NOT_DATA
+        for path in sorted(
+            Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names
+        )
+        if path.name not in _NOT_DATA
         and not any(part.startswith((".", "__", "~$")) for part in path.relative_to(root).parts)
     ]
     files = [path for path in visible if kind_of(path)]
-    others = [path for path in visible if not kind_of(path) and path.suffix.lower() in _UNREADABLE]
+    others = [path for path in visible if not kind_of(path) and not _BESIDE_DATA.fullmatch(path.name)]
     require(
         not (files and others),
         f"{_listed(others)} cannot be read: move it out of {root}, or save it as a file that ends in {KINDS}",

@@ -6,8 +6,8 @@ from canvasanneal.tasks.data.row import DataRow, field_key
 
 _ALPACA, _SHAREGPT = "instruction", "conversations"
 _PROMPTS = ("prompt", "question", "problem", "messages", _SHAREGPT, _ALPACA)
-# A column that is only a part of its problem, and all the parts: Alpaca's and SVAMP's.
-_PARTS = {_ALPACA: (_ALPACA, "input"), "question": ("body", "question")}
+# A column that is only a part of its problem, and all the parts: Alpaca's or Dolly's, and SVAMP's.
+_PARTS = {_ALPACA: (_ALPACA, "input", "context"), "question": ("body", "question")}
 
 
 def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message], Message | None, str]:
@@ -15,7 +15,9 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message]
     columns = _columns(row, settings)
     name = next((each for each in columns if each in _PARTS), columns[0])
     has_gold = settings.rewards or row.lists(settings.answer_column or "answer")
-    replies = [] if has_gold else list(filter(row.has, ["completion", *["output"] * (name == _ALPACA)]))
+    replies = (
+        [] if has_gold else list(filter(row.has, ["completion", *["output", "response"] * (name == _ALPACA)]))
+    )
     if not has_gold and not replies and row.has("messages") and not settings.prompt_column:
         columns, name = ["messages"], "messages"  # beside a prompt, they hold the reply too
 

@@ -17,9 +17,10 @@ MAX_DEPTH = 100
 WORKBOOK = "xlsx"
 """Stands for the delimiter of a workbook's cells."""
 
-_UNIT = r"(?: ?[%€$£°]| ?[^\W\d_]{1,4})?"
-_DECIMAL_COMMA = rf"[-−+]?[€$£]? ?(?:\d+|\d{{1,3}}(?:[. ]\d{{3}})+),\d+(?:[eE][-+]?\d+)?{_UNIT}"
-_THOUSANDS = r"[-−+]?[€$£]? ?[1-9]\d{0,2},\d{3}(?!\d)"
+_LONGEST_NUMBER = 40  # with its name and unit; a longer cell is a worked solution
+# One comma, between digits, and no bracket that would make a pair of it.
+_DECIMAL_COMMA = r"[^,()\[\]{}]*\d,\d[^,()\[\]{}]*"
+_THOUSANDS = r"(?s:.*)(?<![\d.])[1-9]\d{0,2},\d{3}(?!\d)"
 # By delimiter. Semicolons and tabs are chosen where the comma marks decimals.
 _EITHER_MARK = {
     ";": re.compile(rf"{_DECIMAL_COMMA}|-?[1-9]\d{{0,2}}\.\d{{3}}"),
@@ -30,7 +31,7 @@ _EITHER_MARK = {
 _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?e[-+]\d\d")  # Python's 1e-05, which in LaTeX is e - 5
 # How a spreadsheet saves a number of twelve digits or more, or one that is too wide for its column.
 _ROUNDED = re.compile(r"-?\d(?:[.,]\d{5}E\+\d\d|(?:[.,]\d{1,5})?E\+(?:1[1-9]|[2-9]\d))")
-_ERROR_VALUE = re.compile(r"#[^\Wa-z\d][^\sa-z]{1,15}[!?]|#¡\S+!|#N/?[AVD]|#GETTING_DATA|#{4,}|Err:\d{3}")
+_ERROR_VALUE = re.compile(r"#[¡¿]?[^\Wa-z\d](?:[^\sa-z]{1,15}[!?]|/\w)|#NV|#GETTING_DATA|#{4,}|Err:\d{3}")
 _MISSING = {"NaN", "nan", "NULL", "<NA>", "\\N"}  # as pandas and SQL write it
 _NO_VALUE = {"na", "n/a", "none", *map(str.lower, _MISSING)}  # some of which are words too
 
@@ -128,7 +129,7 @@ class DataRow:
         text = self.answer(*names)
         if text.lower() in _NO_VALUE:
             raise self.error(names, r"an answer, and not the mark of a missing value; a word goes in \text{}")
-        if _EITHER_MARK[self.delimiter].fullmatch(text):
+        if len(text) < _LONGEST_NUMBER and _EITHER_MARK[self.delimiter].fullmatch(text):
             raise self.error(
                 names,
                 "a number that reads one way, since a comma may mark decimals: write 1234 or 1.2340, "

@@ -10,7 +10,7 @@ from canvasanneal.tasks.data.files import KINDS, arrow_rows, file_rows, kind_of
 from canvasanneal.tasks.data.row import DataRow
 
 
-def read_rows(location: str | Path, split: str = "train") -> Iterator[DataRow]:
+def read_rows(location: str | Path, split: str = "train", every_file: bool = True) -> Iterator[DataRow]:
     """`split` is the one to read of a data set whose location names none."""
     if isinstance(location, Given):
         if isinstance(location.value, list):
@@ -23,4 +23,4 @@ def read_rows(location: str | Path, split: str = "train") -> Iterator[DataRow]:
     if kind_of(path) and not path.is_dir():
         return file_rows(path)
     require(not path.is_file(), f"{path}: unknown kind of file; its name must end in {KINDS}")
-    return data_set_rows(str(path), split)
+    return data_set_rows(str(path), split, every_file)

@@ -12,7 +12,18 @@ from canvasanneal.tasks.data.row import WORKBOOK, DataRow, field_key
 Records = Sequence[tuple[int, list[Any]]]
 """The first line and the cells of each row that is not blank."""
 
-_USUAL_NAMES = {"prompt", "question", "problem", "answer", "solution", "trace"}
+_USUAL_NAMES = {
+    "prompt",
+    "question",
+    "problem",
+    "answer",
+    "solution",
+    "trace",
+    "instruction",
+    "input",
+    "output",
+}
+_NAME = re.compile(r"[^\W\d][\w .-]{0,39}")
 _TOTAL = re.compile(r"(?i)(?:grand |sub)?(?:totals?|sum|average|mean):?")
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+)?:?")
 _EXACT_DIGITS = 15  # all that a spreadsheet keeps of a number
@@ -21,17 +32,13 @@ _EXACT_DIGITS = 15  # all that a spreadsheet keeps of a number
 def under_headers(records: Records, place: str | Path) -> Iterator[tuple[int, list[str], list[Any]]]:
     """Each row's line, column names and cells. Tables that were joined bring further lines of names."""
     header: list[str] = []
-    known: set[str] = set()
     for line, cells in records:
         names = [field_key(cell) for cell in cells if str(cell).strip()]
-        is_named = len(known.intersection(names)) >= min(2, len(known)) or (
-            len(names) > 1 and set(names) <= known | _USUAL_NAMES
-        )
-        if header and not (is_named and len(set(names)) == len(names)):
+        if header and not _is_header(names, [field_key(name) for name in header if name]):
             yield line, header, cells
         else:
             require(len(set(names)) == len(names), f"{place}:{line}: two columns have the same name")
-            header, known = [str(cell).strip() for cell in cells], set(names)
+            header = [str(cell).strip() for cell in cells]
 
 
 def table_rows(
@@ -61,6 +68,16 @@ def workbook_rows(path: Path) -> Iterator[DataRow]:
         yield from table_rows(list(under_headers(records, place)), place, WORKBOOK)
 
 
+def _is_header(names: list[str], known: list[str]) -> bool:
+    """Whether a row's cells are all names, and some are the table's own. A letter may be a choice."""
+    if sorted(names) == sorted(known):
+        return True
+    if len(set(names)) < max(2, len(names)) or not all(map(_NAME.fullmatch, names)):
+        return False
+    repeated = [name for name in names if name in known and len(name) > 1]
+    return len(repeated) > 1 or names[0] == known[0] or set(names) <= {*repeated, *_USUAL_NAMES}
+
+
 def _shown(cell: Any) -> Any:
     """Text, as in a CSV file. A date stays one, and so is refused: it may have been typed as 1/2."""
     value = cell.value
@@ -71,7 +88,8 @@ def _shown(cell: Any) -> Any:
     if abs(value) >= 10**_EXACT_DIGITS:
         return f"{value:.5E}"
     if "%" in cell.number_format:
-        return f"{100 * value:.{_EXACT_DIGITS}g}%"
+        is_scaled = "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)  # a quoted sign is only shown
+        return f"{100 * value if is_scaled else value:.{_EXACT_DIGITS}g}%"
     width = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
     return f"{value:.{_EXACT_DIGITS}g}".zfill(width)
 
@@ -79,19 +97,22 @@ def _shown(cell: Any) -> Any:
 def _is_total(cells: list[Any], above: list[list[Any]]) -> bool:
     """A label beside numbers. It says "Total" or, in the last row, one of them sums those `above`."""
     filled = {place: str(cell).strip() for place, cell in enumerate(cells) if str(cell).strip()}
-    label = filled.pop(min(filled))
-    if (
-        not filled
-        or not _LABEL.fullmatch(label)
-        or any(math.isnan(_number(each)) for each in filled.values())
-    ):
+    labels = [filled.pop(place) for place in list(filled) if math.isnan(_number(filled[place]))]
+    if not filled or len(labels) != 1:
         return False
-    if _TOTAL.fullmatch(label):
+    if _TOTAL.fullmatch(label := labels[0]):
         return True
-    if len(above) < 2 or any(_LABEL.fullmatch(str(row[0]).strip()) for row in above):
+    is_label = _TOTAL.match(label) or _LABEL.fullmatch(label)
+    if len(above) < 2 or not is_label or any(_resembles(label, cell) for row in above for cell in row[:2]):
         return False
     sums = (sum(_number(row[place]) for row in above if place < len(row)) for place in filled)
     return any(map(math.isclose, sums, map(_number, filled.values())))
+
+
+def _resembles(label: str, cell: Any) -> bool:
+    """Whether another row's cell has the label's form, which is then that of the table's prompts."""
+    text = str(cell).strip()
+    return bool(_TOTAL.match(text) if _TOTAL.match(label) else _LABEL.fullmatch(text))
 
 
 def _number(cell: Any) -> float:

@@ -52,7 +52,7 @@ def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
         return
     body, width = [cells for *_, cells in rows], len(rows[0][1])
     ends_with_delimiter = len(rows) > 1 and _has_even_surplus(body, width, delimiter)
-    lines = text.split("\n") if delimiter == "," and any(len(c) < len(h) for _, h, c in rows) else []
+    lines = text.split("\n") if delimiter == "," else []
     for line, header, cells in rows:
         last_name = max(place for place, name in enumerate(header) if name)
         fits = len(cells) <= len(header) or ends_with_delimiter
@@ -67,16 +67,17 @@ def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
             f"the names belong on the first line, and a cell that holds {delimiter!r} needs quotes",
         )
         require(
-            not (lines and len(cells) == len(header) and _has_prose_comma(lines[line - 1])),
-            f"{path}:{line}: other rows leave out their last cell, so a comma here may be part of a text: "
-            "put that cell in quotes",
+            not (lines and len(cells) == len(header) and cells[-1] and _has_prose_comma(lines, line)),
+            f"{path}:{line}: only some of this row's commas have a space after them, so one may be part of "
+            "a text: put that cell in quotes, or remove the space",
         )
     yield from table_rows(rows, path, delimiter)
 
 
-def _has_prose_comma(line: str) -> bool:
-    """Whether a space follows some of its commas but not all."""
-    return '"' not in line and 0 < line.count(", ") < line.count(",")
+def _has_prose_comma(lines: list[str], number: int) -> bool:
+    """Whether a space follows some of the line's commas but not all, unlike in the file's first line."""
+    line, spaced = lines[number - 1], lines[number - 1].count(", ")
+    return '"' not in line and 0 < spaced < line.count(",") and spaced != lines[0].count(", ")
 
 
 def _has_even_surplus(rows: list[list[str]], width: int, delimiter: str) -> bool:

@@ -17,11 +17,12 @@ from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
 from canvasanneal.prompts import Problem
+from canvasanneal.runs.checkpoint import json_sha256
 from canvasanneal.runs.export import is_adapter
 from canvasanneal.runs.folder import RunRecord, SavedRun
 from canvasanneal.runs.inputs import code_sha256, draws_held_out, examples_sha256, weights_sha256
 from canvasanneal.runs.lineage import TrainedOn
-from canvasanneal.runs.resume import check_settings
+from canvasanneal.runs.resume import TEMPLATE, check_settings
 from canvasanneal.runs.writer import RunFolder
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.tasks.base import Task
@@ -37,6 +38,7 @@ from canvasanneal.training.preflight.problems import by_subset, choose_problems,
 from canvasanneal.training.preflight.sizes import check_sizes
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
+_PROMPTS_HASHED = 64  # as tokens, which shows a changed chat template or tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +98,7 @@ class Setup(Generic[Config]):
         return {
             "task.train_data": examples_sha256(each.example for each in self.training + self.validation),
             "task.eval_data": examples_sha256(each.example for each in self.held_out),
+            TEMPLATE: json_sha256([each.prompt.tolist() for each in self.training[:_PROMPTS_HASHED]]),
         }
 
 

@@ -21,18 +21,12 @@ def choose_problems(
     def encoded(examples: list[Example]) -> list[Problem]:
         return encode_problems(examples, task, skeleton, config.sampling.length, config.prompts)
 
-    training, validation = _set_aside(
-        encoded(load_examples(config.task, "train", config.evaluate)), task, config
-    )
-    if begun and (stored := TrainedOn.read(begun.path)):
-        inherited = stored.inherited
-    elif begun and config.task.data_version == 1:  # its scores so far are of the whole held-out set
-        inherited = set()
-    else:
-        inherited = trained_problems(config.model, config.task)
-    held_out = (
-        encoded(untrained(task, load_examples(config.task, "eval"), inherited)) if config.evaluate else []
-    )
+    gives_way, stored = not begun or begun.record.gives_way, begun and TrainedOn.read(begun.path)
+    examples = load_examples(config.task, "train", config.evaluate, gives_way)
+    training, validation = _set_aside(encoded(examples), task, config)
+    inherited = stored.inherited if stored else trained_problems(config.model, config.task)
+    scored = load_examples(config.task, "eval") if config.evaluate else []
+    held_out = encoded(untrained(task, scored, inherited) if gives_way else scored)
     own = all_fingerprints(task, [problem.example for problem in training])
     return training, validation, held_out, TrainedOn(inherited, own)
 
@@ -69,7 +63,7 @@ def _set_aside(problems: list[Problem], task: Task, config: RunConfig) -> tuple[
         [each.example for each in problems],
         [problems[index].example for index in sorted(chosen)],
     )
-    if config.task.data_version == 1:
+    if config.task.split_version == 1:
         identities = set(map(task.identity, aside))
         kept = [problem for problem in problems if task.identity(problem.example) not in identities]
     else:
