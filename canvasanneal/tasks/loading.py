@@ -152,7 +152,8 @@ def _has_generated_split(task: Task) -> bool:
 
 
 def _eval_data(config: TaskConfig) -> str | None:
-    if config.eval_data or not config.train_data or config.split_version == 1:
+    reads_its_own_way = ":" in config.name  # a class of the user's may take any kind of folder
+    if config.eval_data or not config.train_data or config.split_version == 1 or reads_its_own_way:
         return config.eval_data
     return held_out_split(config.train_data)
 
