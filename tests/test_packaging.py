@@ -8,6 +8,7 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -26,6 +27,14 @@ def versions(specifiers, operator):
         name: [Version(part.version) for part in specifier if part.operator == operator]
         for name, specifier in specifiers.items()
     }
+
+
+def test_git_ignores_no_source_file():
+    """A pattern for a run's output, such as runs/, can also match a folder of the package."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    listing = ["git", "ls-files", "--others", "--ignored", "--exclude-standard", "--", "canvasanneal/*.py"]
+    assert subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout == ""
 
 
 def test_the_oldest_constraints_are_the_lower_bounds():

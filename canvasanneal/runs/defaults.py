@@ -57,7 +57,9 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, flags:
 
 def for_new_run(stored: Layer) -> Layer:
     """A run's settings without its rules for reading rows, which only that run keeps."""
-    return stored | {"task": {name: value for name, value in stored["task"].items() if name != "data_version"}}
+    return stored | {
+        "task": {name: value for name, value in stored["task"].items() if name != "data_version"}
+    }
 
 
 def scoring_settings(run: SavedRun, task: str | None = None) -> Layer:

@@ -17,8 +17,8 @@ from canvasanneal.models.saving import save_adapter, save_model
 from canvasanneal.models.small import build_small_model
 from canvasanneal.runs.checkpoint import Checkpoint, Damaged, json_sha256
 from canvasanneal.runs.config import ExportConfig
-from canvasanneal.runs.inputs import check_adapter, check_base, weights_sha256
 from canvasanneal.runs.folder import EXPORTS, REPLACED, VALIDATION, SavedRun, Weights
+from canvasanneal.runs.inputs import check_adapter, check_base, weights_sha256
 from canvasanneal.storage import replacing, reporting_disk_errors
 from canvasanneal.tasks.loading import build_task
 

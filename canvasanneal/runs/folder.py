@@ -204,7 +204,10 @@ class SavedRun:
 
     def _kept(self, checkpoints: list[Path]) -> dict[str, Path]:
         """A folder for each step. Of several, the one that the run itself would go on from."""
-        exports = sorted((path for stage in STAGES for path in self.path.glob(f"{EXPORTS}/{stage}-*-*")), key=os.path.getmtime)
+        exports = sorted(
+            (path for stage in STAGES for path in self.path.glob(f"{EXPORTS}/{stage}-*-*")),
+            key=os.path.getmtime,
+        )
         kept = {path.name.rpartition("-")[0]: path for path in exports}
         if best := self._best():
             kept[best.name] = self.path / BEST

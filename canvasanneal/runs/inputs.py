@@ -15,7 +15,7 @@ from canvasanneal.plugins import source_file
 from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import file_sha256
 from canvasanneal.runs.folder import RECORD, SavedRun
-from canvasanneal.tasks.base import Example, Split
+from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.config import CUSTOM, SourceConfig, TaskConfig
 from canvasanneal.tasks.loading import load_examples, task_parts
 
@@ -38,7 +38,7 @@ def weights_sha256(path: str | Path | None, adapter: str | Path | None = None) -
 
 
 def code_sha256(settings: dict[str, Any]) -> dict[str, str]:
-    """The hash of each file of the user's that the settings take a task, reward or method from, by its name."""
+    """The hash of each file from which the settings take a task, a reward or a method, by its name."""
     named = [
         each
         for name, value in recipes.flatten(settings)
@@ -87,7 +87,10 @@ def check_adapter(run: SavedRun) -> None:
         config = Settings.read(find_folder(adapter, _ADAPTER_FILES) / _ADAPTER_FILES[0])
         rank, lora = config.count("r"), run.settings["lora"]
         alpha = config.number("lora_alpha") * (rank**0.5 if config.get("use_rslora") else 1)
-        is_same = not upgrade.states_true_lora(run.record.base_sha256) or (rank, alpha) == (lora["rank"], lora["alpha"])
+        is_same = not upgrade.states_true_lora(run.record.base_sha256) or (rank, alpha) == (
+            lora["rank"],
+            lora["alpha"],
+        )
     require(
         is_same,
         f"the adapter in {adapter} has changed since the run in {run.path} began: put the earlier one back, "
@@ -126,7 +129,8 @@ def check_held_out(run: SavedRun, task: TaskConfig) -> None:
     if split == "train" and not draws_held_out(own):
         return
     require(
-        examples_sha256(load_examples(own, "train" if split == "train" else "eval", gives_way=False)) == stored,
+        examples_sha256(load_examples(own, "train" if split == "train" else "eval", gives_way=False))
+        == stored,
         f"the data of {own.eval_data or own.train_data or own.name} has changed since the run in {run.path} "
         "began, so its held-out problems are others, and may have been trained on. Put it back, or give "
         "the problems to score in another file, as task.eval_data",

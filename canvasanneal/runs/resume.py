@@ -1,4 +1,4 @@
-"""What a run has found so far, whether it may go on from there, and taking its folder back to a checkpoint."""
+"""What a run has found so far, whether it may go on, and taking its folder back to a checkpoint."""
 
 import uuid
 from dataclasses import dataclass, field, replace
@@ -55,7 +55,11 @@ def check_settings(run: SavedRun, config: Any) -> None:
 def check_inputs(run: SavedRun, config: Any, began_with: dict[str, str], data: dict[str, str]) -> None:
     """So must the data, by its hashes, and the starting weights and the user's code."""
     for setting, digest in began_with.items():
-        what = "the prompts' tokens, by the chat template or tokenizer," if setting == TEMPLATE else f"the examples or traces of {setting}"
+        what = (
+            "the prompts' tokens, by the chat template or tokenizer,"
+            if setting == TEMPLATE
+            else f"the examples or traces of {setting}"
+        )
         require(data[setting] == digest, f"{run.path} cannot be resumed: {what} have changed")
     check_base(run)
     check_adapter(run)
