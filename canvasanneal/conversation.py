@@ -114,11 +114,11 @@ def opening_of(prompt: str) -> Opening:
     return Opening(found[0] if (found := _OPEN_THOUGHT.search(prompt[-100:])) else "")
 
 
-def needs_template(tokenizer: Tokenizer, conversation: Conversation, reply: Message | None) -> bool:
+def needs_template(tokenizer: Tokenizer, conversation: Conversation, reply: Message) -> bool:
     """Whether a reply has calls or a thought, for which the chat template has a form of its own."""
-    if reply and reply.get("tool_calls"):
+    if reply.get("tool_calls"):
         return not conversation.lists_tools and _call_form(tokenizer) is not None
-    return bool(reply and thought_of(reply)) and _shows_thoughts(tokenizer)
+    return bool(thought_of(reply)) and _shows_thoughts(tokenizer)
 
 
 def encode_reply(tokenizer: Tokenizer, conversation: Conversation, reply: Message, target: str) -> Tensor:

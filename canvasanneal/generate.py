@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from canvasanneal import cli
+from canvasanneal.errors import escape_controls
 from canvasanneal.evaluation.config import GenerateConfig
 
 
@@ -12,7 +13,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _generate(config: GenerateConfig) -> None:
-    from canvasanneal.errors import escape_controls
     from canvasanneal.evaluation.live import answer
 
     reply = answer(config)

@@ -35,7 +35,7 @@ from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 
 # These may change between jobs. Hashes stand for the data, so its files may move.
-_FREE: tuple[str, ...] = (
+_FREE = (
     "train_data",
     "train_limit",
     "traces",
@@ -43,8 +43,9 @@ _FREE: tuple[str, ...] = (
     "eval_data",
     "eval_limit",
     "reward_timeout",
+    "data_version",
+    "split_version",
 )
-_FREE += ("data_version", "split_version")
 _FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_graphs")
 
 

@@ -65,18 +65,18 @@ def read_adapter(policy: Policy, path: str | Path) -> None:
         use_dora=False,
     )
     stored = shards.read_header(folder / WEIGHTS)
-    rank, alpha = config.count("r"), config.number("lora_alpha")
-    attach(
-        policy,
-        rank,
-        alpha * rank**0.5 if config.get("use_rslora") else alpha,
-        lambda n, _: _targeted(config, n),
-    )
+    attach(policy, *rank_and_alpha(config), lambda name, _: _targeted(config, name))
     factors = _factors(policy)
     shards.check_tensors(stored, factors, folder / WEIGHTS)
     if policy.device.type != "meta":
         for name, tensor in shards.read_tensors(stored):
             factors[name].copy_(tensor)
+
+
+def rank_and_alpha(config: Settings) -> tuple[int, float]:
+    """An adapter's rank, and the alpha that scales its updates by alpha / rank, under rsLoRA too."""
+    rank, alpha = config.count("r"), config.number("lora_alpha")
+    return rank, alpha * rank**0.5 if config.get("use_rslora") else alpha
 
 
 def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from canvasanneal import recipes
 from canvasanneal.errors import require
+from canvasanneal.models import peft_format
 from canvasanneal.models.files import Settings, find_folder, find_weights, weight_files
 from canvasanneal.plugins import source_file
 from canvasanneal.runs import upgrade
@@ -21,7 +22,7 @@ from canvasanneal.tasks.loading import load_examples, task_parts
 
 Data = TypeVar("Data", TaskConfig, SourceConfig)
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ADAPTER_FILES = (peft_format.CONFIG, peft_format.WEIGHTS)
 
 logger = logging.getLogger(__name__)
 
@@ -84,13 +85,10 @@ def check_adapter(run: SavedRun) -> None:
     if run.record.adapter_sha256:
         is_same = weights_sha256(None, adapter) == run.record.adapter_sha256
     else:
-        config = Settings.read(find_folder(adapter, _ADAPTER_FILES) / _ADAPTER_FILES[0])
-        rank, lora = config.count("r"), run.settings["lora"]
-        alpha = config.number("lora_alpha") * (rank**0.5 if config.get("use_rslora") else 1)
-        is_same = not upgrade.states_true_lora(run.record.base_sha256) or (rank, alpha) == (
-            lora["rank"],
-            lora["alpha"],
-        )
+        config = Settings.read(find_folder(adapter, _ADAPTER_FILES) / peft_format.CONFIG)
+        lora = run.settings["lora"]
+        has_its_scale = peft_format.rank_and_alpha(config) == (lora["rank"], lora["alpha"])
+        is_same = has_its_scale or not upgrade.states_true_lora(run.record.base_sha256)
     require(
         is_same,
         f"the adapter in {adapter} has changed since the run in {run.path} began: put the earlier one back, "

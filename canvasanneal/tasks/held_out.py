@@ -32,7 +32,9 @@ def fingerprints(task: Task, examples: Sequence[Example]) -> list[set[str]]:
         members = list(source)
         kind, ids = task.of(members[0]), problem_ids(task, members)
         settings, questions = zip(*(_wording(kind, example) for example in members), strict=True)
-        marks = [ids, list(map(_digest, questions))][: 1 + (len(set(settings)) <= len(set(questions)))]
+        marks = [ids]
+        if len(set(settings)) <= len(set(questions)):
+            marks.append(list(map(_digest, questions)))
         if kind.name != CUSTOM and type(kind).identity is not Task.identity:
             marks.append([_digest(f"{kind.name} {kind.identity(example)!r}") for example in members])
         prints += map(set, zip(*marks, strict=True))

@@ -72,9 +72,6 @@ class Mixture(Task):
     def target(self, example: Example) -> str:
         return self.of(example).target(example)
 
-    def begun(self, example: Example) -> str:
-        return self.of(example).begun(example)
-
     def gold(self, example: Example) -> str | None:
         return self.of(example).gold(example)
 

@@ -114,10 +114,13 @@ def is_blank(answer: str) -> bool:
 def _last_boxes(text: str, question: str, all_count: bool) -> str | None:
     """Unless `all_count`, those of one paragraph: others may box their steps, or check the result."""
     text = without_unit_scales(text, question)
-    last = max((box.start() for box in BOX.finditer(text)), default=0)
-    end = text.find("\n\n", last) if last_box(text[last:].partition("\n\n")[0]) else -1
-    since = 0 if all_count else max(0, text.rfind("\n\n", 0, last))
-    answer = boxed_answer(text[:end] if end > 0 and not all_count else text, since)
+    since = 0
+    if not all_count:
+        last = max((box.start() for box in BOX.finditer(text)), default=0)
+        since, end = max(0, text.rfind("\n\n", 0, last)), text.find("\n\n", last)
+        if end > 0 and last_box(text[last:end]):
+            text = text[:end]
+    answer = boxed_answer(text, since)
     return answer and answer.partition("</answer")[0].strip()
 
 

@@ -146,7 +146,9 @@ def _rows_in(paths: list[Path]) -> list[DataRow]:
         if path.is_dir():
             with _explaining(str(path)):
                 saved = _load(str(path), None, "")
-        rows += _rows_of(saved, str(path)) if path.is_dir() else file_rows(path)
+            rows += _rows_of(saved, str(path))
+        else:
+            rows += file_rows(path)
     return rows
 
 

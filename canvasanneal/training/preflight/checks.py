@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
@@ -79,19 +79,17 @@ class Setup(Generic[Config]):
 
     def whole_record(self, is_resumed: bool) -> RunRecord:
         """The record, with the hashes of all that the run reads. A resumed run keeps those that it has."""
-        config, record = self.config, self.record
-        model, has_held_out = _pinned(config.model, record), config.evaluate or draws_held_out(config.task)
-        hashes = {
-            "base_sha256": lambda: model.path and weights_sha256(model.path),
-            "adapter_sha256": lambda: model.adapter and weights_sha256(None, model.adapter),
-            "held_out_sha256": lambda: (
-                examples_sha256(load_examples(config.task, "eval")) if has_held_out else None
-            ),
-        }
-        found: dict[str, Any] = {
-            name: (is_resumed and getattr(record, name)) or read() for name, read in hashes.items()
-        }
-        return replace(record, **found, code_sha256=code_sha256(recipes.as_stored(config)))
+        config, model = self.config, _pinned(self.config.model, self.record)
+        record = replace(self.record, code_sha256=code_sha256(recipes.as_stored(config)))
+        if not is_resumed:
+            record = replace(record, base_sha256=None, adapter_sha256=None, held_out_sha256=None)
+        if model.path and not record.base_sha256:
+            record = replace(record, base_sha256=weights_sha256(model.path))
+        if model.adapter and not record.adapter_sha256:
+            record = replace(record, adapter_sha256=weights_sha256(None, model.adapter))
+        if not record.held_out_sha256 and (config.evaluate or draws_held_out(config.task)):
+            record = replace(record, held_out_sha256=examples_sha256(load_examples(config.task, "eval")))
+        return record
 
     def data_hashes(self) -> dict[str, str]:
         """By the setting that chose the data: a resumed run must see the same prompts, answers and traces."""
