@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from canvasanneal import ops
 from canvasanneal.errors import InputError
-from tests.ops.vocabulary import DTYPES, KERNELS, far_apart_rows, integers, normal, only
+from tests.ops.vocabulary import DTYPES, KERNELS, far_apart_rows, for_tiles, integers, normal, only
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter meeting inf and NaN
 
@@ -34,7 +34,7 @@ def check_token_logprobs(logits, targets):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("vocab", [1, 7, 65, 4096, 4097, 9001])
+@pytest.mark.parametrize("vocab", [*map(for_tiles, [1, 7, 65, 4096, 4097]), 9001])
 def test_values_and_gradients(device, dtype, vocab):
     targets = torch.tensor([0, vocab - 1, -100, vocab // 2])
     check_token_logprobs(normal(4, vocab).to(device, dtype), targets)

@@ -11,7 +11,7 @@ from canvasanneal.errors import InputError
 from canvasanneal.kernels.constants import REMASKINGS
 from canvasanneal.ops.backends import backend_for, use_backend
 from canvasanneal.ops.sampling import commit, draw, head_draw
-from tests.ops.vocabulary import DTYPES, KERNELS, far_apart_rows, integers, normal, only
+from tests.ops.vocabulary import DTYPES, KERNELS, far_apart_rows, for_tiles, integers, normal, only
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter meeting inf and NaN
 MASK = 2
@@ -40,7 +40,7 @@ def naive_unmask(logits, tokens, k):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("vocab", [3, 65, 4097, 9001])
+@pytest.mark.parametrize("vocab", [*map(for_tiles, [3, 65, 4097]), 9001])
 def test_greedy_unmask(device, dtype, vocab):
     logits = normal(3, 3, vocab).to(device, dtype)
     logits[0, 0, MASK] = 20  # the mask is never drawn, but it lowers the draw's probability
@@ -184,7 +184,7 @@ def test_int16_tokens_serve_as_long_as_they_hold_every_id():
 
 
 @pytest.mark.parametrize("threshold", [None, 0.5, 0.0])
-@pytest.mark.parametrize("length", [1, 32, 33, 130])
+@pytest.mark.parametrize("length", [*map(for_tiles, [1, 32, 33]), 130])
 def test_commit(device, length, threshold):
     tokens, drawn = integers(2, 4, length) + 1, integers(99, 4, length) + 3
     scores, k = (integers(6, 4, length, seed=1) / 5).log(), torch.tensor([0, 1, length // 4, length + 1])

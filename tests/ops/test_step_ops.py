@@ -13,6 +13,7 @@ from tests.kernels.sanitizer import DEVICE, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 from tests.ops.oracles import assert_matches
+from tests.ops.vocabulary import for_tiles
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -29,7 +30,7 @@ def typed(make, request):
     return make
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 1), (7, 100), (19, 2048), (0, 8)])
+@pytest.mark.parametrize(("tokens", "hidden"), [for_tiles(1, 1), (7, 100), for_tiles(19, 2048), (0, 8)])
 def test_norms(typed, tokens, hidden):
     x, residual = typed.normal(tokens, 2 * hidden).chunk(2, 1)
     weight = typed.normal(hidden)
@@ -55,7 +56,9 @@ def test_an_expert_that_does_not_exist_is_refused(backend, expert):
 
 @pytest.mark.parametrize("backend", ["reference", "native"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "outputs", "rank"), [(1, 1, 1), (0, 5, 2), (53, 70, 33), (200, 33, 8)])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "rank"), [for_tiles(1, 1, 1), (0, 5, 2), (53, 70, 33), for_tiles(200, 33, 8)]
+)
 def test_linear_with_an_update(backend, dtype, tokens, outputs, rank):
     make = Inputs("cpu", dtype)
     base = make.normal(tokens, 40), make.normal(outputs, 40), make.normal(outputs)
@@ -73,33 +76,37 @@ def test_linear_with_an_update(backend, dtype, tokens, outputs, rank):
 
 
 @pytest.mark.parametrize("normed", [True, False])
-@pytest.mark.parametrize(("tokens", "heads", "width"), [(5, 3, 12), (3, 28, 128), (0, 2, 8)])
+@pytest.mark.parametrize(("tokens", "heads", "width"), [(5, 3, 12), for_tiles(3, 28, 128), (0, 2, 8)])
 def test_qk_norm_rope(typed, tokens, heads, width, normed):
     assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *typed.rope(tokens, heads, width, normed))
 
 
 @pytest.mark.parametrize("normed", [True, False])
 @pytest.mark.parametrize(
-    ("tokens", "heads", "width", "pairs"), [(5, 3, 13, 3), (3, 20, 128, 32), (2, 1, 40, 19)]
+    ("tokens", "heads", "width", "pairs"), [(5, 3, 13, 3), for_tiles(3, 20, 128, 32), for_tiles(2, 1, 40, 19)]
 )
 def test_partial_rope(typed, tokens, heads, width, pairs, normed):
     assert_matches(ops.qk_norm_rope, oracles.qk_norm_rope, *typed.rope(tokens, heads, width, normed, pairs))
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(3, 5), (4, 1025), (0, 4)])
+@pytest.mark.parametrize(("tokens", "width"), [for_tiles(3, 5), (4, 1025), (0, 4)])
 def test_swiglu(typed, tokens, width):
     assert_matches(ops.swiglu, oracles.swiglu, *typed.normal(tokens, 2 * width, scale=3).chunk(2, 1))
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(37, 64, 8), (9, 5, 5), (70, 6, 3), (0, 4, 2)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [for_tiles(37, 64, 8), for_tiles(9, 5, 5), (70, 6, 3), (0, 4, 2)]
+)
 def test_route(typed, tokens, experts, top_k, renormalize):
     assert_matches(ops.route, oracles.route, typed.normal(tokens, experts), top_k, renormalize)
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(19, 256, 8, 8, 4), (70, 15, 6, 5, 2), (9, 7, 3, 1, 1), (0, 4, 2, 2, 1)], ids=str
+    "sizes",
+    [for_tiles((19, 256, 8, 8, 4)), (70, 15, 6, 5, 2), for_tiles((9, 7, 3, 1, 1)), (0, 4, 2, 2, 1)],
+    ids=str,
 )
 def test_group_route(typed, sizes, renormalize):
     assert_matches(ops.group_route, oracles.group_route, *typed.group_route(*sizes, renormalize))
@@ -116,7 +123,7 @@ def test_group_route_takes_the_lower_of_equals_and_names_real_experts_whatever_t
 
 
 @pytest.mark.parametrize("shared_input", [True, False])
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(21, 40, 4), (9, 4, 150), (0, 8, 8)])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(21, 40, 4), for_tiles(9, 4, 150), (0, 8, 8)])
 def test_grouped_linear(typed, tokens, inputs, outputs, shared_input):
     x = typed.normal(tokens, inputs) if shared_input else typed.normal(tokens, 2, inputs)
     weight, experts = typed.normal(3, outputs, inputs), typed.experts(tokens, 2, 3)
@@ -125,7 +132,7 @@ def test_grouped_linear(typed, tokens, inputs, outputs, shared_input):
 
 @pytest.mark.parametrize(
     ("tokens", "slots", "experts", "hidden", "width"),
-    [(1, 1, 1, 8, 4), (23, 3, 5, 136, 72), (40, 2, 3, 128, 64), (0, 2, 3, 16, 8)],
+    [for_tiles(1, 1, 1, 8, 4), (23, 3, 5, 136, 72), for_tiles(40, 2, 3, 128, 64), (0, 2, 3, 16, 8)],
 )
 def test_moe(typed, tokens, slots, experts, hidden, width):
     args = typed.moe(typed.experts(tokens, slots, experts), experts, hidden, width)

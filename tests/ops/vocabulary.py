@@ -27,6 +27,11 @@ def only(*names):
     return pytest.mark.parametrize("device", names, indirect=True)
 
 
+def for_tiles(*sizes):
+    """A case for `parametrize` that the reference and fp16 leave out: they run at the test's other sizes."""
+    return pytest.param(*sizes, marks=pytest.mark.for_tiles)
+
+
 def normal(*shape, seed=0, scale=3.0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
 
