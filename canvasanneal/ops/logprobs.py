@@ -4,22 +4,23 @@ Shapes: R = A·B or T rows, V vocabulary, C a chunk of it, D hidden, G targets a
 A row's normaliser is kept as its peak logit and its mass, Σ exp(z − peak), which stay exact for large logits.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
-from canvasanneal.ops.backends import implementation
-from canvasanneal.ops.registry import check_floats, check_shapes, optional_gradient
-from canvasanneal.ops.vocabulary import (
+from canvasanneal.ops.backends import backend_for, implementation
+from canvasanneal.ops.reference import linear
+from canvasanneal.ops.registry import (
+    check_floats,
     check_int64,
     check_integers,
-    check_tensors,
+    check_shapes,
     check_values,
-    default_chunk_bytes,
     operator,
-    products,
+    optional_gradient,
 )
 
 IGNORED = -100
@@ -30,7 +31,6 @@ def token_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
 
     A target of -100 gives 0 and no gradient, whatever its row holds.
     """
-    check_tensors("token_logprobs", logits=logits, targets=targets)
     check_floats("token_logprobs", logits)
     check_integers("token_logprobs", targets=targets)
     if logits.ndim == 0 or logits.shape[-1] == 0 or logits.shape[:-1] != targets.shape:
@@ -55,10 +55,9 @@ def linear_logprobs(
     A row's G targets share one product. Logits exist `chunk_bytes` at a time; if one chunk holds them all
     they are kept for the backward pass, which otherwise computes them again.
     """
-    check_tensors("linear_logprobs", hidden=hidden, weight=weight, targets=targets)
-    targets_TG = targets[:, None] if targets.ndim == 1 else targets
     check_floats("linear_logprobs", hidden, weight)
     check_integers("linear_logprobs", targets=targets)
+    targets_TG = targets[:, None] if targets.ndim == 1 else targets
     if check_shapes("linear_logprobs", hidden_TD=hidden, weight_VD=weight, targets_TG=targets_TG)["V"] == 0:
         raise InputError("linear_logprobs: weight has no rows")
     chunk_bytes = chunk_bytes or default_chunk_bytes(hidden.device)
@@ -66,6 +65,16 @@ def linear_logprobs(
     columns = chunk_bytes // (max(hidden.shape[0], 1) * hidden.element_size())
     columns = max(columns // 128, 1) * 128  # aligned rows suit the matrix units
     return _linear_logprobs(hidden, weight, targets_TG.long(), columns)[0].view(targets.shape)
+
+
+def default_chunk_bytes(device: torch.device) -> int:
+    """Logits held at once. For 157,184 tokens in bf16 that is 1,707 rows on a GPU and 426 on a CPU."""
+    return 2**29 if device.type == "cuda" else 2**27
+
+
+def products(device: torch.device) -> ModuleType:
+    """The module whose `linear` and `linear_backward` multiply by a head. Triton leaves them to cuBLAS."""
+    return implementation("linear", device) if backend_for(device) == "native" else linear
 
 
 def _check_targets(targets_RG: Tensor, vocab: int) -> None:
@@ -119,11 +128,10 @@ def _linear_logprobs(
     # Chunks divide the vocabulary, not the rows: the weight is read once, and each row of its gradient comes
     # from a single product instead of a sum that would need an fp32 copy of the head.
     parts = []
-    with products(hidden_TD.device) as product:
-        for first in range(0, len(weight_VD), columns):
-            logits_TC = hidden_TD.new_empty(0)  # frees a chunk before the next is made
-            logits_TC = product.linear(hidden_TD, weight_VD[first : first + columns], None)
-            parts.append(backend.reduce_rows(logits_TC[None], targets_TG, first))
+    for first in range(0, len(weight_VD), columns):
+        logits_TC = hidden_TD.new_empty(0)  # frees a chunk before the next is made
+        logits_TC = products(hidden_TD.device).linear(hidden_TD, weight_VD[first : first + columns], None)
+        parts.append(backend.reduce_rows(logits_TC[None], targets_TG, first))
     if len(parts) == 1:
         (picked_TG, peak_T, mass_T), kept_TV = parts[0], logits_TC
     else:
@@ -150,15 +158,14 @@ def _linear_logprobs_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor]:
     backend, targets_TG = implementation("logprobs", hidden_TD.device), targets_TG.contiguous()
-    grad_TG = _upstream(grad_TG, targets_TG)
+    grad_TG, product = _upstream(grad_TG, targets_TG), products(hidden_TD.device)
 
     def chunk_gradients(first: int, kept_TC: Tensor | None) -> tuple[Tensor, Tensor]:
         weight_CD = weight_VD[first : first + columns]
-        with products(hidden_TD.device) as product:
-            logits_TC = product.linear(hidden_TD, weight_CD, None) if kept_TC is None else kept_TC
-            out_TC = logits_TC if kept_TC is None else torch.empty_like(kept_TC)  # a graph may be run again
-            backend.write_gradient(logits_TC[None], targets_TG, first, peak_T, mass_T, grad_TG, out_TC[None])
-            return product.linear_backward(out_TC, hidden_TD if wanted[1] else None, weight_CD, wanted[0])
+        logits_TC = product.linear(hidden_TD, weight_CD, None) if kept_TC is None else kept_TC
+        out_TC = logits_TC if kept_TC is None else torch.empty_like(kept_TC)  # a graph may be run again
+        backend.write_gradient(logits_TC[None], targets_TG, first, peak_T, mass_T, grad_TG, out_TC[None])
+        return product.linear_backward(out_TC, hidden_TD if wanted[1] else None, weight_CD, wanted[0])
 
     if columns >= len(weight_VD):
         return chunk_gradients(0, kept_TV)

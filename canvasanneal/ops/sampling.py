@@ -14,15 +14,14 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.kernels.constants import REMASKINGS, Remasking
 from canvasanneal.ops.backends import implementation
-from canvasanneal.ops.registry import check_floats, check_shapes
-from canvasanneal.ops.vocabulary import (
+from canvasanneal.ops.logprobs import default_chunk_bytes, products
+from canvasanneal.ops.registry import (
+    check_floats,
     check_int64,
     check_integers,
-    check_tensors,
+    check_shapes,
     check_values,
-    default_chunk_bytes,
     operator,
-    products,
 )
 
 _CACHED_ROWS = 32  # of logits: a larger copy leaves a CPU's cache, and its allocator maps fresh pages for it
@@ -47,7 +46,7 @@ def unmask_topk(
     draw's untempered probability: see `draw`. Logits of filled positions are not read.
     """
     op = "unmask_topk"
-    check_tensors(op, logits=logits, tokens=tokens)
+    check_integers(op, tokens=tokens)
     device = tokens.device
     try:
         k_B = torch.as_tensor(k, device=device) if isinstance(k, Sized) else torch.full((), k, device=device)
@@ -56,7 +55,7 @@ def unmask_topk(
     k_B = k_B.expand(tokens.shape[:1]) if k_B.ndim == 0 else k_B
     vocab = check_shapes(op, logits_BLV=logits, tokens_BL=tokens, k_B=k_B)["V"]
     check_floats(op, logits)
-    check_integers(op, tokens=tokens, k=k_B)
+    check_integers(op, k=k_B)
     if vocab - 1 > torch.iinfo(tokens.dtype).max:
         raise InputError(f"{op}: tokens of {tokens.dtype} cannot hold the ids of a vocabulary of {vocab}")
     if isinstance(seed, Integral) and 2**63 <= seed < 2**64:
@@ -79,7 +78,6 @@ def draw(
     top_p: float | Tensor = 1.0,
     top_k: int | Tensor | None = None,
     remasking: Remasking = "low_confidence",
-    active_R: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each row: a token, never `mask_id`; its score; its tempered log-probability; the row's entropy.
 
@@ -91,13 +89,12 @@ def draw(
     The entropy and the score are untempered. By `remasking`, the score is the token's log-probability, minus
     the entropy, the lead in probability of the best token that can be drawn over the next, or uniform noise.
 
-    An inactive row is not read, and gives `mask_id`, -inf, -inf and 0. A row with nothing to draw from (it
-    holds NaN or +inf, or only -inf beside the mask) gives a token in range and NaN.
+    A row with nothing to draw from (NaN, +inf, or only -inf beside the mask) gives a token in range and NaN.
     """
     check_shapes("draw", logits_RV=logits_RV)
     check_floats("draw", logits_RV)
     _check_remasking(remasking)
-    per_row = _per_row(logits_RV, keys_R, temperature, top_p, top_k, active_R)
+    per_row = _per_row(logits_RV, keys_R, temperature, top_p, top_k)
     return _draw(logits_RV.detach()[None], *per_row, mask_id, remasking)
 
 
@@ -111,7 +108,6 @@ def head_draw(
     top_p: float | Tensor = 1.0,
     top_k: int | Tensor | None = None,
     remasking: Remasking = "low_confidence",
-    active_R: Tensor | None = None,
     chunk_bytes: int | None = None,
     pick_N: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -127,7 +123,7 @@ def head_draw(
     chunk_rows = max(chunk_bytes // (weight_VD.shape[0] * weight_VD.element_size()), 1)
     hidden_RD, weight_VD = hidden_RD.detach(), weight_VD.detach()
     drawn_from = hidden_RD if pick_N is None else hidden_RD.index_select(0, pick_N)
-    per_row = _per_row(drawn_from, keys_R, temperature, top_p, top_k, active_R)
+    per_row = _per_row(drawn_from, keys_R, temperature, top_p, top_k)
     # Sorting the draws by chunk would make a GPU wait, so there they share only if one chunk has every row.
     if (
         pick_N is None
@@ -167,9 +163,8 @@ def _per_row(
     temperature: float | Tensor,
     top_p: float | Tensor,
     top_k: int | Tensor | None,
-    active_R: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """Keys, temperatures, top-p, top-k and which rows are active, as the back ends take them."""
+    """Keys, temperatures, top-p and top-k, as the back ends take them."""
     if not isinstance(temperature, Tensor) and not 0 <= temperature <= 1e38:
         raise InputError(f"temperature must be from 0 to 1e38, not {temperature}")
     if not isinstance(top_p, Tensor) and not 0 < top_p <= 1:
@@ -188,7 +183,6 @@ def _per_row(
         "temperature_R": spread(temperature, torch.float32),
         "top_p_R": spread(top_p, torch.float32),
         "top_k_R": spread(0 if top_k is None else top_k, torch.int64),
-        "active_R": spread(True if active_R is None else active_R, torch.bool),
     }
     check_shapes("draw", rows_RX=rows_RX, **per_row)
     return tuple(per_row.values())
@@ -200,12 +194,19 @@ def _empty_draws(keys_R: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _run_draw(
-    logits_ABV: Tensor, per_row: Iterable[Tensor], mask_id: int, remasking: str
+    logits_ABV: Tensor,
+    per_row: Iterable[Tensor],
+    mask_id: int,
+    remasking: str,
+    active_R: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A row that is not active is not read, and gives `mask_id`, -inf, -inf and 0."""
     if logits_ABV.shape[-1] <= (mask_id == 0):
         raise InputError("the vocabulary must hold a token other than the mask")
+    if active_R is None:
+        active_R = logits_ABV.new_ones(logits_ABV.shape[:2].numel(), dtype=torch.bool)
     backend = implementation("sampling", logits_ABV.device)
-    return backend.draw(logits_ABV, *(x_R.contiguous() for x_R in per_row), mask_id, remasking)
+    return backend.draw(logits_ABV, *(x_R.contiguous() for x_R in per_row), active_R, mask_id, remasking)
 
 
 @operator(lambda logits, keys, *_: _empty_draws(keys))
@@ -215,11 +216,10 @@ def _draw(
     temperature_R: Tensor,
     top_p_R: Tensor,
     top_k_R: Tensor,
-    active_R: Tensor,
     mask_id: int,
     remasking: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _run_draw(logits_ABV, (keys_R, temperature_R, top_p_R, top_k_R, active_R), mask_id, remasking)
+    return _run_draw(logits_ABV, (keys_R, temperature_R, top_p_R, top_k_R), mask_id, remasking)
 
 
 @operator(lambda hidden, weight, keys, *_: _empty_draws(keys))
@@ -230,33 +230,24 @@ def _head_draw(
     temperature_R: Tensor,
     top_p_R: Tensor,
     top_k_R: Tensor,
-    active_R: Tensor,
     mask_id: int,
     remasking: str,
     chunk_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    per_row = keys_R, temperature_R, top_p_R, top_k_R, active_R
+    per_row = keys_R, temperature_R, top_p_R, top_k_R
 
     def chunk(hidden_CD: Tensor, per_row: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        with products(hidden_RD.device) as product:
-            return _run_draw(product.linear(hidden_CD, weight_VD, None)[None], per_row, mask_id, remasking)
+        logits_CV = products(hidden_RD.device).linear(hidden_CD, weight_VD, None)
+        return _run_draw(logits_CV[None], per_row, mask_id, remasking)
 
-    skips = (
-        hidden_RD.is_cpu and not active_R.all()
-    )  # only here is it free to learn which rows need the product
-    if not skips and 0 < len(keys_R) <= chunk_rows:
+    if 0 < len(keys_R) <= chunk_rows:
         return chunk(hidden_RD, per_row)
     results = _empty_draws(keys_R)
-    chunks: list[slice] | tuple[Tensor, ...]
-    if skips:
-        chunks = active_R.nonzero()[:, 0].split(chunk_rows)
-        for result_R, inactive in zip(results, (mask_id, -math.inf, -math.inf, 0), strict=True):
-            result_R.fill_(inactive)
-    else:
-        chunks = [slice(start, start + chunk_rows) for start in range(0, len(keys_R), chunk_rows)]
-    for rows in chunks:
-        parts = chunk(hidden_RD[rows], (x_R[rows] for x_R in per_row))
-        for result_R, part in zip(results, parts, strict=True):
+    for first in range(0, len(keys_R), chunk_rows):
+        rows = slice(first, first + chunk_rows)
+        for result_R, part in zip(
+            results, chunk(hidden_RD[rows], (x_R[rows] for x_R in per_row)), strict=True
+        ):
             result_R[rows] = part
     return results
 
@@ -270,15 +261,13 @@ def _shared_head_draw(
     temperature_N: Tensor,
     top_p_N: Tensor,
     top_k_N: Tensor,
-    active_N: Tensor,
     mask_id: int,
     remasking: str,
     chunk_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    per_draw, results = (keys_N, temperature_N, top_p_N, top_k_N, active_N), _empty_draws(keys_N)
+    per_draw, results = (keys_N, temperature_N, top_p_N, top_k_N), _empty_draws(keys_N)
     for first in range(0, len(hidden_RD), chunk_rows):
-        with products(hidden_RD.device) as product:
-            logits_CV = product.linear(hidden_RD[first : first + chunk_rows], weight_VD, None)
+        logits_CV = products(hidden_RD.device).linear(hidden_RD[first : first + chunk_rows], weight_VD, None)
         own = torch.arange(len(pick_N), device=pick_N.device)
         if len(hidden_RD) > chunk_rows:
             own = own[(pick_N >= first) & (pick_N < first + chunk_rows)]
@@ -321,8 +310,8 @@ def _unmask_topk(
     first_key = int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=7).digest())
     keys_R = torch.arange(first_key, first_key + tokens_BL.numel(), device=tokens_BL.device)
     active_R = ((tokens_BL == mask_id) & (k_B[:, None] > 0)).flatten()
-    per_row = _per_row(keys_R[:, None], keys_R, temperature, top_p, top_k, active_R)
-    drawn_R, score_R, *_ = _run_draw(logits_BLV, per_row, mask_id, remasking)
+    per_row = _per_row(keys_R[:, None], keys_R, temperature, top_p, top_k)
+    drawn_R, score_R, *_ = _run_draw(logits_BLV, per_row, mask_id, remasking, active_R)
     check_values(
         ~score_R.isnan(), "the logits of a masked position hold NaN or +inf, or only -inf beside the mask's"
     )

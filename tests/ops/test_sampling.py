@@ -148,15 +148,14 @@ def test_rows_without_a_softmax(device, temperature, options, mask_id):
     logits[3, mask_id], logits[4, mask_id], logits[5] = math.nan, math.inf, math.nan
     logits[6, mask_id] = 1e4  # every other token underflows beside it, and yet one is drawn
     logits[7], logits = math.nan, logits.to(device)
-    active = keys_for(logits) < 7
-    tokens, confidence, logprob, entropy = draw(
-        logits, keys_for(logits), mask_id=mask_id, temperature=temperature, active_R=active, **options
-    )
-    assert ((tokens >= 0) & (tokens < 5000) & (tokens != mask_id))[:7].all()
+    options = options | {"mask_id": mask_id, "temperature": temperature}
+    tokens, confidence, logprob, entropy = draw(logits, keys_for(logits), **options)
+    assert ((tokens >= 0) & (tokens < 5000) & (tokens != mask_id)).all()
     assert confidence[:6].isnan().all() and logprob[:6].isnan().all() and entropy[:6].isnan().all()
     assert logprob[6].item() == pytest.approx(confidence[6].item() / (temperature or 1))
     assert confidence[6].item() == pytest.approx(logits[6, tokens[6]].item() - 1e4)
-    assert (tokens[7], confidence[7], logprob[7]) == (mask_id, -math.inf, -math.inf)
+    filled = ops.unmask_topk(logits[None, 6:], torch.tensor([[mask_id, 7]], device=device), 2, **options)
+    assert filled[0, 0] != mask_id and filled[0, 1] == 7  # the NaN of a filled position is not read
 
 
 def test_unmask_refuses_nan_only_where_it_would_draw():
@@ -198,7 +197,7 @@ def test_commit(device, length, threshold):
 def test_head_draw_is_a_draw_from_the_product(device, chunk_bytes):
     hidden, weight = (integers(5, 7, 8) / 2).to(device), (integers(5, 300, 8, seed=1) / 4).to(device)
     keys = keys_for(hidden)
-    options = {"mask_id": MASK, "temperature": keys / 4, "active_R": keys % 3 > 0}
+    options = {"mask_id": MASK, "temperature": keys / 4}
     with torch.autocast(device):
         got = head_draw(hidden, weight, keys, chunk_bytes=chunk_bytes, **options)
     torch.testing.assert_close(got, draw(hidden @ weight.T, keys, **options), rtol=0, atol=0)

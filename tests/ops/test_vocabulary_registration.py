@@ -13,13 +13,7 @@ from tests.ops.vocabulary import integers, normal
 
 HIDDEN, WEIGHT = normal(4, 8).requires_grad_(), normal(300, 8, seed=1).requires_grad_()
 LOGITS, CANVAS, K = normal(2, 3, 300)[:, 1:], integers(2, 2, 2), torch.tensor([1, 2])
-PER_ROW = (
-    torch.arange(4),
-    torch.full((4,), 0.7),
-    torch.full((4,), 0.9),
-    torch.arange(4),
-    torch.tensor([True, False, True, True]),
-)
+PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.full((4,), 0.9), torch.arange(4)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from canvasanneal.errors import require
 from canvasanneal.models.layers import SparseMlp
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Transformer
-from canvasanneal.ops.vocabulary import default_chunk_bytes
+from canvasanneal.ops.logprobs import default_chunk_bytes
 from canvasanneal.sampling.budget import batch_tokens_on, bytes_per_token
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan
