@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Grouping
-from canvasanneal.ops import Quantized
+from canvasanneal.ops import Quantized, autocast
 from canvasanneal.ops.fused import fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
 from canvasanneal.ops.moe import Slots, moe_before_norm
@@ -201,7 +201,8 @@ class GroupRouter(nn.Module):
         return self.bias_bits.view(torch.float32)
 
     def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
-        logits_TE = ops.linear(x_TD.float(), self.weight.float())
+        with autocast.disabled(x_TD):
+            logits_TE = ops.linear(x_TD.float(), self.weight.float())
         return ops.group_route(logits_TE, self.expert_bias, *self.choice)
 
 

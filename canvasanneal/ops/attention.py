@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
-from canvasanneal.ops import flash
+from canvasanneal.ops import autocast, flash
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.native.products import torch_multiplies
 from canvasanneal.ops.reference import attention as reference
@@ -39,6 +39,7 @@ def attention(
     The int32 cumulative lengths run from 0 to T and U. A sequence may have no queries. `max_q` and `max_k`
     bound a sequence's lengths from above. Head h reads key head h // (H / G).
     """
+    q_THK, k_UGK, v_UGK = autocast.lower(q_THK, k_UGK, v_UGK)
     sizes = check_shapes("attention", q_THK=q_THK, k_UGK=k_UGK, v_UGK=v_UGK, cu_q_N=cu_q, cu_k_N=cu_k)
     check_floats("attention", q_THK, k_UGK, v_UGK)
     check_dtype("attention", torch.int32, cu_q=cu_q, cu_k=cu_k)

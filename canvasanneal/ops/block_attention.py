@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.reference import block_attention as reference
 from canvasanneal.ops.registry import check_dtype, check_floats, check_shapes, define, empty_as
@@ -39,6 +40,7 @@ def block_attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tens
     It is fastest when neighbouring queries see mostly the same keys.
     """
     op = "block_attention"
+    q_THK, k_UGK, v_UGK = autocast.lower(q_THK, k_UGK, v_UGK)
     sizes = check_shapes(op, q_THK=q_THK, k_UGK=k_UGK, v_UGK=v_UGK, spans_TS2=spans_TS2)
     check_floats(op, q_THK, k_UGK, v_UGK)
     check_dtype(op, torch.int32, spans_TS2=spans_TS2)

@@ -7,6 +7,7 @@ T tokens, D hidden width, F inner width.
 import torch
 from torch import Tensor
 
+from canvasanneal.ops import autocast
 from canvasanneal.ops.moe import Slots
 from canvasanneal.ops.norm import add_rms_norm
 from canvasanneal.ops.quantize import Quantized, quantize
@@ -33,6 +34,7 @@ def fused_rms_norm(
         out_TD, sum_TD = add_rms_norm(x, residual_TD, weight_D, eps)
         return out_TD, quantize(out_TD) if quantizes else None, sum_TD
     y, weights_TS, shared_TD = x if isinstance(x, Slots) else (x, None, None)
+    y, shared_TD, residual_TD, weight_D = autocast.widest(y, shared_TD, residual_TD, weight_D)
     named_y = {"y_TD" if weights_TS is None else "y_TSD": y, "weights_TS": weights_TS}
     check_shapes("fused_rms_norm", **named_y, shared_TD=shared_TD, residual_TD=residual_TD, weight_D=weight_D)
     check_floats("fused_rms_norm", y, shared_TD, residual_TD, weight_D)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import grouped_linear as reference
 from canvasanneal.ops.registry import (
     check_dtype,
@@ -26,6 +27,7 @@ grouped_linear_backward = define(
 
 def grouped_linear(x: Tensor, weight_EOI: Tensor, experts_TS: Tensor) -> Tensor:
     """y[t, s] = weight[experts[t, s]] · x[t, s], as [T, S, O]. An x of shape [T, I] serves every slot."""
+    x, weight_EOI = autocast.lower(x, weight_EOI)
     check_floats("grouped_linear", x, weight_EOI)
     named_x = {"x_TSI" if x.ndim == 3 else "x_TI": x}
     check_shapes("grouped_linear", **named_x, weight_EOI=weight_EOI, experts_TS=experts_TS)

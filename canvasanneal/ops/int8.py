@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.grouped_linear import grouped_linear_backward
 from canvasanneal.ops.linear import Update, check_update, linear_backward, update_gradients
 from canvasanneal.ops.moe import Slots, leaves_slots, moe_backward
@@ -45,10 +46,12 @@ def int8_linear(
 ) -> Tensor:
     """`linear`, for a weight that was [O, I]."""
     op = "int8_linear"
+    x_TI, bias = autocast.lower(x_TI, bias)
     operands = _operands(op, x_TI, quantized, "weight", weight)
     check_shapes(op, x_TI=x_TI, weight_OP=weight.values, bias_O=bias)
     check_floats(op, x_TI, bias)
     if update is not None:
+        update = Update(*autocast.lower(*update))
         check_update(op, x_TI, weight.values, update)
     return _linear(*operands, bias, *(update or (None, None, 0.0)))
 
@@ -58,6 +61,7 @@ def int8_grouped_linear(
 ) -> Tensor:
     """`grouped_linear`, for a weight that was [E, O, I]."""
     op = "int8_grouped_linear"
+    (x,) = autocast.lower(x)
     operands = _operands(op, x, quantized, "weight", weight)
     check_shapes(
         op, **{"x_TSI" if x.ndim == 3 else "x_TI": x}, weight_EOP=weight.values, experts_TS=experts_TS
@@ -75,6 +79,8 @@ def int8_moe(
     quantized: Quantized | None = None,
 ) -> Tensor:
     """`moe`, for weights that were [E, 2F, D] and [E, D, F]. Each slot's SwiGLU values are quantised too."""
+    (x_TD,) = autocast.lower(x_TD)
+    (weights_TS,) = autocast.fp32(weights_TS)
     operands = _moe_operands(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
     if torch.is_grad_enabled() and (x_TD.requires_grad or weights_TS.requires_grad):
         return _moe_saving(*operands, weights_TS, experts_TS)[0]
@@ -90,6 +96,7 @@ def int8_moe_before_norm(
     quantized: Quantized | None,
 ) -> Tensor | Slots:
     """`int8_moe`, which may leave its last sum to `fused_rms_norm`."""
+    (x_TD,) = autocast.lower(x_TD)
     arguments = x_TD, gate_up, down, weights_TS, experts_TS, quantized
     if leaves_slots(x_TD):
         return Slots(_moe_slots(*_moe_operands(*arguments), experts_TS), weights_TS)

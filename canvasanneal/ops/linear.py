@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import linear as reference
 from canvasanneal.ops.registry import check_floats, check_shapes, define, optional_gradient
 
@@ -35,10 +36,12 @@ def linear(
     x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, update: Update | None = None
 ) -> Tensor:
     """x · weightᵀ + bias + update: cuBLAS on a GPU, the back end's own product on a CPU."""
+    x_TI, weight_OI, bias = autocast.lower(x_TI, weight_OI, bias)
     check_shapes("linear", x_TI=x_TI, weight_OI=weight_OI, bias_O=bias)
     check_floats("linear", x_TI, weight_OI, bias)
     if update is None:
         return (_forward if x_TI.is_cpu else reference.linear)(x_TI, weight_OI, bias)
+    update = Update(*autocast.lower(*update))
     check_update("linear", x_TI, weight_OI, update)
     return (_updated if x_TI.is_cpu else reference.updated_linear)(x_TI, weight_OI, bias, *update)
 

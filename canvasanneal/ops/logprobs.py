@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import backend_for, implementation
 from canvasanneal.ops.reference import linear
 from canvasanneal.ops.registry import (
@@ -55,6 +56,7 @@ def linear_logprobs(
     A row's G targets share one product. Logits exist `chunk_bytes` at a time; if one chunk holds them all
     they are kept for the backward pass, which otherwise computes them again.
     """
+    hidden, weight = autocast.lower(hidden, weight)
     check_floats("linear_logprobs", hidden, weight)
     check_integers("linear_logprobs", targets=targets)
     targets_TG = targets[:, None] if targets.ndim == 1 else targets

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.reference import moe as reference
 from canvasanneal.ops.registry import (
@@ -50,6 +51,8 @@ def moe(
 
     An expert's gate rows come before its up rows. Weights and experts are as `route` returns them.
     """
+    x_TD, gate_up_EGD, down_EDF = autocast.lower(x_TD, gate_up_EGD, down_EDF)
+    (weights_TS,) = autocast.fp32(weights_TS)
     _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
     floats = x_TD, gate_up_EGD, down_EDF, weights_TS
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats):
@@ -68,6 +71,7 @@ def moe_before_norm(
     """`moe`, which may leave its last sum to `fused_rms_norm`."""
     if not leaves_slots(x_TD):
         return moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    x_TD, gate_up_EGD, down_EDF = autocast.lower(x_TD, gate_up_EGD, down_EDF)
     _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
     return Slots(_slots(x_TD, gate_up_EGD, down_EDF, experts_TS), weights_TS)
 

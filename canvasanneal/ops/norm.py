@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import norm as reference
 from canvasanneal.ops.registry import check_floats, check_shapes, define, empty_as, optional_gradient
 
@@ -18,6 +19,7 @@ _backward = define(
 
 def rms_norm(x: Tensor, weight_D: Tensor, eps: float) -> Tensor:
     """Normalise the last dimension in fp32, round to the input's dtype, then multiply by the weight."""
+    x, weight_D = autocast.widest(x, weight_D)
     check_floats("rms_norm", x, weight_D)
     if x.ndim not in (0, 2):
         return rms_norm(x[None].flatten(0, -2), weight_D, eps).view(x.shape)
@@ -31,6 +33,7 @@ def add_rms_norm(
     """`rms_norm` of x + residual, and that sum, which is the next residual."""
     if residual_TD is None:
         return rms_norm(x_TD, weight_D, eps), x_TD
+    x_TD, residual_TD, weight_D = autocast.widest(x_TD, residual_TD, weight_D)
     check_shapes("add_rms_norm", x_TD=x_TD, residual_TD=residual_TD, weight_D=weight_D)
     check_floats("add_rms_norm", x_TD, residual_TD, weight_D)
     return _add_rms_norm(x_TD, residual_TD, weight_D, eps)

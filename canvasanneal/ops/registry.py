@@ -11,7 +11,7 @@ from torch import Tensor
 from canvasanneal.errors import InputError, require
 from canvasanneal.ops.backends import backend_for, implementation
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("canvasanneal", "FRAGMENT")
 
 
@@ -88,7 +88,7 @@ def check_shapes(op: str, **tensors: Tensor | None) -> dict[str, int]:
 
 
 def check_float_dtype(op: str, dtype: torch.dtype) -> None:
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise InputError(f"{op}: {dtype} is not supported; use float32, bfloat16 or float16")
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import rope as reference
 from canvasanneal.ops.registry import check_dtype, check_floats, check_shapes, define, empty_as
 
@@ -28,6 +29,8 @@ def qk_norm_rope(
     product. Positions must lie in [0, P). The tables get no gradient.
     """
     op = "qk_norm_rope"
+    x_THK, weight_K = autocast.widest(x_THK, weight_K)
+    cos_PJ, sin_PJ = autocast.fp32(cos_PJ, sin_PJ)
     sizes = check_shapes(
         op, x_THK=x_THK, weight_K=weight_K, positions_T=positions_T, cos_PJ=cos_PJ, sin_PJ=sin_PJ
     )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import route as reference
 from canvasanneal.ops.registry import check_dtype, check_floats, check_shapes, define, empty_as
 
@@ -67,6 +68,7 @@ def group_route(
     `scale` times the unbiased sigmoid or, renormalised, its share of those chosen. The bias gets no gradient.
     """
     op = "group_route"
+    (bias_E,) = autocast.fp32(bias_E)
     experts = check_shapes(op, router_logits_TE=router_logits_TE, bias_E=bias_E)["E"]
     check_floats(op, router_logits_TE)
     check_dtype(op, torch.float32, bias_E=bias_E)

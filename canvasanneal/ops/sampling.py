@@ -13,6 +13,7 @@ from torch import Tensor
 
 from canvasanneal.errors import InputError
 from canvasanneal.kernels.constants import REMASKINGS, Remasking
+from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import implementation
 from canvasanneal.ops.logprobs import default_chunk_bytes, products
 from canvasanneal.ops.registry import (
@@ -116,6 +117,7 @@ def head_draw(
     Given `pick_N`, draw n is from row `pick_N[n]`, the keys and settings are those of the draws, and draws
     from one row share its product.
     """
+    hidden_RD, weight_VD = autocast.lower(hidden_RD, weight_VD)
     check_shapes("head_draw", hidden_RD=hidden_RD, weight_VD=weight_VD)
     check_floats("head_draw", hidden_RD, weight_VD)
     _check_remasking(remasking)

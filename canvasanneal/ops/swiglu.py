@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canvasanneal.ops import autocast
 from canvasanneal.ops.reference import swiglu as reference
 from canvasanneal.ops.registry import check_floats, check_shapes, define, empty_as
 
@@ -14,6 +15,7 @@ _backward = define(reference.swiglu_backward, lambda grad, *_: (empty_as(grad), 
 
 def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
     """silu(gate) · up in fp32, rounded once. The two may be halves of one fused product."""
+    gate_TF, up_TF = autocast.widest(gate_TF, up_TF)
     check_shapes("swiglu", gate_TF=gate_TF, up_TF=up_TF)
     check_floats("swiglu", gate_TF, up_TF)
     return _forward(gate_TF, up_TF)

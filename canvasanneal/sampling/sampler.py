@@ -11,6 +11,7 @@ from torch import Tensor
 from canvasanneal.errors import RunError, require
 from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.policy import Policy
+from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
 from canvasanneal.sampling.config import SamplingConfig
 
@@ -93,7 +94,8 @@ def sample(
     for row in sorted(set(rows)):
         members.setdefault(row // group_size, []).append(row % group_size)
     width = min(max(len(prompts[index]) for index in members) + length, model.max_length)
-    with Batcher(model, config, len(rows), width) as batcher:
+    # Autocast would copy every weight at every step, and the KV cache and CUDA graphs hold the model's dtype.
+    with autocast.disabled(next(model.parameters())), Batcher(model, config, len(rows), width) as batcher:
         made: dict[int, Row] = {}
         for index, own in members.items():
             canvas = None if canvases is None else canvases[index]

@@ -162,17 +162,6 @@ def test_linear_with_one_frozen_and_strided_input(device, trained):
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
 
 
-def test_linear_ignores_autocast():
-    inputs, targets = (normal(5, 24).requires_grad_(), normal(300, 24, seed=1)), integers(300, 5)
-    want = ops.linear_logprobs(*inputs, targets)
-    with torch.autocast("cpu"):
-        got = ops.linear_logprobs(*inputs, targets)
-        got_grad = torch.autograd.grad(got.sum(), inputs[0])
-    torch.testing.assert_close(
-        (got, got_grad), (want, torch.autograd.grad(want.sum(), inputs[0])), rtol=0, atol=0
-    )
-
-
 def test_largest_tensor_follows_the_chunk():
     sizes = []
 

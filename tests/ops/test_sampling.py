@@ -198,8 +198,7 @@ def test_head_draw_is_a_draw_from_the_product(device, chunk_bytes):
     hidden, weight = (integers(5, 7, 8) / 2).to(device), (integers(5, 300, 8, seed=1) / 4).to(device)
     keys = keys_for(hidden)
     options = {"mask_id": MASK, "temperature": keys / 4}
-    with torch.autocast(device):
-        got = head_draw(hidden, weight, keys, chunk_bytes=chunk_bytes, **options)
+    got = head_draw(hidden, weight, keys, chunk_bytes=chunk_bytes, **options)
     torch.testing.assert_close(got, draw(hidden @ weight.T, keys, **options), rtol=0, atol=0)
 
 
