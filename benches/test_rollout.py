@@ -269,4 +269,5 @@ def test_routing(subject, prompt_length, sampling, baseline_dtype, device, repor
             "Routing, mean over layers",
             row | {"experts that a block uses": f"{(block > 0).sum() / len(block):.1f}"},
         )
-    torch.testing.assert_close(*map(loads, sides.values()), rtol=0.2, atol=20)
+    found, expected = map(loads, sides.values())
+    torch.testing.assert_close(found, expected, rtol=0.2, atol=min(20, expected.mean().item() / 10))

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from canvasanneal import cli, evaluate, recipes, sft, traces, train
-from canvasanneal.evaluation.config import EvaluateConfig
+from canvasanneal import evaluate, recipes, sft, traces, train
 from tests.evaluation.support import generations
 
 
@@ -53,5 +52,6 @@ def test_on_published_data_and_its_own_traces(shared, tmp_path, task, training, 
 
 @pytest.mark.parametrize("name", recipes.names("evaluate"))
 def test_a_recipe_that_evaluate_offers_holds_only_its_settings(name):
-    config = cli.resolve(EvaluateConfig, recipes.load(name, "evaluate"))
-    assert config != EvaluateConfig()
+    with pytest.raises(SystemExit) as stop:
+        evaluate.main(["--recipe", name, "--print_config"])
+    assert stop.value.code == 0

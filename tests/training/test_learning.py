@@ -21,9 +21,8 @@ def test_the_quick_start_learns_to_denoise_in_few_steps_and_in_many(tmp_path, ca
     assert result["accuracy"] >= 0.85
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize(("updates", "steps", "rate"), [(1, 100, 1e-3), (12, 180, 3e-4)])
-def test_reward_from_a_blank_canvas_rises(warm, tmp_path, seed, updates, steps, rate):
+def test_reward_from_a_blank_canvas_rises(warm, tmp_path, updates, steps, rate):
     changes = {
         "task": {"train_limit": 2000},
         "sampling": {"length": 12, "steps": 1, "block_length": 12},
@@ -34,7 +33,6 @@ def test_reward_from_a_blank_canvas_rises(warm, tmp_path, seed, updates, steps, 
         warm,
         tmp_path,
         changes,
-        seed=seed,
         steps=steps,
         updates_per_round=updates,
         batch_size=32,

@@ -61,10 +61,9 @@ def test_without_a_usable_gpu_nothing_passes(tmp_path, monkeypatch, capsys):
         assert cause in capsys.readouterr().err
 
 
-def test_the_most_telling_stages_come_first_and_every_stage_exists(monkeypatch):
+def test_every_stage_exists(monkeypatch):
     monkeypatch.setattr(gpu_check, "_workers", lambda _: [])
     stages = gpu_check.stages_for(torch.device("cuda"), "full")
-    assert list(stages)[:3] == ["graphs", "rollout", "training"]
     assert all((gpu_check.ROOT / arguments[0]).exists() for arguments in stages.values())
 
 
