@@ -5,7 +5,7 @@ path, and CANVASANNEAL_BENCH_TASK unless that is gsm8k.
 """
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -56,7 +56,7 @@ def test_approximations(subject, device, effort, race, report):
     tokens = {}
 
     def decode(mode):
-        tokens[mode] = ca.sample(model, prompts, **asdict(replace(exact, **MODES[mode]))).tokens
+        tokens[mode] = ca.sample(model, prompts, exact, **MODES[mode]).tokens
 
     seconds = race({mode: partial(decode, mode) for mode in MODES}, rounds=3 if effort == "full" else 1)
     texts = {mode: [model.tokenizer.decode(row) for row in rows] for mode, rows in tokens.items()}

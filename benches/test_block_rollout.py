@@ -1,6 +1,5 @@
 """Exact rollouts of block models: SDAR against its own loop on transformers, and LLaDA2 beside LLaDA-MoE."""
 
-from dataclasses import asdict
 from functools import partial
 
 import pytest
@@ -44,7 +43,7 @@ def seated(policy, prompts, group, sampling):
 
 
 def time_rollout(policy, prompts, group, sampling):
-    rollout = partial(sample, policy, list(prompts), group_size=group, **asdict(sampling))
+    rollout = partial(sample, policy, list(prompts), sampling, group_size=group)
     if policy.device.type == "cuda":
         rollout()  # compiles the kernels and captures the graphs
     seconds = seconds_of(rollout, policy.device)
@@ -61,7 +60,7 @@ def test_the_baseline_samples_the_same_tokens():
     policy = random_policy(sdar_config(32, 2), "cpu", torch.float32)
     prompts, sampling = torch.arange(24).view(2, 12), SamplingConfig(length=16, tokens_per_step=2).fitted(4)
     *_, tokens = sdar_blocks(sdar_twin(policy, torch.float32), prompts, policy.mask_id, sampling)
-    assert tokens.tolist() == sample(policy, list(prompts), **asdict(sampling)).tokens.tolist()
+    assert tokens.tolist() == sample(policy, list(prompts), sampling).tokens.tolist()
 
 
 @pytest.mark.parametrize(("count", "group"), BATCHES)

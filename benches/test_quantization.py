@@ -7,7 +7,7 @@ path and CANVASANNEAL_BENCH_SETTINGS to the flags that `evaluate` takes for its 
 
 import os
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_int8_against_fp32(subject, device, effort, race, report):
     prompts, rollouts = [problem.prompt for problem in problems], {}
 
     def decode(mode):
-        rollouts[mode] = ca.sample(models[mode], prompts, **asdict(greedy))
+        rollouts[mode] = ca.sample(models[mode], prompts, greedy)
 
     seconds = race({mode: lambda mode=mode: decode(mode) for mode in MODES}, rounds=1, warmup=0)
     divergences, agreements = [], []

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -145,7 +145,7 @@ def test_baseline_samples_the_same_tokens(experts):
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
     prompts, sampling = torch.arange(20).view(2, 10), SamplingConfig(length=16, steps=8, block_length=8)
     *_, tokens = baseline_steps(transformers_twin(policy, experts), prompts, policy.mask_id, sampling)
-    assert tokens.tolist() == sample(policy, list(prompts), **asdict(sampling)).tokens.tolist()
+    assert tokens.tolist() == sample(policy, list(prompts), sampling).tokens.tolist()
 
 
 @pytest.mark.parametrize(("weights", "mode"), WAYS)

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import asdict
 
 import openai
 import pytest
@@ -70,7 +69,7 @@ def test_concurrent_clients_keep_most_of_the_offline_throughput(model, effort, r
     prompts = model.tokenizer.encode_prompts(requests)
     with clients(model, sampling) as send:
         contenders = {
-            "sample(), offline": lambda: sample(model, prompts, **asdict(sampling)),
+            "sample(), offline": lambda: sample(model, prompts, sampling),
             "server": lambda: send(requests),
             "server, streamed": lambda: send(requests, stream=True),
         }

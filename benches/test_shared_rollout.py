@@ -60,9 +60,10 @@ def test_against_a_pass_for_each_row(causal, device, baseline_dtype, effort, rac
     settings = {"temperature": 1.0, "group_size": GROUP, "tokens_per_step": 1, "stop_early": True}
     contenders = {
         "unshared": partial(
-            unshared, partial(ca.sample, load(block_size=1) if causal else model, prompts, LENGTH, **settings)
+            unshared,
+            partial(ca.sample, load(block_size=1) if causal else model, prompts, length=LENGTH, **settings),
         ),
-        "ours": partial(ca.sample, model, prompts, LENGTH, causal=causal, **settings),
+        "ours": partial(ca.sample, model, prompts, length=LENGTH, causal=causal, **settings),
     }
     drawn = {}
     seconds = race(

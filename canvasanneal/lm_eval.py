@@ -187,7 +187,7 @@ class CanvasAnnealLM(LM):
         rows: dict[int, Tensor] = {}
         for config, indices in alike.items():
             chosen, own_keys = [prompts[i] for i in indices], [keys[i] for i in indices]
-            samples = sample(self.model, chosen, **asdict(config), seed=self.config.seed, keys=own_keys)
+            samples = sample(self.model, chosen, config, seed=self.config.seed, keys=own_keys)
             rows.update(zip(indices, samples.tokens, strict=True))
         return [rows[index] for index in range(len(prompts))]
 

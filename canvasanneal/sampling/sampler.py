@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import RunError, require
-from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
@@ -35,50 +34,25 @@ class Samples:
 def sample(
     model: Policy,
     prompts: Sequence[Tensor],
-    length: int = 256,
-    steps: int = 128,
-    block_length: int = 32,
-    temperature: float = 0.0,
+    config: SamplingConfig | None = None,
+    *,
     canvases: Sequence[Tensor] | None = None,
     group_size: int = 1,
     seed: int = 0,
-    cache: Literal["prefix", "dual", "auto"] | None = None,
-    threshold: float | None = None,
-    *,
-    stop_early: bool = False,
-    max_batch_tokens: int | None = None,
-    cuda_graphs: bool = True,
     keys: Sequence[int] | None = None,
-    tokens_per_step: int | None = None,
-    top_p: float = 1.0,
-    top_k: int | None = None,
-    remasking: Remasking = "low_confidence",
-    causal: bool = False,
     rows: Sequence[int] | None = None,
+    **settings: Any,
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
 
-    `SamplingConfig` explains the settings. A row's noise follows from `seed`, its prompt's key, its place in
-    the group, the step and the position. A key defaults to a hash of the prompt and of how many equal
-    prompts precede it, so that a row's tokens do not depend on what else is sampled. `rows` picks some of
-    the result's rows, in any order, and samples only those.
+    `settings` are fields of `SamplingConfig`, such as `length`, and replace those of `config`. A row's noise
+    follows from `seed`, its prompt's key, its place in the group, the step and the position. A key defaults
+    to a hash of the prompt and of how many equal prompts precede it, so that a row's tokens do not depend on
+    what else is sampled. `rows` picks some of the result's rows, in any order, and samples only those.
     """
-    config = SamplingConfig(
-        length,
-        steps,
-        block_length,
-        temperature,
-        cache,
-        threshold,
-        stop_early,
-        max_batch_tokens,
-        cuda_graphs,
-        tokens_per_step,
-        top_p,
-        top_k,
-        remasking,
-        causal,
-    )
+    config = SamplingConfig() if config is None else config
+    require(isinstance(config, SamplingConfig), "give sample() its settings by name, as in length=64")
+    config = replace(config, **settings)
     require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
     for name, values in (("canvases", canvases), ("keys", keys)):
         if values is not None:
@@ -87,13 +61,14 @@ def sample(
     rows = range(total) if rows is None else [int(row) for row in rows]
     require(all(0 <= row < total for row in rows), f"rows must lie in [0, {total}), prompts times group_size")
     if not rows:
-        return Samples(*torch.empty(2, 0, length, dtype=torch.int64), *torch.empty(2, 0, length))
+        empty = torch.empty(2, 0, config.length)
+        return Samples(*empty.long(), *empty)
     model.check_ids(prompts, "prompt")
     keys = _default_keys(prompts) if keys is None else keys
     members: dict[int, list[int]] = {}
     for row in sorted(set(rows)):
         members.setdefault(row // group_size, []).append(row % group_size)
-    width = min(max(len(prompts[index]) for index in members) + length, model.max_length)
+    width = min(max(len(prompts[index]) for index in members) + config.length, model.max_length)
     # Autocast would copy every weight at every step, and the KV cache and CUDA graphs hold the model's dtype.
     with autocast.disabled(next(model.parameters())), Batcher(model, config, len(rows), width) as batcher:
         made: dict[int, Row] = {}

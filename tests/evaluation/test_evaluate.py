@@ -61,7 +61,9 @@ def prompts_of(model):
 
 
 def texts_of(model, length, **settings):
-    rows = sample(model, prompts_of(model), length, length // 2, 4, **settings).tokens
+    rows = sample(
+        model, prompts_of(model), length=length, steps=length // 2, block_length=4, **settings
+    ).tokens
     return [model.tokenizer.decode(row) for row in rows]
 
 

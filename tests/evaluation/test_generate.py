@@ -21,7 +21,13 @@ def test_the_reply_is_the_samplers(run, model, capsys, task):
         get_task(task).messages(Example("0123", None)) if task else [{"role": "user", "content": "0123"}]
     )
     [tokens] = sample(
-        model, [model.tokenizer.encode_prompt(messages)], 16, 8, 8, temperature=9.0, seed=4
+        model,
+        [model.tokenizer.encode_prompt(messages)],
+        length=16,
+        steps=8,
+        block_length=8,
+        temperature=9.0,
+        seed=4,
     ).tokens
     run("--prompt", "0123", "--sampling.temperature", "9", "--seed", "4", *["--task.name", task] * bool(task))
     assert tuple(capsys.readouterr()) == (model.tokenizer.decode(tokens) + "\n", "")

@@ -83,7 +83,9 @@ def test_the_command_line_scores_three_kinds_of_task(model, model_folder, tmp_pa
 
 
 def test_only_what_the_sampler_writes_is_greedy(model, model_folder):
-    tokens = ca.sample(model, [model.tokenizer.encode("1 + 1 =")], 3, 3, 3).tokens[0]
+    tokens = ca.sample(model, [model.tokenizer.encode("1 + 1 =")], length=3, steps=3, block_length=3).tokens[
+        0
+    ]
     own = model.tokenizer.decode_all(tokens)
     verdicts = CanvasAnnealLM(path=model_folder).loglikelihood(requests(("1 + 1 =", own), ("1 + 1 =", "abc")))
     assert [is_greedy for _, is_greedy in verdicts] == [True, False]

@@ -179,7 +179,8 @@ def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, caps
     task = get_task("gsm8k")
     prompt = model.tokenizer.encode_prompt(task.messages(Example("1 + 1?", None)))
     short, long = (
-        model.tokenizer.decode(sample(model, [prompt], n, n // 128, 128).tokens[0]) for n in (128, 256)
+        model.tokenizer.decode(sample(model, [prompt], length=n, steps=n // 128, block_length=128).tokens[0])
+        for n in (128, 256)
     )
     assert generations(trained / "eval-gsm8k")[0]["text"] == short
     assert short != generations(small[1] / "gsm8k/base/eval-gsm8k")[0]["text"]

@@ -52,7 +52,14 @@ def test_generation(golden, ragged):
         prompts, canvases = [data[f"{name}.prompt_ids"]], [torch.cat([prefix, blank[len(prefix) :]])]
         if ragged:
             prompts, canvases = [torch.arange(60), *prompts, torch.arange(2)], [blank, *canvases, blank]
-        out = ca.sample(model, prompts, length, case["steps"], case["block_length"], canvases=canvases)
+        out = ca.sample(
+            model,
+            prompts,
+            length=length,
+            steps=case["steps"],
+            block_length=case["block_length"],
+            canvases=canvases,
+        )
         assert out.tokens[int(ragged)].tolist() == data[f"{name}.completion_ids"].tolist(), name
         assert out.commit_step[int(ragged)].tolist() == data[f"{name}.commit_step"].tolist(), name
 

@@ -72,7 +72,7 @@ def test_causal_rollouts_give_the_greedy_tokens_and_logprobs_of_transformers(sav
     model = ca.load_model(saved, block_size=4)
     reference = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
     prompts = [model.tokenizer.encode(text) for text in TEXTS]
-    out = ca.sample(model, prompts, 8, causal=True)
+    out = ca.sample(model, prompts, length=8, causal=True)
     for prompt, tokens, logprobs in zip(prompts, out.tokens, out.logprobs, strict=True):
         expected = reference(torch.cat([prompt, tokens])[None]).logits[0, len(prompt) - 1 : -1].log_softmax(1)
         assert torch.equal(tokens, expected.argmax(1))

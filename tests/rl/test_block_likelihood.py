@@ -65,7 +65,7 @@ def test_one_forward_gives_the_scores_and_gradients_of_a_forward_for_each_block(
 @pytest.mark.parametrize("family", ["sdar", "qwen3"])
 def test_the_one_step_likelihood_is_that_of_blocks_drawn_in_one_step(checkpoint, family):
     model, [prompt] = checkpoint(family).load(), random_ids(6)
-    tokens = ca.sample(model, [prompt], 9, temperature=1.0, group_size=3, tokens_per_step=BLOCK).tokens
+    tokens = ca.sample(model, [prompt], length=9, temperature=1.0, group_size=3, tokens_per_step=BLOCK).tokens
     view = View(prompt.numpy(), np.full((3, 9), model.mask_id), tokens.numpy(), tokens.numpy())
     expected = block_by_block(model.logits, view, BLOCK, model.mask_id)
     torch.testing.assert_close(ca.one_step_logprobs(model, prompt, tokens), expected, atol=1e-4, rtol=1e-4)

@@ -28,7 +28,7 @@ def rollouts(model, temperature, length=10, **settings):
     canvas = torch.full((length,), model.mask_id)
     canvas[[0, 1, 2, 7]] = 9
     settings = {"block_length": 5, "tokens_per_step": 2, "group_size": 3} | settings
-    return ca.sample(model, [PROMPT], length, temperature=temperature, canvases=[canvas], **settings)
+    return ca.sample(model, [PROMPT], length=length, temperature=temperature, canvases=[canvas], **settings)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.7])
@@ -58,7 +58,7 @@ def test_the_sampler_and_the_learner_agree_with_a_naive_replay(checkpoint, famil
 @pytest.mark.parametrize("family", [*BLOCK_FAMILIES, "llama"])
 def test_they_agree_in_a_block_that_passes_the_canvass_end(checkpoint, family, mode):
     model, prompts = checkpoint(family).load(), random_ids(4, 5, 6, 7)
-    out = ca.sample(model, prompts, 8, temperature=1.0, group_size=4, **mode)
+    out = ca.sample(model, prompts, length=8, temperature=1.0, group_size=4, **mode)
     assert model.mask_id not in out.tokens
     for prompt, *group, logprobs in zip(
         prompts, out.tokens.split(4), out.commit_step.split(4), out.logprobs.split(4), strict=True
@@ -69,7 +69,7 @@ def test_they_agree_in_a_block_that_passes_the_canvass_end(checkpoint, family, m
 def test_greedy_tokens_are_not_scored_in_a_block_whose_end_was_cut_off(checkpoint):
     model = checkpoint("sdar").load()
     model.stop_ids = ()
-    out = ca.sample(model, [PROMPT], 7, tokens_per_step=1)
+    out = ca.sample(model, [PROMPT], length=7, tokens_per_step=1)
     assert out.commit_step.max() > 6  # a pass wrote beyond the canvas first
     with pytest.raises(InputError, match="whole blocks of 4"):
         ca.trajectory_logprobs(model, PROMPT, out.tokens, out.commit_step, temperature=0)
@@ -78,7 +78,9 @@ def test_greedy_tokens_are_not_scored_in_a_block_whose_end_was_cut_off(checkpoin
 @pytest.mark.parametrize("family", ["dream", "sdar", "llama"])
 def test_gradients_equal_the_replays_and_one_segment_is_the_one_step_likelihood(checkpoint, family):
     model = checkpoint(family).load().requires_grad_()
-    out = ca.sample(model, [PROMPT], 10, block_length=5, tokens_per_step=1, temperature=1.0, group_size=2)
+    out = ca.sample(
+        model, [PROMPT], length=10, block_length=5, tokens_per_step=1, temperature=1.0, group_size=2
+    )
     rows = zip(out.tokens, out.commit_step, strict=True)
     expected = sum(replay(model.logits, model, PROMPT, *row, 0.6).sum() for row in rows)
     found = ca.trajectory_logprobs(model, PROMPT, out.tokens, out.commit_step, temperature=0.6).sum()
@@ -96,7 +98,7 @@ def test_gradients_equal_the_replays_and_one_segment_is_the_one_step_likelihood(
 def test_segments_merge_neighbouring_steps(checkpoint, family, halves):
     """Two of a row's eight steps, or of each block's four."""
     model, [prompt] = checkpoint(family).load(), random_ids(4)
-    out = ca.sample(model, [prompt], 8, 8, 4, temperature=1.0)
+    out = ca.sample(model, [prompt], length=8, steps=8, block_length=4, temperature=1.0)
     found = ca.trajectory_logprobs(model, prompt, out.tokens, out.commit_step, segments=2)
     expected = replay(model.logits, model, prompt, out.tokens[0], halves(out.commit_step[0]))
     torch.testing.assert_close(found[0], expected, **CLOSE)
@@ -179,7 +181,7 @@ def test_the_published_samplers_log_probabilities(shared, family):
         )
         settings = {key: case[key] for key in ("tokens_per_step", "threshold")}
         out = ca.sample(
-            model, [prompt], len(tokens), canvases=[tokens.where(rank < 0, model.mask_id)], **settings
+            model, [prompt], length=len(tokens), canvases=[tokens.where(rank < 0, model.mask_id)], **settings
         )
         torch.testing.assert_close(out.logprobs[0], expected, **close)
         # What a last block held beyond the completion's length is not among the arguments.

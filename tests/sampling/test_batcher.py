@@ -19,7 +19,17 @@ def test_rows_with_their_own_settings_join_midway_and_equal_sampling_alone(check
         ended += batcher.step()
     assert sorted(map(id, ended)) == sorted(map(id, rows))
     for row, prompt, (length, steps, temperature) in zip(rows, prompts, settings, strict=True):
-        alone = ca.sample(model, [prompt], length, steps, 4, temperature, seed=3, keys=[7], cache=cache)
+        alone = ca.sample(
+            model,
+            [prompt],
+            length=length,
+            steps=steps,
+            block_length=4,
+            temperature=temperature,
+            seed=3,
+            keys=[7],
+            cache=cache,
+        )
         assert torch.equal(row.tokens, alone.tokens[0])
         assert torch.equal(row.commit_step, alone.commit_step[0])
 
@@ -38,13 +48,15 @@ def test_progress_can_be_read_and_a_row_cancelled(checkpoint):
     assert progress == [(0, 8), (0, 6), (4, 4), (4, 2)]
     batcher.cancel(kept)
     assert (running.tokens, waiting.tokens, batcher.finished_length(kept)) == (None, None, 8)
-    assert torch.equal(batcher.read(kept), ca.sample(model, prompts[2:], 8, 4, 4).tokens[0])
+    assert torch.equal(
+        batcher.read(kept), ca.sample(model, prompts[2:], length=8, steps=4, block_length=4).tokens[0]
+    )
 
 
 @pytest.mark.parametrize("cache", [None, "dual"])
 def test_a_failing_row_harms_neither_its_neighbour_nor_its_slot(checkpoint, cache):
     model, good = checkpoint("llada-moe").load(), torch.tensor([1, 2, 3])
-    expected = ca.sample(model, [good], 8, 4, 4, cache=cache).tokens[0]
+    expected = ca.sample(model, [good], length=8, steps=4, block_length=4, cache=cache).tokens[0]
     model.embed_tokens.weight[282] = torch.nan
     batcher = Batcher(model, SamplingConfig(8, 4, 4, cache=cache), rows=2, width=20)
     rows = [batcher.add(prompt)[0] for prompt in (torch.full((9,), 282), good, good, good)]

@@ -35,7 +35,7 @@ def test_the_cache_changes_no_token(checkpoint, family, mode):
     model = source.load()
     starts = canvases(model, 13)
     logits_of = model.logits if family in AUTOREGRESSIVE else source.logits  # transformers' has no mask
-    out = ca.sample(model, PROMPTS, 13, canvases=starts, group_size=2, **mode)
+    out = ca.sample(model, PROMPTS, length=13, canvases=starts, group_size=2, **mode)
     for index, (prompt, canvas) in enumerate(zip(PROMPTS, starts, strict=True)):
         tokens, passes = naive_block_sample(logits_of, model, prompt, canvas, **mode)
         assert out.tokens[2 * index : 2 * index + 2].tolist() == [tokens] * 2
@@ -47,10 +47,10 @@ def test_draws_do_not_depend_on_the_room_in_the_cache(checkpoint, family):
     """With less room, rows wait, join a group that is under way, and reuse the cells of others."""
     model = checkpoint(family).load()
     settings = {"temperature": 1.0, "canvases": canvases(model, 13), "group_size": 3, "tokens_per_step": 1}
-    roomy = ca.sample(model, PROMPTS, 13, **settings)
+    roomy = ca.sample(model, PROMPTS, length=13, **settings)
     assert len(roomy.tokens.unique(dim=0)) > 8
     for cells in (1, 50, 75):
-        tight = ca.sample(model, PROMPTS, 13, max_batch_tokens=cells, **settings)
+        tight = ca.sample(model, PROMPTS, length=13, max_batch_tokens=cells, **settings)
         assert torch.equal(tight.tokens, roomy.tokens) and torch.equal(tight.commit_step, roomy.commit_step)
 
 
@@ -59,7 +59,9 @@ def test_a_row_stops_at_its_end_token_and_keeps_the_text_before_it(checkpoint, f
     model = checkpoint(family).load()
     model.stop_ids = (model.eos_id, *range(25))
     whole, stopped = (
-        ca.sample(model, PROMPTS, 22, temperature=1.0, group_size=3, stop_early=stop, max_batch_tokens=90)
+        ca.sample(
+            model, PROMPTS, length=22, temperature=1.0, group_size=3, stop_early=stop, max_batch_tokens=90
+        )
         for stop in (False, True)
     )
     ended = 0
@@ -90,7 +92,7 @@ def test_a_groups_prompt_and_prefix_are_run_and_stored_once(checkpoint):
 
 def test_rows_join_a_running_batch_and_show_their_finished_blocks(checkpoint):
     model, config = checkpoint("sdar").load(), SamplingConfig(length=10, tokens_per_step=2)
-    expected = ca.sample(model, PROMPTS, 10, tokens_per_step=2).tokens
+    expected = ca.sample(model, PROMPTS, length=10, tokens_per_step=2).tokens
     with Batcher(model, config, 4, 64) as batcher:
         rows, finished = [], []
         for prompt in PROMPTS:  # each makes the cache grow
@@ -107,26 +109,29 @@ def test_rows_join_a_running_batch_and_show_their_finished_blocks(checkpoint):
 
 def test_steps_set_the_tokens_of_a_step(checkpoint):
     model = checkpoint("sdar").load()
-    by_steps, by_tokens = ca.sample(model, PROMPTS, 11, 4), ca.sample(model, PROMPTS, 11, tokens_per_step=3)
+    by_steps, by_tokens = (
+        ca.sample(model, PROMPTS, length=11, steps=4),
+        ca.sample(model, PROMPTS, length=11, tokens_per_step=3),
+    )
     assert torch.equal(by_steps.commit_step, by_tokens.commit_step)
 
 
 def test_tokens_per_step_replaces_steps_for_a_bidirectional_model(checkpoint):
     model = checkpoint("llada").load()
-    by_tokens = ca.sample(model, PROMPTS, 16, 7, 8, tokens_per_step=2)
-    assert torch.equal(by_tokens.tokens, ca.sample(model, PROMPTS, 16, 8, 8).tokens)
-    uneven = ca.sample(model, PROMPTS, 16, block_length=8, tokens_per_step=3).commit_step
+    by_tokens = ca.sample(model, PROMPTS, length=16, steps=7, block_length=8, tokens_per_step=2)
+    assert torch.equal(by_tokens.tokens, ca.sample(model, PROMPTS, length=16, steps=8, block_length=8).tokens)
+    uneven = ca.sample(model, PROMPTS, length=16, block_length=8, tokens_per_step=3).commit_step
     assert uneven[0].bincount().tolist() == [3, 3, 2, 3, 3, 2]
 
 
 def test_refusals(checkpoint):
     model = checkpoint("sdar").load()
     with pytest.raises(InputError, match="cache is exact and always on"):
-        ca.sample(model, PROMPTS, 8, cache="dual")
+        ca.sample(model, PROMPTS, length=8, cache="dual")
     with pytest.raises(InputError, match="tokens_per_step is 0"):
-        ca.sample(model, PROMPTS, 8, tokens_per_step=0)
+        ca.sample(model, PROMPTS, length=8, tokens_per_step=0)
     with pytest.raises(InputError, match="has a mask"):
-        ca.sample(model, [torch.tensor([1, model.mask_id])], 8)
+        ca.sample(model, [torch.tensor([1, model.mask_id])], length=8)
 
 
 def test_the_pool_never_hands_out_a_cell_twice_and_loses_none():
@@ -158,6 +163,6 @@ def test_the_published_samplers_cases(shared, family, ragged):
         if ragged:
             prompts, starts = [torch.arange(61), *prompts, torch.arange(2)], [blank, *starts, blank]
         settings = {key: case[key] for key in ("tokens_per_step", "threshold")}
-        out = ca.sample(model, prompts, length, canvases=starts, **settings)
+        out = ca.sample(model, prompts, length=length, canvases=starts, **settings)
         assert out.tokens[int(ragged)].tolist() == data[f"{name}.completion_ids"].tolist(), name
         assert out.commit_step[int(ragged)].tolist() == data[f"{name}.commit_rank"].tolist(), name

@@ -21,7 +21,7 @@ def next_logits(source, model, ids):
 def test_greedy_tokens_and_logprobs_are_those_of_transformers(checkpoint, family):
     source = checkpoint(family)
     model = source.load()
-    out = ca.sample(model, PROMPTS, 9, causal=True)
+    out = ca.sample(model, PROMPTS, length=9, causal=True)
     assert model.block_size == 4 and out.commit_step.tolist() == [list(range(9))] * len(PROMPTS)
     for prompt, tokens, logprobs in zip(PROMPTS, out.tokens, out.logprobs, strict=True):
         table = next_logits(source, model, torch.cat([prompt, tokens]))[len(prompt) - 1 : -1].log_softmax(1)
@@ -35,7 +35,7 @@ def test_the_learner_scores_what_the_sampler_drew_around_a_teachers_tokens(check
     model, [prompt] = checkpoint("llama").load(), random_ids(length)
     canvas = torch.full((10,), model.mask_id)
     canvas[[1, 2, 6]] = 9
-    out = ca.sample(model, [prompt], 10, temperature=0.7, canvases=[canvas], group_size=5, causal=True)
+    out = ca.sample(model, [prompt], length=10, temperature=0.7, canvases=[canvas], group_size=5, causal=True)
     found = ca.trajectory_logprobs(model, prompt, out.tokens, out.commit_step, temperature=0.7, causal=True)
     torch.testing.assert_close(found, out.logprobs, atol=1e-4, rtol=0)
     assert (out.tokens[:, [1, 2, 6]] == 9).all() and (found[:, [0, 3, 9]] < 0).all()
@@ -64,6 +64,6 @@ def test_gradients_are_those_of_transformers_and_shared_beginnings_run_once(chec
 def test_a_model_whose_text_looks_both_ways_is_refused(checkpoint, family):
     model = checkpoint(family).load()
     with pytest.raises(InputError, match="finished text is causal"):
-        ca.sample(model, PROMPTS, 32, 32, causal=True)
+        ca.sample(model, PROMPTS, length=32, steps=32, causal=True)
     with pytest.raises(InputError, match="finished text is causal"):
         ca.trajectory_logprobs(model, PROMPTS[1], torch.ones(1, 4).long(), torch.arange(4)[None], causal=True)

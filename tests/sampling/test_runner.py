@@ -76,7 +76,19 @@ def captures(monkeypatch):
 def assert_graphs_equal_eager(model, prompts=PROMPTS, **options):
     starts = canvases(16, 5, 0, 9, 0)[: len(prompts)]
     graphed, eager = (
-        ca.sample(model, prompts, 16, 8, 8, 0.8, starts, 2, cuda_graphs=on, **options) for on in (True, False)
+        ca.sample(
+            model,
+            prompts,
+            length=16,
+            steps=8,
+            block_length=8,
+            temperature=0.8,
+            canvases=starts,
+            group_size=2,
+            cuda_graphs=on,
+            **options,
+        )
+        for on in (True, False)
     )
     assert torch.equal(graphed.tokens, eager.tokens)
     assert torch.equal(graphed.commit_step, eager.commit_step)
@@ -102,7 +114,9 @@ def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, fami
 
     def check(prompts):
         graphed, eager = (
-            ca.sample(model, prompts, 14, 7, temperature=0.8, group_size=2, cuda_graphs=on, **mode)
+            ca.sample(
+                model, prompts, length=14, steps=7, temperature=0.8, group_size=2, cuda_graphs=on, **mode
+            )
             for on in (True, False)
         )
         assert torch.equal(graphed.tokens, eager.tokens)
@@ -118,7 +132,9 @@ def test_causal_replays_equal_eager_steps_while_rows_part(checkpoint, captures):
     model = checkpoint("llama").load()
     with poisoned_memory():
         graphed, eager = (
-            ca.sample(model, PROMPTS, 14, temperature=0.4, group_size=9, causal=True, cuda_graphs=on).tokens
+            ca.sample(
+                model, PROMPTS, length=14, temperature=0.4, group_size=9, causal=True, cuda_graphs=on
+            ).tokens
             for on in (True, False)
         )
     assert captures and torch.equal(graphed, eager)
@@ -131,7 +147,16 @@ def test_draws_are_padded_when_their_reads_need_no_filler(checkpoint, captures, 
     block = model.block_size or 8
     prompts = random_ids(*[block] * (32 // block))
     graphed, eager = (
-        ca.sample(model, prompts, block, 2, block, 0.8, group_size=9, cuda_graphs=on).tokens
+        ca.sample(
+            model,
+            prompts,
+            length=block,
+            steps=2,
+            block_length=block,
+            temperature=0.8,
+            group_size=9,
+            cuda_graphs=on,
+        ).tokens
         for on in (True, False)
     )
     assert torch.equal(graphed, eager)
@@ -187,7 +212,9 @@ def test_attention_is_given_true_bounds_on_its_lengths(checkpoint, monkeypatch, 
 def test_a_model_on_the_triton_kernels_samples_and_learns_as_on_a_cpu(checkpoint, family, cache):
     def run(device):
         model = checkpoint(family).load(device=device).requires_grad_()
-        tokens = ca.sample(model, PROMPTS[3:], 2, 2, 2, 0.8, group_size=2, cache=cache).tokens
+        tokens = ca.sample(
+            model, PROMPTS[3:], length=2, steps=2, block_length=2, temperature=0.8, group_size=2, cache=cache
+        ).tokens
         logprobs = ca.one_step_logprobs(model, PROMPTS[3], tokens)
         return tokens, logprobs, torch.autograd.grad(logprobs.sum(), list(model.parameters()))
 
@@ -207,11 +234,13 @@ def test_a_rollout_after_a_large_evaluation_pays_for_its_own_rows_alone(checkpoi
 
     def rollout():
         grids.clear()
-        return ca.sample(model, PROMPTS, 8, 2, 8, 0.8, group_size=2).tokens.tolist(), list(grids)
+        return ca.sample(
+            model, PROMPTS, length=8, steps=2, block_length=8, temperature=0.8, group_size=2
+        ).tokens.tolist(), list(grids)
 
     monkeypatch.setattr(ops, "attention", watched)
     fresh = rollout()
-    ca.sample(model, random_ids(*[40] * 100), 8, 1, 8)
+    ca.sample(model, random_ids(*[40] * 100), length=8, steps=1, block_length=8)
     assert rollout() == fresh
 
 
@@ -251,7 +280,17 @@ def test_graphs_survive_an_update_and_are_dropped_when_weights_move(checkpoint, 
 def test_buffers_made_in_inference_mode_serve_a_later_rollout_outside_it(checkpoint, captures):
     model = checkpoint("llada").load()
     with torch.inference_mode():
-        ca.sample(model, PROMPTS, 16, 8, 8, 0.8, canvases(16, 5, 0, 9, 0), 2, cache="dual")
+        ca.sample(
+            model,
+            PROMPTS,
+            length=16,
+            steps=8,
+            block_length=8,
+            temperature=0.8,
+            canvases=canvases(16, 5, 0, 9, 0),
+            group_size=2,
+            cache="dual",
+        )
     assert_graphs_equal_eager(model, cache="dual")
 
 
@@ -268,7 +307,7 @@ def test_a_step_never_reads_a_tensors_values(checkpoint, monkeypatch, family, mo
     model, steps = checkpoint(family).load(), []
     add_lora(model, LoraConfig(2, 2.0, "all" if mode else "attention"), seed=0)
     monkeypatch.setattr(runner, "denoise", lambda *arguments: steps.append(arguments) or denoise(*arguments))
-    ca.sample(model, PROMPTS, 8, 2, 8, 0.8, group_size=2, **mode)
+    ca.sample(model, PROMPTS, length=8, steps=2, block_length=8, temperature=0.8, group_size=2, **mode)
     _, state, plan, longest = steps[1]
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tensors = {
@@ -325,7 +364,9 @@ def test_real_graphs_equal_the_same_padded_steps(checkpoint, monkeypatch, family
     assert runner.runner_name(model, SamplingConfig()) == "cuda graphs"
 
     def run():
-        return ca.sample(model, PROMPTS, 16, 8, 8, 0.8, group_size=2, **mode).tokens
+        return ca.sample(
+            model, PROMPTS, length=16, steps=8, block_length=8, temperature=0.8, group_size=2, **mode
+        ).tokens
 
     run()
     model.lm_head.weight.neg_()

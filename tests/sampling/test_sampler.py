@@ -5,6 +5,7 @@ from scipy.stats import chi2_contingency, chisquare
 
 import canvasanneal as ca
 from canvasanneal.errors import InputError, RunError
+from canvasanneal.sampling.config import SamplingConfig
 from tests.models.checkpoints import FAMILIES, MASK, VOCAB, random_ids
 from tests.sampling.naive import naive_sample
 
@@ -41,7 +42,9 @@ def passes(model):
 def test_a_ragged_batch_with_teacher_prefixes_equals_the_naive_loop(checkpoint, family, mode):
     source, starts = checkpoint(family), canvases(24, 5, 0, 17, 24)
     starts[0][[10, 23]] = 7  # any position can be given
-    out = ca.sample(source.load(), PROMPTS, 24, 9, 8, canvases=starts, group_size=2, **mode)
+    out = ca.sample(
+        source.load(), PROMPTS, length=24, steps=9, block_length=8, canvases=starts, group_size=2, **mode
+    )
     expected = [naive_sample(source, *row, 9, 8, **mode) for row in zip(PROMPTS, starts, strict=True)]
     assert_same(out, [row for row in expected for _ in range(2)])
 
@@ -50,7 +53,15 @@ def test_a_ragged_batch_with_teacher_prefixes_equals_the_naive_loop(checkpoint, 
 def test_dream_without_a_prompt_predicts_position_zero_from_itself(checkpoint, cache):
     source, [canvas], [prompt] = checkpoint("dream"), canvases(8, 0), random_ids(0)
     canvas[6] = 7  # on nothing but masks, every position would tie
-    out = ca.sample(source.load(), [PROMPTS[0], prompt], 8, 8, 4, canvases=[canvas] * 2, cache=cache)
+    out = ca.sample(
+        source.load(),
+        [PROMPTS[0], prompt],
+        length=8,
+        steps=8,
+        block_length=4,
+        canvases=[canvas] * 2,
+        cache=cache,
+    )
     assert_same(out, [naive_sample(source, ids, canvas, 8, 4, cache) for ids in (PROMPTS[0], prompt)])
 
 
@@ -58,7 +69,7 @@ def test_each_approximation_changes_something_here(checkpoint):
     """Otherwise the comparison above would hold for a sampler that ignored them."""
     for family in FAMILIES:
         model = checkpoint(family).load()
-        results = [ca.sample(model, PROMPTS, 24, 9, 8, **mode) for mode in MODES]
+        results = [ca.sample(model, PROMPTS, length=24, steps=9, block_length=8, **mode) for mode in MODES]
         assert len({str(out.tokens.tolist()) for out in results}) == len(MODES)
         assert 1 < (results[3].commit_step[:, :8].max(1).values + 1).float().mean() < 8
 
@@ -66,7 +77,9 @@ def test_each_approximation_changes_something_here(checkpoint):
 @pytest.mark.parametrize("mode", [{}, {"threshold": 0.02}], ids=str)
 def test_a_masked_lm_equals_the_naive_loop(checkpoint, mode):
     source, starts = checkpoint("modernbert"), canvases(16, 5, 0, 9, 0)
-    out = ca.sample(source.load(), PROMPTS, 16, 6, 8, canvases=starts, group_size=2, **mode)
+    out = ca.sample(
+        source.load(), PROMPTS, length=16, steps=6, block_length=8, canvases=starts, group_size=2, **mode
+    )
     expected = [naive_sample(source, *row, 6, 8, **mode) for row in zip(PROMPTS, starts, strict=True)]
     assert_same(out, [row for row in expected for _ in range(2)])
 
@@ -82,7 +95,14 @@ def test_random_settings_equal_the_naive_loop(checkpoint, seed):
     ]
     budget = int(rng.integers(1, 70))
     out = ca.sample(
-        source.load(), prompts, length, steps, block, canvases=starts, max_batch_tokens=budget, **mode
+        source.load(),
+        prompts,
+        length=length,
+        steps=steps,
+        block_length=block,
+        canvases=starts,
+        max_batch_tokens=budget,
+        **mode,
     )
     assert_same(
         out, [naive_sample(source, *row, steps, block, **mode) for row in zip(prompts, starts, strict=True)]
@@ -94,9 +114,11 @@ def test_random_settings_equal_the_naive_loop(checkpoint, seed):
 def test_stopping_early_keeps_the_text_and_saves_work(checkpoint, family, mode):
     source, starts = checkpoint(family), canvases(24, 0, 0, 3, 0)
     model, (tokens, _) = (model := source.load()), passes(model)
-    full = ca.sample(model, PROMPTS, 24, 12, 8, canvases=starts, **mode).tokens
+    full = ca.sample(model, PROMPTS, length=24, steps=12, block_length=8, canvases=starts, **mode).tokens
     work, model.stop_ids = sum(tokens), (model.eos_id, int(full[0, 3]), int(full[2, 12]))
-    out = ca.sample(model, PROMPTS, 24, 12, 8, canvases=starts, stop_early=True, **mode)
+    out = ca.sample(
+        model, PROMPTS, length=24, steps=12, block_length=8, canvases=starts, stop_early=True, **mode
+    )
     rows = zip(PROMPTS, starts, strict=True)
     assert_same(out, [naive_sample(source, *row, 12, 8, stop_ids=model.stop_ids, **mode) for row in rows])
     text = torch.isin(full, torch.tensor(model.stop_ids)).cumsum(1) == 0
@@ -134,7 +156,15 @@ def test_noise_differs_by_seed_key_row_and_repeat_and_uses_no_global_state(check
     model, state = checkpoint("llada").load(), torch.get_rng_state()
 
     def run(**options):
-        return ca.sample(model, PROMPTS[:1] * 2, 8, 2, 8, 3.0, **{"group_size": 2} | options).tokens.tolist()
+        return ca.sample(
+            model,
+            PROMPTS[:1] * 2,
+            length=8,
+            steps=2,
+            block_length=8,
+            temperature=3.0,
+            **{"group_size": 2} | options,
+        ).tokens.tolist()
 
     rows = run() + run(seed=1) + run(seed=-(2**70)) + run(keys=[0, 1]) + run(keys=[2, 3], seed=1)
     assert len(set(map(tuple, rows))) == len(rows)
@@ -147,7 +177,9 @@ def test_draws_follow_the_tempered_distribution_and_are_independent(checkpoint):
     source, prompt, rows = checkpoint("dream"), PROMPTS[3], 4000
     logits = source.logits(torch.cat([prompt, torch.full((2,), MASK)]))[-2:].detach().double()
     logits[:, MASK] = -torch.inf
-    tokens = ca.sample(source.load(), [prompt], 2, 1, 2, 1.7, group_size=rows).tokens
+    tokens = ca.sample(
+        source.load(), [prompt], length=2, steps=1, block_length=2, temperature=1.7, group_size=rows
+    ).tokens
     assert MASK not in tokens
     for drawn, probability in zip(tokens.T, (logits / 1.7).softmax(1), strict=True):
         expected, seen = probability * rows, drawn.bincount(minlength=VOCAB)
@@ -162,7 +194,16 @@ def test_only_needed_work_is_done(checkpoint):
     model = checkpoint("llada-moe").load()
     tokens, reads = passes(model)
     # Four steps a block. The second group has one mask left in its first block, and leaves after five steps.
-    ca.sample(model, random_ids(4, 14), 16, 8, 8, 1.0, canvases(16, 0, 7), group_size=3)
+    ca.sample(
+        model,
+        random_ids(4, 14),
+        length=16,
+        steps=8,
+        block_length=8,
+        temperature=1.0,
+        canvases=canvases(16, 0, 7),
+        group_size=3,
+    )
     assert tokens == [20 + 30] + [3 * (20 + 30)] * 4 + [3 * 20] * 3
     assert reads == [8 + 1] + [3 * n for n in (6 + 8, 4 + 6, 2 + 4, 8 + 2, 6, 4, 2)]
 
@@ -171,14 +212,30 @@ def test_only_needed_work_is_done(checkpoint):
 def test_a_cache_runs_only_its_window(checkpoint, cache, sizes):
     model = checkpoint("llada").load()
     tokens, _ = passes(model)
-    ca.sample(model, random_ids(4), 16, 4, 8, cache=cache)
+    ca.sample(model, random_ids(4), length=16, steps=4, block_length=8, cache=cache)
     assert tokens == sizes
+
+
+def test_keywords_replace_the_settings_of_a_config(checkpoint):
+    model, config = checkpoint("llada").load(), SamplingConfig(length=8, steps=8, block_length=4)
+    assert ca.sample(model, PROMPTS[:1], config, steps=2).commit_step.tolist() == [[0] * 4 + [1] * 4]
+    with pytest.raises(InputError, match="by name"):
+        ca.sample(model, PROMPTS, 8)
 
 
 def test_a_batch_keeps_to_its_budget(checkpoint):
     model = checkpoint("llada").load()
     tokens, _ = passes(model)
-    ca.sample(model, random_ids(*range(1, 12)), 8, 2, 8, 1.0, group_size=2, max_batch_tokens=50)
+    ca.sample(
+        model,
+        random_ids(*range(1, 12)),
+        length=8,
+        steps=2,
+        block_length=8,
+        temperature=1.0,
+        group_size=2,
+        max_batch_tokens=50,
+    )
     assert 35 < max(tokens) <= 50
 
 
@@ -194,16 +251,16 @@ def test_logits_that_are_not_finite_name_their_step(checkpoint, mode, value):
 
     model.lm_head.register_forward_pre_hook(spoil)
     with pytest.raises(RunError, match=r"not finite.*step 2, for prompt 0"):
-        ca.sample(model, PROMPTS[:1], 8, 4, 8, 1.0, **mode)
+        ca.sample(model, PROMPTS[:1], length=8, steps=4, block_length=8, temperature=1.0, **mode)
 
 
 def test_inputs_are_left_alone_and_results_are_ordinary_tensors(checkpoint):
     model, starts = checkpoint("llada").load().requires_grad_(), canvases(8, 2)
     prompt = torch.tensor([4, MASK, 9], dtype=torch.int32)
-    out = ca.sample(model, [prompt], 8, 4, 8, canvases=starts)
+    out = ca.sample(model, [prompt], length=8, steps=4, block_length=8, canvases=starts)
     assert (prompt.tolist(), starts[0].tolist()) == ([4, MASK, 9], canvases(8, 2)[0].tolist())
     model([out.tokens[0]], [torch.arange(8)], out.tokens[0]).sum().backward()
-    assert ca.sample(model, [], 8, 4, 8).tokens.shape == (0, 8)
+    assert ca.sample(model, [], length=8, steps=4, block_length=8).tokens.shape == (0, 8)
 
 
 @pytest.mark.parametrize(
@@ -240,4 +297,4 @@ def test_bad_arguments(checkpoint, options, message):
 
 def test_a_masked_lm_refuses_a_cache_by_name(checkpoint):
     with pytest.raises(InputError, match="cache='dual' cannot be used with a masked LM"):
-        ca.sample(checkpoint("modernbert").load(), PROMPTS, 8, 4, 8, cache="dual")
+        ca.sample(checkpoint("modernbert").load(), PROMPTS, length=8, steps=4, block_length=8, cache="dual")

@@ -27,7 +27,7 @@ def test_the_command_serves_an_adapter_on_loopback_until_interrupted(model_folde
     prompt = model.tokenizer.encode_prompt(say("Hello"))
 
     def text():  # two tokens a step is the server's default
-        return model.tokenizer.decode(sample(model, [prompt], 32, 16).tokens[0]).strip()
+        return model.tokenizer.decode(sample(model, [prompt], length=32, steps=16).tokens[0]).strip()
 
     base = text()
     add_lora(model, LoraConfig(rank=4), seed=0)
@@ -76,7 +76,9 @@ def test_a_checkpoint_is_served_with_its_runs_canvas_and_task(model_folder, tmp_
         support.run(model_folder, tmp_path / f"run{steps}", changes, steps=steps)
         model = load_model(tmp_path / f"run{steps}/model")
         turns = [{"role": "system", "content": "Be exact."}, *say("Sort.\n\n3141592")]
-        [tokens] = sample(model, [model.tokenizer.encode_prompt(turns)], 16, 4, 8).tokens
+        [tokens] = sample(
+            model, [model.tokenizer.encode_prompt(turns)], length=16, steps=4, block_length=8
+        ).tokens
         texts.append(model.tokenizer.decode(tokens).strip())
     assert texts[0] != texts[1]
     for choice, text in zip((1, "last"), texts, strict=True):

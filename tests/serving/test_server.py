@@ -1,7 +1,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import openai
 import pytest
@@ -47,8 +47,7 @@ class Brake:
 def offline(model, text, **settings):
     prompt = model.tokenizer.encode_prompt(say(text))
     return [
-        model.tokenizer.decode(row).strip()
-        for row in sample(model, [prompt], **asdict(SAMPLING) | settings).tokens
+        model.tokenizer.decode(row).strip() for row in sample(model, [prompt], SAMPLING, **settings).tokens
     ]
 
 
@@ -168,7 +167,7 @@ def test_top_p_and_top_k_reach_the_sampler_for_each_request(model, client):
 @pytest.mark.parametrize(("asked", "length", "count"), [(11, 16, 11), (4096, 32, 32)])
 def test_max_tokens_sizes_the_canvas_up_to_the_servers_length(model, client, asked, length, count):
     prompt = model.tokenizer.encode_prompt(say("Hello"))
-    [tokens] = sample(model, [prompt], length, length // 4, 8).tokens
+    [tokens] = sample(model, [prompt], length=length, steps=length // 4, block_length=8).tokens
     completion = ask(client, max_tokens=asked)
     assert completion.choices[0].message.content == model.tokenizer.decode(tokens[:count]).strip()
     assert (completion.choices[0].finish_reason, completion.usage.completion_tokens) == ("length", count)

@@ -122,7 +122,9 @@ def test_evaluation_and_generation_keep_the_runs_block_size(folders, tmp_path):
     record = ca.run("evaluate", run=str(tmp_path), lengths=[9])
     assert (record["conditions"]["block_length"], record["conditions"]["tokens_per_step"]) == (6, 4)
     model = ca.load_model(folders / "sdar", adapter=tmp_path / "adapter", block_size=6)
-    [tokens] = ca.sample(model, [model.tokenizer.encode_prompt(say("hi"))], 9, tokens_per_step=2).tokens
+    [tokens] = ca.sample(
+        model, [model.tokenizer.encode_prompt(say("hi"))], length=9, tokens_per_step=2
+    ).tokens
     config = GenerateConfig(
         prompt="hi", run=str(tmp_path), sampling=SamplingConfig(length=9, tokens_per_step=2)
     )
@@ -132,7 +134,9 @@ def test_evaluation_and_generation_keep_the_runs_block_size(folders, tmp_path):
 
 def test_the_server_streams_block_by_block(folders):
     model = ca.load_model(folders / "sdar")
-    [tokens] = ca.sample(model, [model.tokenizer.encode_prompt(say("hi"))], 30, tokens_per_step=2).tokens
+    [tokens] = ca.sample(
+        model, [model.tokenizer.encode_prompt(say("hi"))], length=30, tokens_per_step=2
+    ).tokens
     with client_of(model, SamplingConfig(length=30, tokens_per_step=2)) as client:
         stream = client.chat.completions.create(model="small", messages=say("hi"), stream=True)
         pieces = [piece for chunk in stream if (piece := chunk.choices[0].delta.content)]

@@ -38,7 +38,18 @@ def test_rounds_equal_algorithm_1_written_out_with_the_public_functions(warm, tm
             trace, scatter = model.tokenizer.encode(example.trace), rng if masking == "random" else None
             canvas = ca.make_canvas(trace, 16, ratios[-1], model.mask_id, reserve=9, scatter=scatter)
             prompt = model.tokenizer.encode_prompt(task.messages(example))
-            out = ca.sample(model, [prompt], 16, 4, 8, 1.3, [canvas], 4, seed=5, keys=[5 * number + slot])
+            out = ca.sample(
+                model,
+                [prompt],
+                length=16,
+                steps=4,
+                block_length=8,
+                temperature=1.3,
+                canvases=[canvas],
+                group_size=4,
+                seed=5,
+                keys=[5 * number + slot],
+            )
             assert torch.equal(rollouts.tokens_BGN[slot], out.tokens)
             assert torch.equal(rollouts.commit_step_BGN[slot], out.commit_step)
             assert torch.equal(rollouts.logprobs_BGN[slot], out.logprobs)
@@ -121,7 +132,15 @@ def test_igpo_keeps_its_retries_whole_and_counts_the_hints_of_highest_entropy(wa
                 start.trace, 16, 0, model.mask_id, config.guidance, Stream.HINTS.rng(5, b, row)
             )
             out = ca.sample(
-                model, [start.prompt], 16, 4, 8, 0.9, [canvas], seed=5, keys=[2**48 + 4 * b + row]
+                model,
+                [start.prompt],
+                length=16,
+                steps=4,
+                block_length=8,
+                temperature=0.9,
+                canvases=[canvas],
+                seed=5,
+                keys=[2**48 + 4 * b + row],
             )
             assert torch.equal(rollouts.tokens_BGN[b, row], out.tokens[0])
             assert torch.equal(rollouts.logprobs_BGN[b, row], out.logprobs[0])

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain
 
@@ -126,7 +126,7 @@ class Actor:
                 group_size=size,
                 seed=config.seed,
                 rows=rows,
-                **asdict(text_settings(policy, config.sampling)),
+                config=text_settings(policy, config.sampling),
             )
         except RunError as error:
             step = starts[0].round * config.updates_per_round + 1
