@@ -1,8 +1,9 @@
-"""Compare RL methods and SFT on small models, on a CPU: equal tuning, several seeds, held-out accuracy."""
+"""Sweep methods and settings over tasks and seeds, and compare them by held-out accuracy."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from canvasanneal import cli
+from canvasanneal import api, cli
 from canvasanneal.experiments.study.design import StudyConfig, read_design
 
 
@@ -16,7 +17,7 @@ def _study(config: StudyConfig) -> None:
     from canvasanneal.experiments.study.running import carry_out
     from canvasanneal.experiments.study.summary import write_summary
 
-    print(write_summary(design, carry_out(design, config.jobs)))
+    print(write_summary(design, carry_out(design, config.jobs, partial(api.run, "evaluate"))))
     print(f"Tables, figures and every run are in {design.folder}")
 
 

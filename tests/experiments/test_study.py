@@ -1,19 +1,41 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 
-from canvasanneal import cli, recipes, study
+from canvasanneal import cli, recipes, sft, study, train
 from canvasanneal.errors import InputError
 from canvasanneal.experiments.study.design import SHIPPED, StudyConfig, read_design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
 
+OBJECTIVE = f"{Path(__file__).parents[2]}/examples/own_objective.py:OBJECTIVE"
+SWEEP = f"""
+seeds: 2
+tasks:
+  digits:
+    all: {{recipe: quickstart, finetune: lora, steps: 2, batch_size: 2}}
+    warm-up: {{seed: 0, finetune: full}}
+shared:
+  all: {{task: {{train_limit: 40, eval_limit: 10}}}}
+  train: {{warmup.steps: 0}}
+methods:
+  mine:
+    settings: {{objective.name: "{OBJECTIVE}"}}
+    grid: {{group_size: [2, 3]}}
+  sft: {{command: sft, seeds: [1]}}
+  sequel: {{after: sft, seeds: [1]}}
+evaluations:
+  slow: {{sampling.steps: 12}}
+"""
 
-def design_file(folder, change):
-    design = recipes.read(SHIPPED)
-    change(design)
+
+def design_file(folder, *changes):
+    design = recipes.read(SHIPPED["curriculum"])
+    for change in changes:
+        change(design)
     (folder / "design.yaml").write_text(yaml.safe_dump(design, sort_keys=False))
     return str(folder / "design.yaml")
 
@@ -73,6 +95,50 @@ def test_a_study_tunes_on_validation_data_and_resumes(tmp_path, capsys):
     assert json.loads((tmp_path / "study.json").read_text())["tasks"]["sorting"] == found
 
 
+def test_a_sweep_crosses_a_grid_with_seeds_and_pairs_each_run_with_its_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("sweep.yaml").write_text(SWEEP)
+    study.main(["--design", "sweep.yaml", "--output", "out", "--jobs", "1"])
+    found = json.loads(Path("out/study.json").read_text())["tasks"]["digits"]
+    spent = {name: [curve["rollouts"][-1] for curve in seeds] for name, seeds in found["curves"].items()}
+    assert spent == {"mine,group_size=2": [8, 8], "mine,group_size=3": [12, 12], "sft": [0], "sequel": [24]}
+    assert [path.name for path in Path("out/digits/warm-up").iterdir()] == ["seed-0"]
+    mine, sequel = (
+        recipes.read(Path(f"out/digits/{name}/seed-1/config.yaml"))
+        for name in ("mine,group_size=3", "sequel")
+    )
+    assert (mine["objective"]["name"], mine["seed"]) == (OBJECTIVE, 1)
+    assert Path(sequel["model"]["path"]).resolve() == tmp_path / "out/digits/warm-up/seed-0/model"
+    assert Path(sequel["model"]["adapter"]).resolve() == tmp_path / "out/digits/sft/seed-1/adapter"
+
+    evaluated = found["evaluations"]["slow"]
+    assert len(evaluated) == 7 and {results[0]["steps"] for results in evaluated.values()} == {12}
+    assert evaluated["sequel/seed-1"][0]["versus"]["baseline"] == "out/digits/sft/seed-1/eval-slow"
+    assert "mine, group_size=3" in Path("out/study.md").read_text() and not found["prefix"]
+
+
+def test_the_pretrained_design_is_the_manuals_commands(tmp_path, capsys):
+    design = read_design(StudyConfig(str(tmp_path), "pretrained"), cli.resolve)
+    data = "--task.train_data generated --task.eval_data countdown_cd3_test.jsonl --resume --print_config"
+    start = f"--model.path {tmp_path}/countdown/warm-up/seed-0/model"
+    rl = f"--recipe countdown+smollm+diffu-grpo {start}"
+    blocks = "--sampling.causal false --objective.name trajectory --steps 60"
+    planned = [
+        (design.warm_up("countdown", 2), sft, "--recipe countdown+smollm"),
+        (design.run("countdown", "causal", 2, {}), train, f"{rl} --seed 2"),
+        (design.run("countdown", "blocks", 0, {}), train, f"{rl} {blocks}"),
+        (
+            design.run("countdown", "sft", 1, {}),
+            sft,
+            f"--recipe countdown+smollm {start} --seed 1 --steps 200",
+        ),
+    ]
+    for config, command, flags in planned:
+        with pytest.raises(SystemExit):
+            command.main(f"{flags} {data} --output {config.output}".split())
+        assert capsys.readouterr().out == recipes.dump(config)
+
+
 def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_path):
     design = read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink)), cli.resolve)
     finals = {"canvasanneal": (0.5, 0.6), "diffu-grpo": (0.3, 0.4), "sft": (0.1, 0.5), "sft-grpo": (0.8, 0.9)}
@@ -99,10 +165,16 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
         (lambda design: design["methods"]["sft"].update(after="nothing"), "'nothing' is missing"),
         (lambda design: design["methods"]["sft"].update(settings={"stepz": 1}), "stepz"),
         (lambda design: design["methods"]["cached"].update(variant_of="cached"), "cached is a variant"),
-        (lambda design: design.pop("rival"), "rival"),
-        (lambda design: design.update(seeds=1), "seeds is 1"),
+        (lambda design: design.update(rival="sft"), "rival"),
+        (lambda design: design.update(seeds=0), "seeds is 0"),
+        (lambda design: design["methods"]["sft"].update(seeds=[1]), "seeds of sft-grpo"),
+        (lambda design: design["methods"]["cached"].update(grid={"steps": 4}), "list of values for steps"),
+        (lambda design: design["methods"]["cached"].update(grid={"seed": [1, 2]}), "cannot vary seed"),
+        (lambda design: design["shared"].update(steps=4), "under all, sft or train"),
+        (lambda design: design["tasks"]["sorting"].update(steps=4), "under all or warm-up"),
+        (lambda design: design.update(evaluations={"short": {"lenghts": [4]}}), "lenghts"),
     ],
 )
 def test_a_bad_design_is_refused_by_name(tmp_path, change, cause):
     with pytest.raises(InputError, match=f"(?s)design.yaml: .*{cause}"):
-        read_design(StudyConfig(str(tmp_path), design_file(tmp_path, change)), cli.resolve)
+        read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink, change)), cli.resolve)

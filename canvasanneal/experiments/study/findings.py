@@ -1,6 +1,7 @@
 """A study's findings, read from its run folders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,19 +24,22 @@ class LearningCurve:
 
 @dataclass(frozen=True)
 class Findings:
-    """Of one task, by method."""
+    """One task's results, by method."""
 
     trials: Trials
     rates: dict[str, float]
     curves: dict[str, list[LearningCurve]]
     prefix: dict[str, list[dict[str, float]]]
     """Each seed's measurements, before and after the rival's training."""
+    evaluations: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)
+    """By evaluation and run, the results at each length, as in evaluation.json."""
 
 
 def read_curve(design: Design, task: str, name: str, seed: int) -> LearningCurve:
     run, after = Run.read(design.run_folder(task, name, seed)), design.methods[name].after
     earlier = LearningCurve([], [0], [0.0], 0) if after == WARM_UP else read_curve(design, task, after, seed)
-    before, accuracy = run.summary["eval_before"], run.metrics.column("eval_accuracy")
+    before, end = run.summary["eval_before"], run.summary["eval_after"]["accuracy"]
+    accuracy = np.array([*run.metrics.column("eval_accuracy")[:-1], end], dtype=float)
     evaluated = np.isfinite(accuracy)
     rollouts = np.nan_to_num(run.metrics.column("rollouts")).astype(int)  # SFT logs none
     return LearningCurve(

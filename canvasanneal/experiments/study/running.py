@@ -1,4 +1,4 @@
-"""Carrying out a study: warm-ups, then each method's trials, then its seeds at the best rate."""
+"""Carrying out a study: warm-ups, each method's trials, its seeds at the best rate, and evaluations."""
 
 import contextlib
 import io
@@ -9,37 +9,49 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import chain, product
 from typing import Any
 
 import torch
 
+from canvasanneal.errors import InputError, RunError
 from canvasanneal.evaluation.display import progress
 from canvasanneal.experiments.study.design import WARM_UP, Design
 from canvasanneal.experiments.study.findings import Findings, Trials, read_curve
 from canvasanneal.experiments.study.prefix import measure_prefix
 from canvasanneal.reporting.runs import Run
+from canvasanneal.runs.export import trained_model
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
 from canvasanneal.training.starting import refuse_extension
 
+Evaluate = Callable[..., dict[str, Any]]
+"""The evaluate command, with its settings as keywords."""
 
-def carry_out(design: Design, jobs: int) -> dict[str, Findings]:
+
+def carry_out(design: Design, jobs: int, evaluate: Evaluate) -> dict[str, Findings]:
     """Finished runs are skipped, and a broken one resumes."""
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), partial(_start_worker, jobs))
     try:
         trials = {task: _tune(design, task, pool) for task in design.tasks}
-        return {task: _repeat(design, task, trials[task], pool) for task in design.tasks}
+        found = {task: _repeat(design, task, trials[task], pool) for task in design.tasks}
     finally:
         pool.shutdown(cancel_futures=True)
+    for task, name in product(design.tasks, design.evaluations):
+        found[task].evaluations[name] = _evaluate_runs(design, task, name, evaluate)
+    return found
 
 
 def _tune(design: Design, task: str, pool: Executor) -> Trials:
     seed, trials = design.tuning_seed, Trials()
-    _each(pool, f"{task}: warm-ups", _run, [design.warm_up(task, each) for each in range(seed + 1)])
+    if WARM_UP in design.tasks[task]:
+        is_tuned = any(method.learning_rates for method in design.methods.values())
+        warm_ups = {run.output: run for run in map(partial(design.warm_up, task), range(seed + is_tuned))}
+        _each(pool, f"{task}: warm-ups", _run, list(warm_ups.values()))
     for names in _waves(design):
         tried = [(name, rate) for name in names for rate in design.methods[name].learning_rates]
-        runs = [design.run(task, name, seed, _best(trials) | {name: rate}) for name, rate in tried]
+        runs = [_ready(design, task, name, seed, _best(trials) | {name: rate}) for name, rate in tried]
         _each(pool, f"{task}: tuning", _run, runs)
         for name, rate in tried:
             metrics = Run.read(design.run_folder(task, name, seed, rate)).metrics
@@ -48,20 +60,41 @@ def _tune(design: Design, task: str, pool: Executor) -> Trials:
 
 
 def _repeat(design: Design, task: str, trials: Trials, pool: Executor) -> Findings:
-    seeds, rates = range(design.seeds), _best(trials)
-    rates = {name: rates[method.variant_of or name] for name, method in design.methods.items()}
+    best, seeds = _best(trials), design.seeds_of
+    rates = {name: best[method.variant_of or name] for name, method in design.methods.items() if best}
     for names in _waves(design):
-        runs = [design.run(task, name, seed, rates) for seed, name in product(seeds, names)]
+        runs = [_ready(design, task, name, seed, rates) for name in names for seed in seeds(name)]
         _each(pool, f"{task}: seeds", _run, runs)
 
-    before = [design.run(task, design.rival, seed, rates) for seed in seeds]
-    after = [replace(run, model=replace(run.model, path=f"{run.output}/model")) for run in before]
-    prefix = {
-        when: _each(pool, f"{task}: the prefix {when} RL", measure_prefix, runs)
-        for when, runs in (("before", before), ("after", after))
-    }
-    curves = {name: [read_curve(design, task, name, seed) for seed in seeds] for name in design.methods}
+    prefix = {}
+    if design.rival:
+        before = [_ready(design, task, design.rival, seed, rates) for seed in seeds(design.rival)]
+        after = [replace(run, model=trained_model(run.output, run.model)) for run in before]
+        for when, runs in (("before", before), ("after", after)):
+            prefix[when] = _each(pool, f"{task}: the prefix {when} RL", measure_prefix, runs)
+    curves = {name: [read_curve(design, task, name, seed) for seed in seeds(name)] for name in design.methods}
     return Findings(trials, rates, curves, prefix)
+
+
+def _ready(design: Design, task: str, name: str, seed: int, rates: dict[str, float]) -> RunConfig:
+    """A run's settings once the run before it has finished, whose result may be a model or an adapter."""
+    run = design.run(task, name, seed, rates)
+    return replace(run, model=trained_model(design.start(task, name, seed, rates), run.model))
+
+
+def _evaluate_runs(design: Design, task: str, label: str, evaluate: Evaluate) -> dict[str, Any]:
+    """Each run's results under one of the design's evaluations, by its folder within the task's."""
+    starts = {
+        design.run_folder(task, name, seed): design.start(task, name, seed, {})
+        for name in chain(*_waves(design))
+        for seed in design.seeds_of(name)
+    }
+    warm_ups = {start: None for start in starts.values() if start and start not in starts}
+    results = {}
+    for run, start in (warm_ups | starts).items():
+        own = {"run": run, "output": run / f"eval-{label}", "baseline": start and start / f"eval-{label}"}
+        results[f"{run.parent.name}/{run.name}"] = evaluate(**design.evaluations[label] | own)["results"]
+    return results
 
 
 def _waves(design: Design) -> list[list[str]]:
@@ -83,8 +116,9 @@ def _each(pool: Executor, label: str, action: Callable[[Any], Any], runs: Sequen
     return results
 
 
-def _start_worker() -> None:
-    torch.set_num_threads(1)
+def _start_worker(jobs: int) -> None:
+    if jobs > 1:
+        torch.set_num_threads(1)
     logging.getLogger("canvasanneal").setLevel(logging.ERROR)  # each run's summary keeps its warnings
     threading.Thread(target=_follow_parent, daemon=True).start()
 
@@ -98,5 +132,8 @@ def _follow_parent() -> None:
 
 def _run(config: Any) -> None:
     refuse_extension(config)
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(config) if isinstance(config, TrainConfig) else fine_tune(config)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(config) if isinstance(config, TrainConfig) else fine_tune(config)
+    except (InputError, RunError) as error:
+        raise type(error)(f"the run in {config.output}: {error}") from error

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,13 @@ _FORMAT = 1
 
 def write_summary(design: Design, found: Mapping[str, Findings]) -> str:
     """Writes study.json, study.md and a figure for each task, and returns the tables."""
-    tables = [f"### {task}\n\n{_accuracy_table(design, findings)}" for task, findings in found.items()]
-    text = "\n\n".join([*tables, f"### The prefix under Eq. 9\n\n{_prefix_table(found)}"]) + "\n"
+    tables = {}
+    for task, findings in found.items():
+        tables[task] = _accuracy_table(design, findings)
+        tables |= {f"{task}: {name}": _evaluation_table(runs) for name, runs in findings.evaluations.items()}
+    if design.rival:
+        tables["The prefix under Eq. 9"] = _prefix_table(found)
+    text = "\n\n".join(f"### {title}\n\n{table}" for title, table in tables.items()) + "\n"
     stored = {"version": _FORMAT, "tasks": {task: asdict(findings) for task, findings in found.items()}}
     write_text(design.folder / "study.json", json.dumps(stored) + "\n", RERUN)
     write_text(design.folder / "study.md", text, RERUN)
@@ -47,25 +53,40 @@ def _accuracy_table(design: Design, findings: Findings) -> str:
             f"Seconds {to_reach}",
             "Seconds in all",
         ],
-        ["Warmed up", "", _estimate(*start), "", "", "", "", ""],
+        ["At the start", "", _estimate(*start), "", "", "", "", ""],
     ]
     for name, curves in findings.curves.items():
         band, rollouts, seconds = _band(curves), _mean(curves, "rollouts"), _mean(curves, "seconds")
-        other = design.methods[name].variant_of or design.rival
-        rival = findings.curves[other]
-        gaps = [mine.accuracy[-1] - theirs.accuracy[-1] for mine, theirs in zip(curves, rival, strict=True)]
+        other = design.methods[name].variant_of or design.rival or design.baseline
+        mine, theirs = (dict(zip(design.seeds_of(n), findings.curves[n], strict=True)) for n in (name, other))
+        gaps = [mine[seed].accuracy[-1] - theirs[seed].accuracy[-1] for seed in mine if seed in theirs]
         first = next(iter(np.flatnonzero(band[0] >= goal)), None)
         rows.append(
             [
                 design.methods[name].label,
-                f"{findings.rates[name]:g}",
+                f"{findings.rates[name]:g}" if findings.rates else "",
                 _estimate(*(values[-1] for values in band)),
-                *(("", "") if name == other else (_difference(gaps), design.methods[other].label)),
+                *(
+                    ("", "")
+                    if name == other or not gaps
+                    else (_difference(gaps), design.methods[other].label)
+                ),
                 "never" if first is None else f"{rollouts[first]:,.0f}",
                 "never" if first is None else f"{seconds[first]:.1f}",
                 f"{seconds[-1]:.1f}",
             ]
         )
+    return markdown_table(rows if findings.rates else [[row[0], *row[2:]] for row in rows])
+
+
+def _evaluation_table(runs: Mapping[str, Sequence[dict[str, Any]]]) -> str:
+    rows = [["Run", "Length", "Accuracy", "Gain over its start, paired by problem"]]
+    for run, results in runs.items():
+        for result in results:
+            score, versus = result["accuracy"], result.get("versus")
+            accuracy = "not graded" if score is None else _estimate(score, *result["interval"])
+            gain = _estimate(versus["difference"], *versus["interval"]) if versus else ""
+            rows.append([run, str(result["length"]), accuracy, gain])
     return markdown_table(rows)
 
 
@@ -118,6 +139,8 @@ def _estimate(mean: float, low: float, high: float) -> str:
 
 def _difference(gaps: Sequence[float]) -> str:
     """Student's interval over seeds, which are paired: they share a warm-up and a data order."""
+    if len(gaps) == 1:
+        return f"{100 * gaps[0]:+.1f}, one seed"
     margin = student_quantile(len(gaps) - 1) * stdev(gaps) / math.sqrt(len(gaps))
     verdict = "no clear difference" if abs(fmean(gaps)) <= margin else "win" if fmean(gaps) > 0 else "loss"
     return f"{100 * fmean(gaps):+.1f} ± {100 * margin:.1f}, {verdict}"
