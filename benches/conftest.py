@@ -19,7 +19,7 @@ import torch
 from benches.step_inputs import calls_at_once, repeated, seconds_of
 from benches.tables import table
 from canvasanneal import ops
-from canvasanneal.models.cards import has_gpu
+from canvasanneal.models.gpus import has_gpu
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.ops.native.library import isa
 

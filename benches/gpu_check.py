@@ -24,7 +24,7 @@ import torch
 from benches.tables import table
 from canvasanneal import __version__, ops
 from canvasanneal.errors import InputError
-from canvasanneal.models.cards import check_card, has_gpu
+from canvasanneal.models.gpus import check_gpu, has_gpu
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.storage import write_text
 
@@ -168,7 +168,7 @@ def _find_device(on_cpu):
         return torch.device("cpu")
     if not has_gpu():
         raise InputError("no GPU was found, so nothing was checked. Add --cpu to check the CPU kernels")
-    check_card(torch.device("cuda"))
+    check_gpu(torch.device("cuda"))
     return torch.device("cuda")
 
 

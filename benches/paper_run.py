@@ -15,8 +15,8 @@ from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import find_special_tokens
 from canvasanneal.training.config import EngineConfig, TrainConfig
 from canvasanneal.training.engines.choice import EnginePlan
-from canvasanneal.training.preflight.duration import CARDS, Sizes, seconds_at_peak, span
-from canvasanneal.training.preflight.memory import Workload, card_bytes, estimate
+from canvasanneal.training.preflight.duration import GPUS, Sizes, seconds_at_peak, span
+from canvasanneal.training.preflight.memory import Workload, estimate, gpu_bytes
 
 PROMPT, HELD_OUT, GIB = 200, 1319, 2**30
 INT8, CHECKPOINTING = ModelConfig("llada-moe", quantize="int8"), EngineConfig(checkpoint_activations=True)
@@ -42,19 +42,19 @@ def skeleton_for(config):
     return skeleton
 
 
-def cell(skeleton, config, card, gpus):
-    width, capacity = PROMPT + config.sampling.length, card_bytes(card.gb)
+def cell(skeleton, config, gpu, gpus):
+    width, capacity = PROMPT + config.sampling.length, gpu_bytes(gpu.gb)
     tokens = min(math.ceil(config.batch_size / gpus) * width, config.engine.micro_batch_tokens)
     plan = EnginePlan(None, 2 if gpus > 1 or config.engine.offload else 0, config.engine.offload)
     uses = estimate(skeleton, config, plan, Workload(tokens, True), gpus, torch.device("cuda"), capacity)
-    parts = seconds_at_peak(skeleton, config, Sizes(config.steps, PROMPT, HELD_OUT, group=width), card, gpus)
+    parts = seconds_at_peak(skeleton, config, Sizes(config.steps, PROMPT, HELD_OUT, group=width), gpu, gpus)
     needed = sum(uses.values())
     return f"{needed / GIB:.0f} GiB, {span(sum(parts.values())) if needed <= capacity else 'too much'}"
 
 
 if __name__ == "__main__":
-    machines = [*((card, 1) for card in CARDS), (CARDS[2], 8)]
-    print("| Settings |", *(f"{gpus} × {card.name}, {card.gb} GB |" for card, gpus in machines))
+    machines = [*((gpu, 1) for gpu in GPUS), (GPUS[2], 8)]
+    print("| Settings |", *(f"{gpus} × {gpu.name}, {gpu.gb} GB |" for gpu, gpus in machines))
     print("|---" * (len(machines) + 1) + "|")
     for name, changes in WAYS.items():
         config = TrainConfig(**changes)

@@ -16,7 +16,6 @@ from torch import Tensor
 from canvasanneal import cli
 from canvasanneal.conversation import Conversation, encode_text, opening_of, render
 from canvasanneal.errors import InputError, RunError, one_line, require
-from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.blocks import whole_blocks
@@ -29,6 +28,7 @@ from canvasanneal.sampling.batcher import digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
+from canvasanneal.terminal import progress
 
 try:
     import lm_eval.models  # noqa: F401 (it lists its own models only while no other is registered)

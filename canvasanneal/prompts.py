@@ -19,6 +19,7 @@ from canvasanneal.conversation import (
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.tasks.data.row import texts_in
+from canvasanneal.tasks.held_out import require_every_source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,10 +63,9 @@ def encode_problems(
 
     def encode(some: Sequence[Example]) -> Iterator[Problem]:
         conversations = (_conversation(task, example, tokenizer) for example in some)
-        batches = (encode_prompts(tokenizer, batch) for batch in _batches(conversations, _characters))
-        for example, (ids, opening) in zip(
-            some, chain.from_iterable(map(_packed_prompts, batches)), strict=True
-        ):
+        batches = _batches(conversations, lambda each: _size([each.messages, each.tools, each.begun]))
+        prompts = chain.from_iterable(_packed_prompts(encode_prompts(tokenizer, batch)) for batch in batches)
+        for example, (ids, opening) in zip(some, prompts, strict=True):
             require(
                 len(ids) <= limit or config.too_long == "drop",
                 f"{finding(example, ids)}. Where prompts are too long, leave them out with "
@@ -74,7 +74,7 @@ def encode_problems(
             yield Problem(example, ids, opening)
 
     if examples and config.too_long == "refuse":  # the likeliest to be refused goes first
-        next(encode([max(examples, key=lambda example: _size([example.prompt, task.tools(example)]))]))
+        next(encode([max(examples, key=lambda each: _size([each.prompt, task.of(each).tools(each)]))]))
     fitting, first = [], ""
     for problem in encode(examples):
         if len(problem.prompt) <= limit:
@@ -84,29 +84,22 @@ def encode_problems(
     if first:
         first += f"; {len(examples) - len(fitting)} of {len(examples)} prompts are too long"
         require(fitting, first)
-        require_every_source(
-            examples, fitting, f"each of its prompts is over the limit of {limit} ({source})"
-        )
+        kept = [problem.example for problem in fitting]
+        require_every_source(examples, kept, f"each of its prompts is over the limit of {limit} ({source})")
         logger.warning("%s, and are left out", first)
     return fitting
 
 
-def require_every_source(examples: Iterable[Example], kept: Iterable[Problem], cause: str) -> None:
-    """A mixture must not lose a source, whose weight would go to the others."""
-    lost = {example.subset for example in examples} - {problem.example.subset for problem in kept}
-    require(not lost, f"nothing is left of {' or '.join(sorted(lost)) or 'the task'}: {cause}")
-
-
 def encode_solutions(problems: Sequence[Problem], task: Task, tokenizer: Tokenizer) -> Iterator[Tensor]:
     """The SFT targets, as they go on from their prompts."""
-    plain = _encode_texts(tokenizer, (each.opening.rest(task.target(each.example)) for each in problems))
-    for example, solution in zip((problem.example for problem in problems), plain, strict=True):
-        if (reply := task.reply(example)) and needs_template(
-            tokenizer, said := Conversation.of(task, example), reply
-        ):
-            yield encode_reply(tokenizer, said, reply, task.target(example))
+    targets = [task.of(each.example).target(each.example) for each in problems]
+    rests = (each.opening.rest(target) for each, target in zip(problems, targets, strict=True))
+    for problem, target, plain in zip(problems, targets, _encode_texts(tokenizer, rests), strict=True):
+        reply = task.of(problem.example).reply(problem.example)
+        if reply and needs_template(tokenizer, said := Conversation.of(task, problem.example), reply):
+            yield encode_reply(tokenizer, said, reply, target)
         else:
-            yield solution
+            yield plain
 
 
 def token_counts(tokenizer: Tokenizer, texts: Iterable[str]) -> list[int]:
@@ -150,10 +143,6 @@ def _packed(rows: list[Tensor]) -> list[Tensor]:
 
 def _packed_prompts(prompts: list[Prompt]) -> Iterator[Prompt]:
     return map(Prompt, _packed([each.ids for each in prompts]), (each.opening for each in prompts))
-
-
-def _characters(conversation: Conversation) -> int:
-    return _size([conversation.messages, conversation.tools, conversation.begun])
 
 
 def _size(value: object) -> int:

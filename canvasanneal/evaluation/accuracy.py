@@ -7,7 +7,6 @@ from typing import Any
 import rich
 
 from canvasanneal import distributed
-from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete
 from canvasanneal.evaluation.scores import summarise
 from canvasanneal.models.policy import Policy
@@ -16,6 +15,7 @@ from canvasanneal.sampling.batcher import text_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.tasks.held_out import problem_ids
 from canvasanneal.tasks.rewards.grading import Grader
+from canvasanneal.terminal import progress
 
 _SAMPLES_KEPT = 3
 

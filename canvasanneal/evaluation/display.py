@@ -1,19 +1,10 @@
 """An evaluation as text."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from canvasanneal.errors import escape_controls
 from canvasanneal.sampling.config import SamplingConfig
-
-_SECONDS_BETWEEN_LINES = 10.0
-_SHARE_TO_ESTIMATE_FROM = 0.05  # before that, the time spent is mostly set-up and prompts
+from canvasanneal.terminal import markdown_table
 
 
 def describe(record: dict[str, Any]) -> str:
@@ -69,40 +60,6 @@ def named_scores(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
         *([("majority vote", result["majority"])] if result.get("majority") else []),
         *result["categories"].items(),
     ]
-
-
-def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """Padded, so that it reads in a terminal too. The first row is the header."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)
-
-
-@contextmanager
-def progress(
-    label: str, total: int, shown: bool, console: Console | None = None
-) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal, below any other of that console; in a log, a line at once and now and then."""
-    console = console or Console(stderr=True)
-    began = last_line = time.monotonic()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
-    ) as bar:
-        task, in_lines = bar.add_task(label, total=total), shown and bar.disable
-        if in_lines:
-            console.out(f"{label}: 0/{total}", highlight=False)
-
-        def advance(amount: float = 1) -> None:
-            nonlocal last_line
-            bar.advance(task, amount)
-            done, now = bar.tasks[task].completed, time.monotonic()
-            if in_lines and done and now > last_line + _SECONDS_BETWEEN_LINES:
-                last_line, left = now, timedelta(seconds=round((now - began) * (total - done) / done))
-                estimate = f", {left} left" if done >= _SHARE_TO_ESTIMATE_FROM * total else ""
-                console.out(f"{label}: {done:.0f}/{total}{estimate}", highlight=False)
-
-        yield advance
 
 
 def _cells(value: float | None, score: dict[str, Any], sign: str) -> list[str]:

@@ -14,7 +14,6 @@ import yaml
 from canvasanneal import __version__, distributed, recipes
 from canvasanneal.errors import require
 from canvasanneal.evaluation.config import EvaluateConfig
-from canvasanneal.evaluation.display import progress
 from canvasanneal.evaluation.generation import complete, grade
 from canvasanneal.evaluation.replies import Groups
 from canvasanneal.evaluation.scores import Answers, compare, finished_lengths, summarise
@@ -33,6 +32,7 @@ from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
+from canvasanneal.terminal import progress
 
 # These may change between jobs. Hashes stand for the data, so its files may move.
 _FREE = (

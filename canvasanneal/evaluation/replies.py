@@ -39,7 +39,8 @@ class Generation:
         return Sampled(self.text, self.cut_off)
 
     def take(self, grade: Grade, task: Task, example: Example) -> None:
-        self.category, self.question, self.gold = task.category(example), example.prompt, task.gold(example)
+        self.category, self.question = task.category(example), example.prompt
+        self.gold = task.of(example).gold(example)
         self.extracted, self.correct = grade.extracted, grade.correct if grade.judged else None
         self.reward, self.logged, self.error = grade.parts, grade.logged, grade.error
 

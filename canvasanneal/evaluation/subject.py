@@ -13,7 +13,7 @@ from canvasanneal import __version__, distributed
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.models.config import ModelConfig
-from canvasanneal.models.loading import load_model, load_skeleton, resolve_device, resolve_dtype
+from canvasanneal.models.loading import load_configured, resolve_device, resolve_dtype
 from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.tokenizer import Tokenizer
@@ -36,43 +36,25 @@ class Subject:
     device: torch.device
     skeleton: Policy
     tokenizer: Tokenizer
-    bare_prompts: bool
+    model: ModelConfig
 
     @classmethod
     def find(cls, model: ModelConfig, sampling: SamplingConfig) -> Self:
+        model = with_trained_blocks(model)
         if not model.path:
             raise InputError("set model.path to a model's folder or hub id")
-        device, model = resolve_device(model), with_trained_blocks(model)
-        assert model.path
-        skeleton = load_skeleton(
-            model.path,
-            resolve_dtype(model, device),
-            model.adapter,
-            model.block_size,
-            model.quantize,
-            bare_prompts=model.bare_prompts,
-        )
+        device = resolve_device(model)
+        skeleton = load_configured(model, "meta", resolve_dtype(model, device))
         if skeleton.tokenizer is None:
             raise InputError(f"{model.path} has no tokenizer, so it cannot read or write text")
         fit_settings(skeleton, sampling)
-        if skeleton.block_size and sampling.block_length not in (
-            skeleton.block_size,
-            SamplingConfig.block_length,
-        ):
+        without_effect = sampling.block_length not in (skeleton.block_size, SamplingConfig.block_length)
+        if skeleton.block_size and without_effect:
             logger.warning("sampling.block_length has no effect with a block model: set model.block_size")
-        return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer, model.bare_prompts)
+        return cls(model.path, model.adapter, device, skeleton, skeleton.tokenizer, model)
 
     def load(self) -> Policy:
-        like = self.skeleton
-        return load_model(
-            self.path,
-            self.device,
-            like.dtype,
-            self.adapter,
-            like.block_size,
-            like.quantize,
-            bare_prompts=self.bare_prompts,
-        )
+        return load_configured(self.model, self.device, self.skeleton.dtype)
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.path, self.adapter)

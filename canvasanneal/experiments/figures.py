@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from canvasanneal.evaluation.display import markdown_table
 from canvasanneal.evaluation.store import RECORD, SETTINGS, EvaluationStore
 from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.plan import PlannedRun
 from canvasanneal.experiments.tables import Column, Table, TableRow
+from canvasanneal.terminal import markdown_table
 
 _LEGEND = "Accuracy in percent, ± half the width of its 95% Wilson interval; the paper's is in brackets."
 

@@ -2,17 +2,19 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from canvasanneal.errors import require
 from canvasanneal.models import conversion, shards
-from canvasanneal.models.cards import check_card, has_gpu
 from canvasanneal.models.config import ModelConfig, check_block_size, check_quantize
 from canvasanneal.models.family import Family, find_family, known_families
 from canvasanneal.models.files import COMPANIONS, INDEX, Settings, find_folder, find_weights, read_companions
+from canvasanneal.models.gpus import check_gpu, has_gpu
 from canvasanneal.models.layout import Place, places
 from canvasanneal.models.masked_lm import is_masked_lm, load_masked_lm
 from canvasanneal.models.peft_format import TrainedAs, read_adapter, trained_as
@@ -73,6 +75,16 @@ def load_skeleton(
     )
 
 
+def load_configured(
+    model: ModelConfig, device: str | torch.device, dtype: torch.dtype, **options: Any
+) -> Policy:
+    """The policy that a command's settings name; on the meta device, its skeleton."""
+    assert model.path
+    load = load_skeleton if device == "meta" else partial(load_model, device=device)
+    named = {name: getattr(model, name) for name in ("adapter", "block_size", "quantize", "bare_prompts")}
+    return load(model.path, dtype=dtype, **named, **options)
+
+
 def _load(
     path: str | Path,
     device: torch.device,
@@ -88,7 +100,7 @@ def _load(
     check_block_size(block_size, "block_size")
     check_quantize(quantize, "quantize")
     if device.type == "cuda":
-        check_card(device)
+        check_gpu(device)
     folder = find_folder(path, ("config.json",))
     require(
         (folder / "config.json").exists() or not (folder / "adapter_config.json").exists(),
@@ -207,7 +219,7 @@ def resolve_device(config: ModelConfig) -> torch.device:
         return torch.device("cpu")
     own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     device = torch.device(config.device if ":" in config.device else own)
-    check_card(device)
+    check_gpu(device)
     return device
 
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
-from canvasanneal.models.loading import load_model
+from canvasanneal.models.loading import load_configured
 from canvasanneal.models.lora import add_lora
 from canvasanneal.models.policy import Origin, Policy
 from canvasanneal.models.saving import save_adapter, save_model
@@ -40,11 +40,8 @@ def export(config: ExportConfig) -> dict[str, Any]:
         f"--output {config.output} is a name that the run in {run.path} writes over: name another folder",
     )
     write(run, weights, target, config.merge)
-    return {
-        "path": config.output,
-        "step": weights.step,
-        "result": "adapter" if _holds_adapter(target) else "model",
-    }
+    result = "adapter" if _holds_adapter(target) else "model"
+    return {"path": config.output, "step": weights.step, "result": result}
 
 
 def trained_model(
@@ -91,7 +88,7 @@ def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) ->
             _from_checkpoint(run, source, draft, merge)
         elif merge and _holds_adapter(source):
             check_base(run)
-            model, masters = run.settings["model"], _base(run, "cpu", source, torch.float32)
+            model, masters = run.settings["model"], _base(run, "cpu", str(source), torch.float32)
             save_model(masters, draft, dtype=getattr(torch, model["dtype"]))
         else:
             shutil.copytree(source, draft, ignore=shutil.ignore_patterns(VALIDATION))
@@ -146,20 +143,13 @@ def _as_trained(run: SavedRun, device: str) -> Policy:
     return policy
 
 
-def _base(run: SavedRun, device: str, adapter: str | Path | None, dtype: torch.dtype) -> Policy:
+def _base(run: SavedRun, device: str, adapter: str | None, dtype: torch.dtype) -> Policy:
     settings, model = run.settings, run.settings["model"]
     if run.base is None:
         shape, words = SmallModelConfig(**settings["small_model"]), build_task(run.task()).words
         return build_small_model(shape, settings["seed"], words).to(dtype)
-    return load_model(
-        run.base,
-        device,
-        dtype,
-        adapter,
-        model.get("block_size"),
-        convert=True,
-        bare_prompts=model.get("bare_prompts", False),
-    )
+    kept = {name: model[name] for name in ("block_size", "bare_prompts") if name in model}
+    return load_configured(ModelConfig(run.base, adapter, **kept), device, dtype, convert=True)
 
 
 def _holds_adapter(folder: Path) -> bool:

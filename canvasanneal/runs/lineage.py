@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs.folder import TRAINED_ON, WEIGHT_FOLDERS, SavedRun, is_run, read_object
 from canvasanneal.runs.upgrade import RUN_VERSION, check_version
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.held_out import all_fingerprints, without
-from canvasanneal.tasks.loading import build_task, task_parts, training_problems
+from canvasanneal.tasks.held_out import all_fingerprints, require_every_source, without
+from canvasanneal.tasks.loading import TaskData
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,8 @@ class TrainedOn(NamedTuple):
         return cls(set(stored["inherited"]), set(stored["own"]))
 
     def dump(self) -> str:
-        return json.dumps(
-            {"version": RUN_VERSION, "inherited": sorted(self.inherited), "own": sorted(self.own)}
-        )
+        lists = {name: sorted(prints) for name, prints in self._asdict().items()}
+        return json.dumps({"version": RUN_VERSION, **lists})
 
 
 def runs_of(path: str | None, adapter: str | None) -> list[SavedRun]:
@@ -73,13 +72,9 @@ def trained_problems(model: ModelConfig, task: TaskConfig) -> set[str]:
 
 def untrained(task: Task, held_out: Sequence[Example], trained: Set[str]) -> list[Example]:
     """The held-out examples that are not among the trained problems."""
-    kept = without(task, held_out, set(trained))
-    lost = {example.subset for example in held_out} - {example.subset for example in kept}
-    require(
-        not lost,
-        f"the model has been trained on every held-out problem of {' and '.join(sorted(lost)) or task.name}: "
-        "give other problems as task.eval_data",
-    )
+    kept = without(task, held_out, trained)
+    cause = "the model has been trained on every held-out problem; give others as task.eval_data"
+    require_every_source(held_out, kept, cause)
     if len(kept) < len(held_out):
         logger.warning("Held-out examples left out for having been trained on: %d", len(held_out) - len(kept))
     return kept
@@ -101,9 +96,8 @@ def _read_again(run: SavedRun, task: TaskConfig) -> Set[str]:
         for name in {own.name, *(each.name or "" for each in (own.sources | own.held_out).values())}:
             if ":" in name and name.rpartition(":")[2] not in repr(task):
                 raise InputError(f"its task is {name}")
-        parts = task_parts(own)
-        for part in (build_task(each) for label, each in parts.items() if label not in own.held_out):
-            found |= all_fingerprints(part, training_problems(part, gives_way=False))
+        for source in TaskData(own).trained_sources:
+            found |= all_fingerprints(source.task, source.training_problems(gives_way=False))
     except InputError as error:
         logger.warning("%s lists no training problems, and they cannot be read again: %s", run.path, error)
     return found

@@ -80,6 +80,11 @@ def states_true_lora(base_sha256: str | None) -> bool:
     return base_sha256 is not None
 
 
+def health(stored: Stored) -> Stored:
+    """A checkpoint's `health`, without the state of warnings that 0.2.0 could repeat."""
+    return {name: stored[name] for name in stored.keys() - {"kl_is_high", "warned_gap", "narrowest_gap"}}
+
+
 def best_score(history: Stored) -> Stored | None:
     """The first release kept the step of best/ in the history alone."""
     return history.get("best_validation")

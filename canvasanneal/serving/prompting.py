@@ -30,7 +30,7 @@ class Prompting:
         is_unreadable = not has_readable_calls(subject.tokenizer)
         if task:
             asked = [Example("?", None, subset=label) for label in task.settings.labels]
-            forms = {(str(task.conversation(each)), task.of(each).lists_tools) for each in asked}
+            forms = {(str(task.of(each).conversation(each)), task.of(each).lists_tools) for each in asked}
             require(
                 len(forms) == 1,
                 f"the sources of {task.name} pose their problems differently: choose one with --task.name",

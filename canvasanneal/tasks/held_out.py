@@ -3,7 +3,7 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import groupby
 
 from canvasanneal.errors import require
@@ -45,12 +45,18 @@ def all_fingerprints(task: Task, examples: Sequence[Example]) -> set[str]:
     return set().union(*fingerprints(task, examples))
 
 
-def without(task: Task, examples: Sequence[Example], others: set[str]) -> list[Example]:
+def without(task: Task, examples: Sequence[Example], others: Set[str]) -> list[Example]:
     """The examples that have none of those fingerprints."""
     if not others:
         return list(examples)
     pairs = zip(examples, fingerprints(task, examples), strict=True)
     return [example for example, prints in pairs if others.isdisjoint(prints)]
+
+
+def require_every_source(examples: Sequence[Example], kept: Sequence[Example], cause: str) -> None:
+    """A mixture must not lose a source, whose weight would go to the others."""
+    lost = {example.subset for example in examples} - {example.subset for example in kept}
+    require(not lost, f"nothing is left of {' or '.join(sorted(lost)) or 'the task'}: {cause}")
 
 
 def divide(task: Task, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:

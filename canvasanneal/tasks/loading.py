@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Set
+from collections.abc import Callable, Collection, Set
 from dataclasses import replace
+from functools import cached_property
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.plugins import import_object
@@ -41,53 +42,118 @@ def task_parts(config: TaskConfig) -> dict[str, TaskConfig]:
     return {label: each.settings for label, each in getattr(task, "tasks", {config.name: task}).items()}
 
 
-def load_examples(
-    config: TaskConfig, split: Split, is_scored: bool = False, gives_way: bool = True
-) -> list[Example]:
-    """A split's examples. Training examples carry a trace where there is one, and None otherwise.
+def load_examples(config: TaskConfig, split: Split, gives_way: bool = True) -> list[Example]:
+    return TaskData(config).scored() if split == "eval" else TaskData(config).training(gives_way=gives_way)
 
-    Training gives way to every held-out set. One that would have to be fetched for this alone counts only if
-    it `is_scored`; an evaluation later leaves out what the run trained on. A stored run that began without
-    `gives_way` avoids only its own held-out problems, and only where a split is generated.
-    """
-    task = build_task(config)
-    if not isinstance(task, Mixture):
-        return (
-            _scored(task) if split == "eval" else _traced(task, training_problems(task, is_scored, gives_way))
+
+class Source:
+    """One task's training and held-out examples."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self._config = task, task.settings
+
+    def training_problems(
+        self, is_scored: bool = False, gives_way: bool = True, avoided: Set[str] = frozenset()
+    ) -> list[Example]:
+        """The training examples without traces attached, less the held-out problems and those `avoided`."""
+        if self._is_one_pool:
+            examples, aside = self._sides
+            logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(aside))
+        else:
+            examples = self._load(self._config.train_data, "train")
+            if (is_scored or self.knows_held_out) if gives_way else self._has_generated_split:
+                avoided = avoided | all_fingerprints(self.task, self.held_out)
+        kept = without(self.task, examples, avoided)
+        require(kept, "every training example is also held out; give task.train_data other problems")
+        if len(kept) < len(examples):
+            logger.warning("Training examples left out for being held out too: %d", len(examples) - len(kept))
+        return kept[: self._config.train_limit]
+
+    def scored(self) -> list[Example]:
+        examples, limit = self.held_out, self._config.eval_limit
+        if self._is_one_pool:
+            examples = to_score(self.task, examples, max(MOST_SCORED, limit or 0))
+        return examples[:limit]
+
+    @cached_property
+    def held_out(self) -> list[Example]:
+        return self._sides[1] if self._is_one_pool else self._load(self._eval_data, "eval")
+
+    @property
+    def knows_held_out(self) -> bool:
+        """Whether the held-out problems go with the training data, and so are avoided even if not scored."""
+        is_default = self._config.train_data is None and "eval" in self.task.hub
+        return bool(is_default or self._has_generated_split or self._eval_data or self._is_one_pool)
+
+    @cached_property
+    def _sides(self) -> tuple[list[Example], list[Example]]:
+        return divide(self.task, self._load(self._config.train_data, "train"))
+
+    @cached_property
+    def _eval_data(self) -> str | None:
+        config = self._config
+        reads_its_own_way = ":" in config.name  # a class of the user's may take any kind of folder
+        if config.eval_data or not config.train_data or config.split_version == 1 or reads_its_own_way:
+            return config.eval_data
+        return held_out_split(config.train_data)
+
+    @property
+    def _is_one_pool(self) -> bool:
+        return self._config.name == CUSTOM and self._eval_data is None
+
+    @property
+    def _has_generated_split(self) -> bool:
+        splits = {"train": self._config.train_data, "eval": self._config.eval_data}
+        return type(self.task).generate is not Task.generate and any(
+            data == GENERATED or (data is None and split not in self.task.hub)
+            for split, data in splits.items()
         )
-    if split == "eval":
-        return task.examples(task.tasks, _scored)
-    is_known = {label: _knows_held_out(each, is_scored) for label, each in task.tasks.items()}
-    sets = [label for label in task.tasks if is_known[label] and gives_way]
-    held_out = all_fingerprints(task, task.examples(sets, _held_out))
-    return task.examples(
-        config.labels, lambda each: _traced(each, training_problems(each, False, gives_way, held_out))
-    )
+
+    def _load(self, data: str | None, split: Split) -> list[Example]:
+        if data is None:
+            return self.task.load(split)
+        return self.task.generate(split) if data == GENERATED else self.task.read(data, split)
 
 
-def training_problems(
-    task: Task, is_scored: bool = False, gives_way: bool = True, held_out: Set[str] = frozenset()
-) -> list[Example]:
-    """The training examples without traces attached, less the task's held-out problems and `held_out`."""
-    config = task.settings
-    require(
-        not config.is_mixed,
-        f"traces are written for one task at a time, not for {config.name}; "
-        "give each source its own file as task.sources.LABEL.traces",
-    )
-    if isinstance(task, Mixture):  # of one task and further held-out sets
-        task = task.tasks[config.labels[0]]
-    examples, avoided = _load(task, config.train_data, "train"), set(held_out)
-    if _is_one_pool(config):
-        examples, aside = divide(task, examples)
-        logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(aside))
-    elif _knows_held_out(task, is_scored) if gives_way else _has_generated_split(task):
-        avoided |= all_fingerprints(task, _held_out(task))
-    kept = without(task, examples, avoided)
-    require(kept, "every training example is also held out; give task.train_data other problems")
-    if len(kept) < len(examples):
-        logger.warning("Training examples left out for being held out too: %d", len(examples) - len(kept))
-    return kept[: config.train_limit]
+class TaskData:
+    """The examples of a task or a mixture. Each file is read once, when it is first needed."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self.task = build_task(config)
+        tasks = self.task.tasks if isinstance(self.task, Mixture) else {config.labels[0]: self.task}
+        self._sources = {label: Source(task) for label, task in tasks.items()}
+        self.trained_sources = [self._sources[label] for label in config.labels]
+
+    def scored(self) -> list[Example]:
+        """The held-out examples on which accuracy is measured."""
+        return self._gather(self._sources.values(), Source.scored)
+
+    def training(self, is_scored: bool = False, gives_way: bool = True) -> list[Example]:
+        """The training examples, with a trace where there is one, less the problems of every held-out set.
+
+        A set that would have to be fetched for this alone counts only if it `is_scored`; an evaluation later
+        leaves out what the run trained on. A stored run that began without `gives_way` avoids only its own
+        held-out problems, and only where a split is generated.
+        """
+        avoided: set[str] = set()
+        if isinstance(self.task, Mixture) and gives_way:
+            known = [source for source in self._sources.values() if is_scored or source.knows_held_out]
+            avoided = all_fingerprints(self.task, self._gather(known, lambda source: source.held_out))
+        return self._gather(
+            self.trained_sources,
+            lambda source: _traced(source.task, source.training_problems(is_scored, gives_way, avoided)),
+        )
+
+    def _gather(self, sources: Collection[Source], load: Callable[[Source], list[Example]]) -> list[Example]:
+        """Each source's examples in turn, which in a mixture carry its label."""
+        if not isinstance(self.task, Mixture):
+            return load(*sources)
+        examples: list[Example] = []
+        for label, source in self._sources.items():
+            if source in sources:
+                with self.task.naming(label):
+                    examples += [replace(each, subset=label) for each in load(source)]
+        return examples
 
 
 def _traced(task: Task, examples: list[Example]) -> list[Example]:
@@ -123,51 +189,3 @@ def _imported(path: str) -> Task:
         return kind()
     except TypeError as error:
         raise InputError(f"task.name: cannot make a {path}: {error}") from error
-
-
-def _scored(task: Task) -> list[Example]:
-    examples, limit = _held_out(task), task.settings.eval_limit
-    if _is_one_pool(task.settings):
-        examples = to_score(task, examples, max(MOST_SCORED, limit or 0))
-    return examples[:limit]
-
-
-def _held_out(task: Task) -> list[Example]:
-    if _is_one_pool(task.settings):
-        return divide(task, _load(task, task.settings.train_data, "train"))[1]
-    return _load(task, _eval_data(task.settings), "eval")
-
-
-def _knows_held_out(task: Task, is_scored: bool) -> bool:
-    config = task.settings
-    is_default = config.train_data is None and "eval" in task.hub
-    return bool(
-        is_scored or is_default or _has_generated_split(task) or _eval_data(config) or _is_one_pool(config)
-    )
-
-
-def _has_generated_split(task: Task) -> bool:
-    config = task.settings
-    return _is_generated(task, config.train_data, "train") or _is_generated(task, config.eval_data, "eval")
-
-
-def _eval_data(config: TaskConfig) -> str | None:
-    reads_its_own_way = ":" in config.name  # a class of the user's may take any kind of folder
-    if config.eval_data or not config.train_data or config.split_version == 1 or reads_its_own_way:
-        return config.eval_data
-    return held_out_split(config.train_data)
-
-
-def _is_one_pool(config: TaskConfig) -> bool:
-    return config.name == CUSTOM and _eval_data(config) is None
-
-
-def _is_generated(task: Task, data: str | None, split: Split) -> bool:
-    has_generator = type(task).generate is not Task.generate
-    return has_generator and (data == GENERATED or (data is None and split not in task.hub))
-
-
-def _load(task: Task, data: str | None, split: Split) -> list[Example]:
-    if data is None:
-        return task.load(split)
-    return task.generate(split) if data == GENERATED else task.read(data, split)

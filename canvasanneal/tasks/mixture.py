@@ -1,10 +1,9 @@
 """Several tasks as one: the sources that a run trains on, and its further held-out sets."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks import task_names
@@ -16,13 +15,13 @@ _OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights")
 
 
 class Mixture(Task):
-    """Hands each example to the task of its `subset`."""
+    """It poses no problem itself: ask `of(example)` for an example's prompt, solution or gold answer."""
 
     def __init__(self, settings: TaskConfig, build: Callable[[TaskConfig], Task]) -> None:
         self.settings = settings
         self.tasks: dict[str, Task] = {}
         for label in (*settings.labels, *settings.held_out):
-            with self._naming(label):
+            with self.naming(label):
                 self.tasks[label] = build(self._settings_of(label))
         self.name = "+".join(settings.labels)  # type: ignore[misc]
         self.has_brief_form = any(task.has_brief_form for task in self.tasks.values())  # type: ignore[misc]
@@ -33,14 +32,6 @@ class Mixture(Task):
                 f"task.{name} applies only to a custom source, and {settings.name} has none",
             )
 
-    def examples(self, labels: Iterable[str], load: Callable[[Task], list[Example]]) -> list[Example]:
-        """Those of each set in turn, under its label."""
-        examples: list[Example] = []
-        for label in labels:
-            with self._naming(label):
-                examples += [replace(each, subset=label) for each in load(self.tasks[label])]
-        return examples
-
     def of(self, example: Example) -> Task:
         """A prompt that was typed belongs to the first source."""
         return self.tasks[example.subset or self.settings.labels[0]]
@@ -50,33 +41,6 @@ class Mixture(Task):
 
     def is_further(self, example: Example) -> bool:
         return example.subset in self.settings.held_out
-
-    def identity(self, example: Example) -> Hashable:
-        return self.of(example).name, self.of(example).identity(example)
-
-    def messages(self, example: Example) -> list[dict[str, Any]]:
-        return self.of(example).messages(example)
-
-    def conversation(self, example: Example) -> list[dict[str, Any]]:
-        return self.of(example).conversation(example)
-
-    def tools(self, example: Example) -> list[dict[str, Any]] | None:
-        return self.of(example).tools(example)
-
-    def reply(self, example: Example) -> dict[str, Any] | None:
-        return self.of(example).reply(example)
-
-    def solution(self, example: Example) -> str:
-        return self.of(example).solution(example)
-
-    def target(self, example: Example) -> str:
-        return self.of(example).target(example)
-
-    def gold(self, example: Example) -> str | None:
-        return self.of(example).gold(example)
-
-    def extract(self, text: str, example: Example) -> str | None:
-        return self.of(example).extract(self.of(example).in_full(text), example)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
         return self.of(example).reward(self.of(example).in_full(text), example)
@@ -119,7 +83,7 @@ class Mixture(Task):
         return trained.pop()
 
     @contextmanager
-    def _naming(self, label: str) -> Iterator[None]:
+    def naming(self, label: str) -> Iterator[None]:
         """An error names the section in which its setting belongs."""
         try:
             yield

@@ -5,16 +5,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
-
 from canvasanneal.errors import RunError, require
 from canvasanneal.tasks import Example, Task
-from canvasanneal.tasks.loading import build_task, training_problems
+from canvasanneal.tasks.loading import Source, build_task
 from canvasanneal.teacher.config import TeacherConfig, TracesConfig
 from canvasanneal.teacher.replies import NO_REPLY, TraceOutcome, vetted
 from canvasanneal.teacher.store import open_store
 from canvasanneal.teacher.summary import summarise
+from canvasanneal.terminal import progress
 
 PATIENCE = 16  # failures in a row that show the fault to lie with the teacher, not the examples
 
@@ -25,9 +23,13 @@ def write_traces(config: TracesConfig) -> str:
     """Returns the summary."""
     output = config.output or config.task.traces
     require(output, "name the file to write with --output")
-    settings = replace(config.task, held_out={})  # sets that are only scored need no traces
-    task = build_task(settings)
-    examples = list({example.key: example for example in training_problems(task)}.values())
+    require(
+        not config.task.is_mixed,
+        f"traces are written for one task at a time, not for {config.task.name}; "
+        "give each source its own file as task.sources.LABEL.traces",
+    )
+    task = build_task(replace(config.task, held_out={}))  # sets that are only scored need no traces
+    examples = list({example.key: example for example in Source(task).training_problems()}.values())
     teacher = _teacher(task, config.teacher)
     require(
         config.teacher.source != "data" or any(example.trace for example in examples),
@@ -40,22 +42,20 @@ def write_traces(config: TracesConfig) -> str:
         tokenizer = load_tokenizer(config.student)
 
     outcomes: list[TraceOutcome] = []
-    console = Console(stderr=True)
-    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with open_store(Path(str(output)).expanduser(), task.name) as store, progress:
+    with open_store(Path(str(output)).expanduser(), task.name) as store:
         missing = [example for example in examples if example.key not in store.traces]
-        bar = progress.add_task("Traces", total=len(missing))
 
         def receive(outcome: TraceOutcome) -> None:
             store.add(outcome, config.teacher.model or config.teacher.source)
             outcomes.append(outcome)
-            progress.advance(bar)
+            advance()
             if config.teacher.source == "endpoint" and _is_hopeless(outcomes, bool(store.traces)):
                 raise RunError(
                     f"stopped after {PATIENCE} examples in a row got no trace{_last_problem(outcome)}"
                 )
 
-        teacher(missing, receive)
+        with progress("Traces", len(missing), shown=bool(missing)) as advance:
+            teacher(missing, receive)
     if not any(example.key in store.traces for example in examples):
         raise RunError(f"no example got a trace{_last_problem(outcomes[-1])}")
     return summarise(task, examples, store, outcomes, tokenizer, config.length)

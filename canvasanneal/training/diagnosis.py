@@ -1,7 +1,7 @@
 """Why a run is not learning. Each finding is made once, and names the setting to change."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean, variance
 from typing import Any
@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from canvasanneal.evaluation.statistics import paired_bootstrap
-from canvasanneal.models.tokenizer import Tokenizer
-from canvasanneal.prompts import Problem, token_counts
-from canvasanneal.tasks.base import Task
+from canvasanneal.prompts import token_counts
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.engines.base import WEIGHTS, Engine
+from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.golds import gold_reply
 
 _WINDOW = 5  # rounds
@@ -25,6 +24,7 @@ _SHARES = (
     "full_canvas_fraction",
     "guided_fraction",
 )
+_RUNAWAY_KL = 1.0  # nats a token
 _GOLDS_COUNTED = 256
 _TENSORS, _VALUES = 16, 32  # in the sample of the weights
 _STEPS_TO_MOVE = 20
@@ -58,6 +58,7 @@ class Diagnosis:
         if step == min(_STEPS_TO_MOVE, steps) and self.first_weights:
             findings["weights"] = self._still_weights(engine, step, steps, config)
         if isinstance(config, TrainConfig):
+            findings["kl"] = _runaway(metrics.get("kl") or 0.0)
             if metrics["round"] != self.last_round:
                 self._add_round(metrics)
             if len(self.recent) == _WINDOW or (self.recent and step == steps):
@@ -94,13 +95,10 @@ class Diagnosis:
         if (count := len(self.first_rewards) // 2) < _WINDOW:
             return None
         first, last = self.first_rewards[:count], self.last_rewards[-count:]
-        if fmean(first) - fmean(last) <= _CLEAR_SPREADS * math.sqrt(
-            (variance(first) + variance(last)) / count
-        ):
+        start, end, error = fmean(first), fmean(last), math.sqrt((variance(first) + variance(last)) / count)
+        if start - end <= _CLEAR_SPREADS * error:
             return None
-        return (
-            f"reward_pure fell from {fmean(first):.3g} to {fmean(last):.3g}, over {count} rounds at each end"
-        )
+        return f"reward_pure fell from {start:.3g} to {end:.3g}, over {count} rounds at each end"
 
     def _still_weights(self, engine: Engine, step: int, steps: int, config: RunConfig) -> str | None:
         first, now = np.array(self.first_weights), np.array(_weight_sample(engine))
@@ -115,17 +113,26 @@ class Diagnosis:
         )
 
 
-def long_golds(problems: Sequence[Problem], task: Task, tokenizer: Tokenizer, length: int) -> str | None:
+def long_golds(setup: Setup[RunConfig]) -> str | None:
     """A finding if most gold replies do not fit the canvas."""
+    problems, length = setup.training, setup.config.sampling.length
     some = problems[:: math.ceil(len(problems) / _GOLDS_COUNTED)]
-    counts = np.array(
-        token_counts(tokenizer, filter(None, (gold_reply(task, each.example) for each in some)))
-    )
+    golds = filter(None, (gold_reply(setup.task, each.example) for each in some))
+    counts = np.array(token_counts(setup.tokenizer, golds))
     if 2 * (counts > length).sum() <= len(counts):
         return None
     return (
         f"{(counts > length).mean():.0%} of the gold replies do not fit the canvas of {length} tokens: "
         f"raise sampling.length, to {math.ceil(np.percentile(counts, 90)) + 1} or more for nine in ten"
+    )
+
+
+def _runaway(kl: float) -> str | None:
+    if kl <= _RUNAWAY_KL:
+        return None
+    return (
+        f"the KL to the reference is running away, at {kl:.3g} nats a token. Try a lower "
+        "optimizer.learning_rate, fewer updates_per_round or a higher objective.kl_weight"
     )
 
 
@@ -165,10 +172,8 @@ def _ties(tied: float, all_right: float, config: TrainConfig) -> str | None:
 
 def _accuracy_fall(before: dict[str, Any], after: dict[str, Any]) -> str | None:
     # A run that an earlier release began has no verdicts from before.
-    pairs = [
-        pair for pair in zip(after["verdicts"], before.get("verdicts", ""), strict=False) if "-" not in pair
-    ]
-    if not pairs:
+    verdicts = zip(after["verdicts"], before.get("verdicts", ""), strict=False)
+    if not (pairs := [pair for pair in verdicts if "-" not in pair]):
         return None
     paired = paired_bootstrap(*np.array(pairs, dtype=float).T)
     if paired.wins >= paired.losses or paired.p_value / 2 >= _CLEAR:

@@ -11,8 +11,6 @@ from canvasanneal.errors import RunError
 _SKIPS_BEFORE_ABORT = 3
 _UNGRADED_ROUNDS_BEFORE_ABORT = 3
 _SILENT_ROUNDS_BEFORE_WARNING = 3
-_RUNAWAY_KL = 1.0  # nats a token
-_WIDE_GAP, _GAP_GROWTH = 0.1, 3.0  # nats a token, and the multiple of the narrowest gap so far
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +31,6 @@ class Health:
     """For each source, how many of its rounds in a row have had no reward at all."""
     reward_faults: dict[str, str] = field(default_factory=dict)
     """The cause for each source that had none in the latest round."""
-    kl_is_high: bool = False
-    warned_gap: float = 0.0
-    narrowest_gap: float | None = None
     warnings: list[str] = field(default_factory=list)
 
     def observe(
@@ -45,9 +40,6 @@ class Health:
         if "round" in metrics:
             self._watch_rewards(step, metrics["round"], is_last, reward_faults)
             self._watch_signal(step, metrics, is_last)
-            self._watch_kl(step, metrics["kl"] or 0.0)
-        if metrics.get("sampler_gap") is not None:
-            self._watch_gap(step, metrics["sampler_gap"])
 
     def _watch_gradient(self, step: int, norm: float) -> None:
         if math.isfinite(norm):
@@ -93,10 +85,8 @@ class Health:
         short_and_silent = is_last and self.silent_rounds == self.last_round < _SILENT_ROUNDS_BEFORE_WARNING
         if short_and_silent or (is_new and self.silent_rounds == _SILENT_ROUNDS_BEFORE_WARNING):
             # Only advantages that come from verdicts can all be 0 where rewards differ.
-            what, remedy = (
-                "rewards",
-                "a warm-up, a lower curriculum.p_pure or a higher sampling.temperature",
-            )
+            what = "rewards"
+            remedy = "a warm-up, a lower curriculum.p_pure or a higher sampling.temperature"
             if metrics.get("reward_std"):
                 what, remedy = "verdicts", "objective.advantages reward, or another task.pass_mark,"
             self.warn(
@@ -104,25 +94,7 @@ class Health:
                 f"{self.silent_rounds} round(s). Read samples.jsonl; {remedy} may help"
             )
 
-    def _watch_kl(self, step: int, kl: float) -> None:
-        if kl > _RUNAWAY_KL and not self.kl_is_high:
-            self.warn(
-                f"step {step}: the KL to the reference is running away, at {kl:.3g} nats a token. Try a "
-                "lower optimizer.learning_rate, fewer updates_per_round or a higher objective.kl_weight"
-            )
-        # It must fall well back before it can warn again.
-        self.kl_is_high = kl > (_RUNAWAY_KL / 10 if self.kl_is_high else _RUNAWAY_KL)
-
-    def _watch_gap(self, step: int, gap: float) -> None:
-        """It warns once the gap is wide and has grown, and again only when it has grown as much again."""
-        self.narrowest_gap = gap if self.narrowest_gap is None else min(gap, self.narrowest_gap)
-        if gap > max(_WIDE_GAP, _GAP_GROWTH * max(self.narrowest_gap, self.warned_gap)):
-            self.warned_gap = gap
-            self.warn(
-                f"step {step}: the gap between sampler and learner has grown from {self.narrowest_gap:.2g} "
-                f"to {gap:.2g} nats a token. Try a shorter sampling.block_length, or no sampling.cache"
-            )
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
-        logger.warning(message)
+    def warn(self, *findings: str | None) -> None:
+        for finding in filter(None, findings):
+            self.warnings.append(finding)
+            logger.warning(finding)

@@ -86,8 +86,9 @@ def demonstrations(
 
 
 def _solved(problems: list[Problem], task: Task, label: str) -> list[Problem]:
-    """Those of one source that have a trace or a whole reply, or else all of them."""
-    solved = [problem for problem in problems if problem.example.trace or task.reply(problem.example)]
+    """The problems of one source that have a trace or a whole reply, or else all of them."""
+    task = task.of(problems[0].example)
+    solved = [each for each in problems if each.example.trace or task.reply(each.example)]
     if len(solved) < len(problems):
         action = "are left out of supervised training" if solved else "teach their answers alone"
         counted = f"{len(problems) - len(solved)} of {len(problems)} {label}".strip()

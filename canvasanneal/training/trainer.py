@@ -11,19 +11,23 @@ from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
+import rich
+
 from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
 from canvasanneal.evaluation.accuracy import as_metrics, is_sound, measure_accuracy
 from canvasanneal.prompts import Problem
+from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.runs.folder import SavedRun
 from canvasanneal.runs.resume import History, check_inputs, release_code, rewind
 from canvasanneal.tasks.rewards.grading import Grader
+from canvasanneal.terminal import progress
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.diagnosis import Diagnosis, long_golds
 from canvasanneal.training.health import Health, RewardsFail
 from canvasanneal.training.outputs.callbacks import Callback, built_in_callbacks, call_back
-from canvasanneal.training.outputs.console import progress, say, say_accuracy, say_evaluation
+from canvasanneal.training.outputs.console import Pace, say, say_accuracy, say_evaluation
 from canvasanneal.training.outputs.weights import describe_run, save_best, save_result
 from canvasanneal.training.preflight.checks import Setup, check_folder, try_rewards
 from canvasanneal.training.preflight.dry_run import describe_blocks, rehearse
@@ -90,14 +94,12 @@ class Trainer:
     ) -> None:
         self.setup, self.grader, self.checkpoint = setup, grader, checkpoint
         self.config, self.folder, self.leading = setup.config, setup.folder, distributed.rank() == 0
-        self.history, self.health = History(setup.data_hashes()), Health()
-        self.diagnosis = Diagnosis(**(checkpoint.record.get("diagnosis", {}) if checkpoint else {}))
+        self.history, self.health, self.diagnosis = History(setup.data_hashes()), Health(), Diagnosis()
         self._at_last_step: dict[str, Any] | None = None
         if checkpoint:
-            self.history, self.health = (
-                History(**checkpoint.record["history"]),
-                Health(**checkpoint.record["health"]),
-            )
+            self.history = History(**checkpoint.record["history"])
+            self.health = Health(**upgrade.health(checkpoint.record["health"]))
+            self.diagnosis = Diagnosis(**checkpoint.record.get("diagnosis", {}))
             if self.leading:
                 _check_inputs(setup, checkpoint.record["history"])
             say(f"Resuming from {checkpoint.folder}")
@@ -125,10 +127,7 @@ class Trainer:
     def train(self, stage: Stage) -> dict[str, Any]:
         done = self._begin(stage, "step")
         if done == 0:
-            setup, length = self.setup, self.config.sampling.length
-            assert setup.skeleton.tokenizer is not None
-            if finding := long_golds(setup.training, setup.task, setup.skeleton.tokenizer, length):
-                self.health.warn(finding)
+            self.health.warn(long_golds(self.setup))
             self.diagnosis.begin(self.engine)
             if self.setup.held_out:
                 try_update(self.engine, stage)  # a fault of the learner must not wait for the evaluation
@@ -137,8 +136,7 @@ class Trainer:
         with built_in if self.leading else nullcontext(list[Callback]()) as callbacks:
             self._run(stage, "step", done, [*self.setup.callbacks, *callbacks])
         after = self._evaluate(f"after {stage.label}", self._at_last_step)
-        if finding := self.diagnosis.decline(self.history.eval_before, after, self.config):
-            self.health.warn(finding)
+        self.health.warn(self.diagnosis.decline(self.history.eval_before, after, self.config))
         summary = {
             "version": self.config.version,
             "steps": stage.steps,
@@ -164,15 +162,17 @@ class Trainer:
 
     def _run(self, stage: Stage, name: str, done: int, callbacks: list[Callback] | None) -> None:
         """A warm-up has no callbacks, no evaluation, and a log of its own."""
-        updates = stage.updates(self.engine, done)
-        with _termination_request() as request, progress(stage, done) as advance:
+        config, updates = self.config, stage.updates(self.engine, done)
+        pace = Pace(stage.steps, stage.steps_per_round)
+        bar = progress(stage.label, stage.steps, self.leading, rich.get_console(), done)
+        with _termination_request() as request, bar as advance:
             for step in range(done + 1, stage.steps + 1):
                 started, is_last = time.perf_counter(), step == stage.steps
                 metrics, samples = next(updates)
                 metrics["update_time"] = time.perf_counter() - started - metrics.get("rollout_time", 0.0)
                 if callbacks is not None:
                     metrics |= self._validate(step, is_last)
-                    if _is_due(step, self.config.evaluate_every, is_last):
+                    if _is_due(step, config.evaluate_every, is_last):
                         metrics |= self._follow_held_out(step, is_last)
                     self.history.rollout_time += metrics.get("rollout_time", 0.0)
                     self.history.update_time += metrics["update_time"]
@@ -185,11 +185,9 @@ class Trainer:
                         self.folder.append("samples.jsonl", [{"step": step, **sample} for sample in samples])
                 self.health.observe(step, metrics, is_last, stage.reward_faults)
                 if callbacks is not None:
-                    for finding in self.diagnosis.observe(
-                        step, stage.steps, metrics, self.engine, self.config
-                    ):
-                        self.health.warn(finding)
-                advance(step, metrics)
+                    self.health.warn(*self.diagnosis.observe(step, stage.steps, metrics, self.engine, config))
+                shown = "reward" if metrics.get("reward") is not None else "loss"
+                advance(1, f"{shown} {metrics[shown]:.3f}  {pace.describe(step, metrics)}")
 
                 stopping = any(distributed.gather(request.is_set()))
                 if stopping or is_last or self._is_checkpointed(step, stage):

@@ -7,7 +7,8 @@ import shutil
 import pytest
 from scipy.stats import binomtest
 
-from canvasanneal.evaluation import display, generation
+from canvasanneal import terminal
+from canvasanneal.evaluation import generation
 from canvasanneal.evaluation.accuracy import is_sound
 from tests.evaluation.support import generations, write_rows
 from tests.evaluation.test_evaluate import CANVAS, record, refusal, run
@@ -151,7 +152,7 @@ def test_each_task_has_an_accuracy_and_a_further_set_stays_out_of_the_whole(mode
 
 
 def test_progress_moves_before_any_reply_is_finished(model_folder, problems, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", -1)
     monkeypatch.setattr(generation, "_SECONDS_BETWEEN_COUNTS", -1)
     flags = ["--model.path", model_folder, "--task.eval_data", problems, "--sampling.stop_early", "false"]
     run(*flags, *CANVAS, "--output", tmp_path)
@@ -160,8 +161,8 @@ def test_progress_moves_before_any_reply_is_finished(model_folder, problems, tmp
 
 
 def test_the_time_left_is_not_estimated_from_a_sliver_of_the_work(monkeypatch, capsys):
-    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", -1)
-    with display.progress("Problems", 256, shown=True) as advance:
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", -1)
+    with terminal.progress("Problems", 256, shown=True) as advance:
         advance(0.375)
         advance(63.625)
     _, sliver, quarter = capsys.readouterr().err.splitlines()

@@ -124,6 +124,10 @@ def test_a_run_that_cannot_fit_names_what_to_change(refusal, monkeypatch):
     assert "GiB" in line and "--engine.checkpoint_activations" in line
 
 
+def test_an_absurd_adapter_is_refused_by_the_memory_estimate(refusal, warm):
+    assert "GiB" in refusal("--model.path", warm, "--finetune", "lora", "--lora.rank", 10**10)
+
+
 def test_a_run_with_nothing_to_train_does_not_start(refusal, monkeypatch):
     monkeypatch.setattr("canvasanneal.training.preflight.checks.add_lora", lambda *_: None)
     assert "no weights to train" in refusal("--finetune", "lora")

@@ -31,6 +31,14 @@ def test_ties_are_reported_once_when_they_become_most_groups():
     assert finding.startswith("step 8: most groups are tied") and "objective.advantages maxrl" in finding
 
 
+def test_a_runaway_kl_is_reported_once():
+    diagnosis, metrics = Diagnosis(), {"round": 1, "reward": None, "reward_pure": None}
+    found = [
+        list(diagnosis.observe(1, 9, metrics | {"kl": kl}, None, TrainConfig())) for kl in (0.9, 2, 0, 3)
+    ]
+    assert list(map(len, found)) == [0, 1, 0, 0] and "running away, at 2 nats" in found[1][0]
+
+
 def test_a_passing_tie_and_a_solved_task_are_not_reported():
     assert not findings([(0.2, 0.1, 1), (0.2, 0.1, 1), (0.9, 0.1, 1)] * 4)
     assert not findings([(0.9, 0.85, 1)] * 12)

@@ -1,4 +1,4 @@
-"""What a dry run says of a card that is not there, of sizes that cannot be, and of gold answers."""
+"""What a dry run says of a GPU that is not there, of sizes that cannot be, and of gold answers."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from canvasanneal.prompts import Problem
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.preflight.duration import Card, Sizes, seconds_at_peak
+from canvasanneal.training.preflight.duration import Gpu, Sizes, seconds_at_peak
 from canvasanneal.training.preflight.golds import worked_golds
 
 SORTING = {"name": "sorting", "train_limit": 20, "eval_limit": 10, "instructions": "Sort. " * 30}
@@ -31,7 +31,7 @@ def dry_run(warm, tmp_path, monkeypatch):
         key: value for key, value in json.loads((warm / "config.json").read_text()).items() if "_id" in key
     }
     (folder / "config.json").write_text(json.dumps(llada_moe_config() | ids))
-    monkeypatch.setattr(loading, "has_gpu", lambda: pytest.fail("it looked for a card"))
+    monkeypatch.setattr(loading, "has_gpu", lambda: pytest.fail("it looked for a GPU"))
 
     def run(gb, model=(), command="train", **more):
         model = {"path": str(folder), **dict(model)}
@@ -44,9 +44,9 @@ def gib(findings, use):
     return float(re.search(rf"{use} ([\d.]+)", findings["Memory"])[1])
 
 
-def test_a_dry_run_answers_for_a_card_without_the_card_or_the_weights(dry_run):
+def test_a_dry_run_answers_for_a_gpu_without_the_gpu_or_the_weights(dry_run):
     roomy = dry_run(80)
-    assert "on a card of 80 GB" in roomy["Memory"] and gib(roomy, "weights") == 13.8  # 7.39 billion in bf16
+    assert "on a GPU of 80 GB" in roomy["Memory"] and gib(roomy, "weights") == 13.8  # 7.39 billion in bf16
     assert hours(roomy, "H100") < hours(roomy, "A100")
     with pytest.raises(InputError, match=r"Try --engine\.checkpoint_activations, --model\.quantize int8"):
         dry_run(24)
@@ -92,31 +92,14 @@ def test_the_recipes_for_a_cpu_keep_their_rollouts_under_any_guidance(recipe, mo
 @pytest.mark.parametrize("cache", [None, "prefix", "dual"])
 def test_the_time_of_rollouts_follows_a_count_of_every_step(cache):
     config = TrainConfig(steps=12, sampling=replace(TrainConfig().sampling, cache=cache))
-    skeleton, card = skeleton_for(config), Card("a flop a second", 80, 1, 1, 1e30)
+    skeleton, gpu = skeleton_for(config), Gpu("a flop a second", 80, 1, 1, 1e30)
     counted = rollout_flops(skeleton.shape, 96, 6, 200, config.sampling, config.lora.rank)
     for ranks in (1, 32):
-        parts = seconds_at_peak(skeleton, config, Sizes(12, 200, held_out=96), card, ranks)
+        parts = seconds_at_peak(skeleton, config, Sizes(12, 200, held_out=96), gpu, ranks)
         assert parts["rollouts"] == pytest.approx(counted / ranks, rel=0.1 if cache else 0.01)
     # Before and after training, one reply to each problem, always without a cache.
     evaluated = 2 * rollout_flops(skeleton.shape, 96, 1, 200, TrainConfig().sampling, config.lora.rank)
     assert parts["evaluation"] == pytest.approx(evaluated / 32, rel=0.02)
-
-
-@pytest.mark.parametrize(
-    ("command", "settings", "cause"),
-    [
-        ("train", {"group_size": 10**7}, "group_size 10,000,000"),
-        ("train", {"batch_size": 10**8}, "batch_size 100,000,000"),
-        ("train", {"warmup": {"batch_size": 10**10}}, "warmup.batch_size"),
-        ("train", {"small_model": {"hidden": 2**20}}, "small_model"),
-        ("train", {"finetune": "lora", "lora": {"rank": 10**10}}, "lora.rank"),
-        ("sft", {"batch_size": 10**10}, "batch_size 10,000,000,000"),
-    ],
-)
-def test_a_size_that_no_memory_holds_is_refused(tmp_path, command, settings, cause):
-    with pytest.raises(InputError, match=f"{cause}.* GiB of host memory"):
-        ca.run(command, "quickstart", output=str(tmp_path / "run"), **settings)
-    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

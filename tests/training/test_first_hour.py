@@ -1,6 +1,5 @@
 """What a newcomer meets on a machine with a GPU."""
 
-import os
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
-from canvasanneal.models import cards
+from canvasanneal.models import gpus
 from canvasanneal.models.loading import resolve_dtype
 from canvasanneal.training import trainer
 from canvasanneal.training.config import SftConfig, TrainConfig
@@ -18,58 +17,36 @@ from canvasanneal.training.preflight.trial import try_update
 from canvasanneal.training.sft import Supervised, demonstrations
 from tests.training.support import learner, run, settings
 
-AN_A100 = """case $1 in -L) echo 'GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-0)';; *) echo 535.104.05;; esac"""
 
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    """machine(script) gives it that nvidia-smi, and a PyTorch for CUDA 13 that finds no device."""
-
-    def install(script):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+@pytest.mark.parametrize("sign", ["dev/nvidia3", "usr/lib/wsl/lib/nvidia-smi"])
+def test_a_gpu_that_pytorch_cannot_use_is_an_error_unless_hidden(tmp_path, monkeypatch, sign):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(cards, "_FIRST_CARD", str(tmp_path / "nvidia0"))
+    monkeypatch.setattr(gpus, "_ROOT", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    return install
-
-
-def test_a_card_that_pytorch_cannot_reach_is_an_error_unless_hidden(machine, monkeypatch):
-    machine(AN_A100)
-    with pytest.raises(InputError, match=r"A100-SXM4-80GB, with NVIDIA driver 535\.104\.05: .* 13\.0.* 580 "):
-        cards.has_gpu()
+    (tmp_path / sign).parent.mkdir(parents=True)
+    assert not gpus.has_gpu()
+    (tmp_path / sign).touch()
+    with pytest.raises(InputError, match=r"built for CUDA 13\.0, cannot use .* --model\.device cpu"):
+        gpus.has_gpu()
     monkeypatch.setattr(torch.version, "cuda", None)
-    with pytest.raises(InputError, match=r"driver 535.* built without CUDA"):
-        cards.check_card(torch.device("cuda"))
+    with pytest.raises(InputError, match="built without CUDA"):
+        gpus.check_gpu(torch.device("cuda"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not cards.has_gpu()
+    assert not gpus.has_gpu()
 
 
-def test_a_driver_that_fails_is_an_error_only_beside_a_card(machine, tmp_path):
-    machine("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
-    assert not cards.has_gpu()
-    (tmp_path / "nvidia0").touch()
-    with pytest.raises(InputError, match="Driver/library version mismatch"):
-        cards.has_gpu()
-
-
-def test_an_old_card_is_refused_or_called_slow(machine, caplog):
+def test_an_old_gpu_is_called_slow(caplog):
     def check(capability):
         with patch.multiple(
             torch.cuda,
             is_available=lambda: True,
             device_count=lambda: 1,
-            get_device_name=lambda _: "A card",
+            get_device_name=lambda _: "A GPU",
             get_device_capability=lambda _: capability,
-            get_arch_list=lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"],
         ):
-            cards.check_card(torch.device("cuda:0"))
+            gpus.check_gpu(torch.device("cuda:0"))
 
-    machine(AN_A100)
-    with pytest.raises(InputError, match=r"\(sm_70\), with NVIDIA driver 535.* from sm_75 on"):
-        check((7, 0))
     check((8, 0))
     assert not caplog.messages
     check((7, 5))

@@ -8,7 +8,6 @@ import torch
 from canvasanneal import load_model
 from canvasanneal.errors import InputError
 from canvasanneal.training.engines.base import WEIGHTS
-from canvasanneal.training.health import Health
 from tests.models.checkpoints import write_checkpoint
 from tests.rl.naive import replay
 from tests.training import naive_objectives as naive
@@ -135,14 +134,6 @@ def test_micro_batches_and_a_restart_in_the_middle_of_a_round_change_nothing(war
     run(warm, tmp_path / "small", changes, engine={"micro_batch_tokens": 50})
     assert_same_training(tmp_path / "small", tmp_path / "whole")
     assert all(row["sampler_gap"] > 0 for row in rows(tmp_path / "whole"))
-
-
-def test_a_gap_that_grows_is_reported_once_for_each_tripling():
-    health = Health()
-    for step, gap in enumerate([0.05, 0.02, None, 0.09, 0.11, 0.2, 0.4], 1):
-        health.observe(step, {"grad_norm": 1.0, "sampler_gap": gap}, is_last=False, reward_faults={})
-    assert [warning[:6] for warning in health.warnings] == ["step 5", "step 7"]
-    assert "from 0.02 to 0.11 nats" in health.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from canvasanneal.errors import InputError, RunError
-from canvasanneal.evaluation.display import progress
 from canvasanneal.experiments.study.design import WARM_UP, Design
 from canvasanneal.experiments.study.findings import Findings, Trials, read_curve
 from canvasanneal.experiments.study.prefix import measure_prefix
 from canvasanneal.reporting.runs import Run
 from canvasanneal.runs.export import trained_model
+from canvasanneal.terminal import progress
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
 from canvasanneal.training.starting import refuse_extension

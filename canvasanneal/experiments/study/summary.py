@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from canvasanneal.evaluation.display import markdown_table
 from canvasanneal.evaluation.statistics import wilson_interval
 from canvasanneal.experiments.study.design import Design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.reporting import plots
 from canvasanneal.reporting.statistics import accuracy_interval, student_quantile
 from canvasanneal.storage import RERUN, write_text
+from canvasanneal.terminal import markdown_table
 
 _FORMAT = 1
 

@@ -85,7 +85,7 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
                     "group": b,
                     "category": task.category(start.example),
                     "prompt": start.example.prompt,
-                    "gold": task.gold(start.example),
+                    "gold": task.of(start.example).gold(start.example),
                     "mask_ratio": start.mask_ratio,
                     "teacher_prefix": reply[: reply.given],
                     "teacher_tokens": int((step_N < 0).sum()),

@@ -1,22 +1,14 @@
 """What a run shows in the terminal. Only the leading rank speaks."""
 
 import math
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-import rich
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 from canvasanneal import distributed
 from canvasanneal.errors import escape_controls
-from canvasanneal.training.stage import Stage
 
-_SECONDS_BETWEEN_LINES = 10.0
 _ROUNDS_REMEMBERED = 20
 _VERDICTS = {True: "right", False: "wrong", None: "not graded"}
 
@@ -78,25 +70,3 @@ class Pace:
 def _settled(seconds: deque[float]) -> float:
     """The mean without the oldest, which may also have compiled kernels and captured graphs."""
     return fmean(list(seconds)[1:] or seconds or [0.0])
-
-
-@contextmanager
-def progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str, Any]], None]]:
-    """A bar on a terminal; in a log, a line now and then."""
-    console, pace, last_line = rich.get_console(), Pace(stage.steps, stage.steps_per_round), -math.inf
-    columns = (TextColumn(stage.label), BarColumn(bar_width=16), MofNCompleteColumn(), "{task.description}")
-    with Progress(
-        *columns, console=console, disable=distributed.rank() > 0 or not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=stage.steps, completed=done)
-
-        def advance(step: int, metrics: dict[str, Any]) -> None:
-            nonlocal last_line
-            shown = "reward" if metrics.get("reward") is not None else "loss"
-            status = f"{shown} {metrics[shown]:.3f}  {pace.describe(step, metrics)}"
-            bar.update(task, completed=step, description=status)
-            if bar.disable and (step == stage.steps or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES):
-                last_line = time.monotonic()
-                say(f"{stage.label} {step}/{stage.steps}  {status}")
-
-        yield advance

@@ -12,10 +12,11 @@ from canvasanneal import distributed, recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.files import hub_commit
-from canvasanneal.models.loading import load_model, load_skeleton, resolve_device, resolve_dtype
+from canvasanneal.models.loading import load_configured, resolve_device, resolve_dtype
 from canvasanneal.models.lora import add_lora, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
+from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem
 from canvasanneal.runs.checkpoint import json_sha256
 from canvasanneal.runs.export import is_adapter
@@ -26,7 +27,7 @@ from canvasanneal.runs.resume import TEMPLATE, check_settings
 from canvasanneal.runs.writer import RunFolder
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.tasks.base import Task
-from canvasanneal.tasks.loading import build_task, load_examples
+from canvasanneal.tasks.loading import TaskData, build_task
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
@@ -35,7 +36,6 @@ from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
 from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.idle_settings import idle_settings
 from canvasanneal.training.preflight.problems import by_subset, choose_problems, uninstructed
-from canvasanneal.training.preflight.sizes import check_sizes
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
 _PROMPTS_HASHED = 64  # as tokens, which shows a changed chat template or tokenizer
@@ -50,8 +50,10 @@ class Setup(Generic[Config]):
     device: torch.device
     engine: EnginePlan
     task: Task
+    data: TaskData
     skeleton: Policy
-    """The policy's shapes and tokenizer."""
+    """The policy's shapes, without its weights."""
+    tokenizer: Tokenizer
     training: list[Problem]
     validation: list[Problem]
     held_out: list[Problem]
@@ -64,17 +66,7 @@ class Setup(Generic[Config]):
         model, dtype = _pinned(self.config.model, self.record), self.skeleton.dtype
         if model.path is None:
             return self.skeleton.to(self.device)
-        convert = self.skeleton.origin.converted
-        policy = load_model(
-            model.path,
-            self.device,
-            dtype,
-            model.adapter,
-            model.block_size,
-            model.quantize,
-            convert=convert,
-            bare_prompts=model.bare_prompts,
-        )
+        policy = load_configured(model, self.device, dtype, convert=self.skeleton.origin.converted)
         return _make_trainable(policy, self.config)
 
     def whole_record(self, is_resumed: bool) -> RunRecord:
@@ -88,7 +80,7 @@ class Setup(Generic[Config]):
         if model.adapter and not record.adapter_sha256:
             record = replace(record, adapter_sha256=weights_sha256(None, model.adapter))
         if not record.held_out_sha256 and (config.evaluate or draws_held_out(config.task)):
-            record = replace(record, held_out_sha256=examples_sha256(load_examples(config.task, "eval")))
+            record = replace(record, held_out_sha256=examples_sha256(self.data.scored()))
         return record
 
     def data_hashes(self) -> dict[str, str]:
@@ -102,8 +94,7 @@ class Setup(Generic[Config]):
 
 def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ignore[misc]
     """With `convert`, an autoregressive checkpoint becomes a block model."""
-    check_sizes(config)
-    # A dry run for a named card needs no card.
+    # A dry run for a named GPU needs none.
     device = torch.device("cpu") if config.card_gb else resolve_device(config.model)
     dtype = resolve_dtype(config.model, torch.device("cuda") if config.card_gb else device)
     distributed.join(device)
@@ -125,10 +116,7 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         require(not model.bare_prompts, "model.bare_prompts needs a checkpoint as model.path")
         skeleton = build_small_model(config.small_model, config.seed, task.words).to(dtype)
     else:
-        given = model.path, dtype, model.adapter, model.block_size, model.quantize
-        skeleton = load_skeleton(
-            *given, convert=convert, bare_prompts=model.bare_prompts, weights=not config.card_gb
-        )
+        skeleton = load_configured(model, "meta", dtype, convert=convert, weights=not config.card_gb)
     if skeleton.tokenizer is None:
         raise InputError(f"model.path {config.model.path} has no tokenizer files, which training needs")
     _make_trainable(skeleton, config)
@@ -144,7 +132,8 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         f"{folder.path / 'model'} is not this run's own, and would be lost: move it, or leave out --merge",
     )
 
-    training, validation, held_out, trained_on = choose_problems(config, task, skeleton, begun)
+    data = TaskData(config.task)
+    training, validation, held_out, trained_on = choose_problems(config, data, skeleton, begun)
     record = replace(
         record, writes_model=record.writes_model or writes_model, uninstructed=uninstructed(task, training)
     )
@@ -152,19 +141,9 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         logger.warning(doubt)
     for finding in idle_settings(config, task, skeleton.block_size):
         logger.warning(finding)
+    shapes, problems = (skeleton, skeleton.tokenizer), (training, validation, held_out)
     return Setup(
-        config,
-        folder,
-        device,
-        engine,
-        task,
-        skeleton,
-        training,
-        validation,
-        held_out,
-        callbacks,
-        record,
-        trained_on,
+        config, folder, device, engine, task, data, *shapes, *problems, callbacks, record, trained_on
     )
 
 
@@ -177,13 +156,11 @@ def check_folder(folder: RunFolder, config: RunConfig) -> SavedRun | None:
 
 def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:
     """Call any reward functions on one group from each split of each source, whose columns may differ."""
-    tokenizer = setup.skeleton.tokenizer
-    assert tokenizer is not None
     for problem, *_ in (*by_subset(setup.training).values(), *by_subset(setup.held_out).values()):
         if not setup.task.of(problem.example).settings.rewards:
             continue
         text = gold_reply(setup.task, problem.example) or "I do not know."
-        ids = [*tokenizer.encode(text).tolist(), setup.skeleton.end_of_turn_id]
+        ids = [*setup.tokenizer.encode(text).tolist(), setup.skeleton.end_of_turn_id]
         grader.try_out([Completion(text, problem.example, ids)] * getattr(setup.config, "group_size", 1))
 
 

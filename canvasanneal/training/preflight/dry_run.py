@@ -8,7 +8,6 @@ import torch
 
 from canvasanneal.errors import escape_controls
 from canvasanneal.models.policy import Policy
-from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas
 from canvasanneal.tasks.rewards.grading import Grade, Grader
@@ -31,20 +30,21 @@ def rehearse(
     setup: Setup[RunConfig], grader: Grader, work: Workload, stages: Sequence[Stage]
 ) -> dict[str, Any]:
     """Print the findings, and return them by heading."""
-    tokenizer = setup.skeleton.tokenizer
-    assert tokenizer is not None
     shown = next((problem for problem in setup.training if problem.example.trace), setup.training[0])
+    example, gold = shown.example, gold_reply(setup.task, shown.example)
+    if gold and not isinstance(setup.config, TrainConfig):
+        gold = setup.task.of(example).target(example)
     findings = {
         "Examples": _counts(setup),
-        "Prompt": f"{shown.example.source}, as the model reads it:\n{tokenizer.decode_all(shown.prompt)}",
-        "Canvas": _canvas(setup, shown, tokenizer),
-        "Gold reply": _shown_reply(setup, shown) or "none: the example has no answer",
-        "Reward": _rewards(setup, grader, shown, tokenizer),
-        "Tokens": _lengths(setup, tokenizer),
+        "Prompt": f"{example.source}, as the model reads it:\n{setup.tokenizer.decode_all(shown.prompt)}",
+        "Canvas": _canvas(setup, shown),
+        "Gold reply": gold or "none: the example has no answer",
+        "Reward": _rewards(setup, grader, shown),
+        "Tokens": _lengths(setup),
     }
     if blocks := describe_blocks(setup.skeleton):
         findings["Model"] = blocks
-    if gb := setup.config.card_gb or _own_card_gb(setup.device):
+    if gb := setup.config.card_gb or _own_gpu_gb(setup.device):
         findings["Time"] = describe_duration(setup, stages, gb)
     for heading, text in findings.items():
         _show(heading, text)
@@ -55,19 +55,11 @@ def rehearse(
 
 
 def describe_blocks(model: Policy) -> str | None:
-    return (
-        f"A block model, with blocks of {model.block_size} by {model.origin.block_source}"
-        if model.block_size
-        else None
-    )
+    size = model.block_size
+    return f"A block model, with blocks of {size} by {model.origin.block_source}" if size else None
 
 
-def _shown_reply(setup: Setup[RunConfig], problem: Problem) -> str | None:
-    gold = gold_reply(setup.task, problem.example)
-    return gold if isinstance(setup.config, TrainConfig) else gold and setup.task.target(problem.example)
-
-
-def _own_card_gb(device: torch.device) -> float | None:
+def _own_gpu_gb(device: torch.device) -> float | None:
     return torch.cuda.get_device_properties(device).total_memory / 2**30 if device.type == "cuda" else None
 
 
@@ -93,7 +85,7 @@ def _counts(setup: Setup[RunConfig]) -> str:
     return "\n".join(lines)
 
 
-def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> str:
+def _canvas(setup: Setup[RunConfig], problem: Problem) -> str:
     config, mask_id = setup.config, setup.skeleton.mask_id
     length = config.sampling.length
     if not isinstance(config, TrainConfig):
@@ -102,20 +94,20 @@ def _canvas(setup: Setup[RunConfig], problem: Problem, tokenizer: Tokenizer) -> 
         )
     if not problem.example.trace or config.curriculum.p_pure == 1:
         return f"{length} masks: every group starts from a blank canvas"
-    trace = tokenizer.encode(problem.opening.rest(problem.example.trace))
+    trace = setup.tokenizer.encode(problem.opening.rest(problem.example.trace))
     canvas = make_canvas(trace, length, _MASK_RATIO, mask_id, reserve=config.curriculum.reserve)
     kept = canvas[canvas != mask_id]
-    shown = f"{tokenizer.decode_all(kept)}[{length - len(kept)} masks]"
+    shown = f"{setup.tokenizer.decode_all(kept)}[{length - len(kept)} masks]"
     return f"at mask ratio {_MASK_RATIO}, by suffix masking:\n{shown}"
 
 
-def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem, tokenizer: Tokenizer) -> str:
+def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem) -> str:
     """An empty reply is graded too: a reward that cannot tell it from the gold one will teach nothing."""
     subsets = by_subset([shown, *(problem for problem in setup.training if problem is not shown)])
     examples = [problem.example for subset in subsets.values() for problem in subset[:_GRADED]]
     solved = [(text, example) for example in examples if (text := gold_reply(setup.task, example))]
     texts, examples = zip(*solved, ("", shown.example), strict=True)  # type: ignore[assignment]
-    ids = [[*row.tolist(), setup.skeleton.end_of_turn_id] for row in tokenizer.encode_batch(texts)]
+    ids = [[*row.tolist(), setup.skeleton.end_of_turn_id] for row in setup.tokenizer.encode_batch(texts)]
     *golds, empty = grader.submit(texts, examples, ids).result()
     lines = [f"gold reply: {_describe(golds[0])}"] if golds else []
     lines.append(f"empty reply: {_describe(empty)}")
@@ -135,14 +127,14 @@ def _describe(score: Grade) -> str:
     return f"no reward ({score.error})" if score.error else f"{score.total:g} = {parts}"
 
 
-def _lengths(setup: Setup[RunConfig], tokenizer: Tokenizer) -> str:
+def _lengths(setup: Setup[RunConfig]) -> str:
     length, examples = setup.config.sampling.length, [problem.example for problem in setup.training]
     lines = [f"prompts: {spread([len(problem.prompt) for problem in setup.training])}"]
     for name, texts in {
         "traces": [example.trace for example in examples],
         "gold replies": [gold_reply(setup.task, example) for example in examples],
     }.items():
-        if counts := token_counts(tokenizer, filter(None, texts)):
+        if counts := token_counts(setup.tokenizer, filter(None, texts)):
             filling = sum(count >= length for count in counts) / len(counts)
             lines.append(f"{name}: {spread(counts)}; {filling:.1%} fill the canvas of {length}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""An estimate of how long a run takes on a GPU, from its matrix products and the card's data sheet."""
+"""An estimate of how long a run takes on a GPU, from its matrix products and the GPU's data sheet."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from canvasanneal.training.sft import Supervised
 from canvasanneal.training.stage import Stage
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     gb: int
     bf16_flops: float
@@ -29,11 +29,11 @@ class Card(NamedTuple):
     bytes_per_second: float
 
 
-CARDS = (
-    Card("RTX 4090", 24, 165e12, 83e12, 1.0e12),
-    Card("A100", 40, 312e12, 19.5e12, 1.55e12),
-    Card("A100", 80, 312e12, 19.5e12, 2.0e12),
-    Card("H100", 80, 989e12, 67e12, 3.35e12),
+GPUS = (
+    Gpu("RTX 4090", 24, 165e12, 83e12, 1.0e12),
+    Gpu("A100", 40, 312e12, 19.5e12, 1.55e12),
+    Gpu("A100", 80, 312e12, 19.5e12, 2.0e12),
+    Gpu("H100", 80, 989e12, 67e12, 3.35e12),
 )
 _SHARES_OF_PEAK = 0.55, 0.35
 _INT8_GAIN = 1.5  # in rollouts: the products' rate doubles, and the work between them stays
@@ -53,25 +53,25 @@ class Sizes(NamedTuple):
 
 
 def describe_duration(setup: Setup[RunConfig], stages: Sequence[Stage], gb: float) -> str:
-    """A line for each typical card of about that size."""
+    """A line for each typical GPU of about that size."""
     sizes, ranks = _sizes(setup, stages), distributed.size()
-    nearest = min((card.gb for card in CARDS), key=lambda size: abs(size - gb))
+    nearest = min((gpu.gb for gpu in GPUS), key=lambda size: abs(size - gb))
     lines = []
-    for card in (card for card in CARDS if card.gb == nearest):
-        parts = seconds_at_peak(setup.skeleton, setup.config, sizes, card, ranks)
+    for gpu in (gpu for gpu in GPUS if gpu.gb == nearest):
+        parts = seconds_at_peak(setup.skeleton, setup.config, sizes, gpu, ranks)
         total = sum(parts.values())
         shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items() if seconds)
-        lines.append(f"{span(total)} on {ranks} × {card.name} ({shares})")
+        lines.append(f"{span(total)} on {ranks} × {gpu.name} ({shares})")
     most, least = _SHARES_OF_PEAK
     method = (
         f"This is an estimate: the matrix products of whole, blank canvases at {least:.0%} to {most:.0%} of "
-        "the card's peak.\nIt omits loading, compiling, rewards, checkpoints and messages between ranks."
+        "the GPU's peak.\nIt omits loading, compiling, rewards, checkpoints and messages between ranks."
     )
     return "\n".join([*lines, method])
 
 
 def span(seconds: float) -> str:
-    """The time that work of so many seconds at a card's peak should take, in words."""
+    """The time that work of so many seconds at a GPU's peak should take, in words."""
     least, most = (seconds / share / 60 for share in _SHARES_OF_PEAK)
     if most < 2:
         return "under 2 minutes"
@@ -81,10 +81,10 @@ def span(seconds: float) -> str:
 
 
 def seconds_at_peak(
-    skeleton: Policy, config: RunConfig, sizes: Sizes, card: Card, ranks: int
+    skeleton: Policy, config: RunConfig, sizes: Sizes, gpu: Gpu, ranks: int
 ) -> dict[str, float]:
     """Of the busiest rank, by use."""
-    costs = _Costs(skeleton, card, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
+    costs = _Costs(skeleton, gpu, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
     length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None, causal=False)
     # A backward pass through frozen weights costs one forward, and through trained weights two.
     passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
@@ -113,10 +113,10 @@ def seconds_at_peak(
 
 @dataclass(frozen=True)
 class _Costs:
-    """Seconds at the card's peak."""
+    """Seconds at the GPU's peak."""
 
     skeleton: Policy
-    card: Card
+    gpu: Gpu
     prompt: float
     sampling_gain: float
 
@@ -125,7 +125,7 @@ class _Costs:
         model, layers = self.skeleton, self.skeleton.num_layers
         layer = 2 * weights_met(model) / layers + 4 * (self.prompt + length) * model.hidden_size
         flops = tokens * (layers - 1) * layer + reads * (layer + 2 * model.hidden_size * model.vocab_size)
-        return flops / (self.card.fp32_flops if model.dtype == torch.float32 else self.card.bf16_flops)
+        return flops / (self.gpu.fp32_flops if model.dtype == torch.float32 else self.gpu.bf16_flops)
 
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
         """A step takes at least as long as reading the weights does."""
@@ -138,7 +138,7 @@ class _Costs:
             later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
             tokens = blocks * (width + (each - 1) * later)
         products = rows * self.forward(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
-        return max(products, blocks * each * weight_bytes(self.skeleton) / self.card.bytes_per_second)
+        return max(products, blocks * each * weight_bytes(self.skeleton) / self.gpu.bytes_per_second)
 
 
 def _sizes(setup: Setup[RunConfig], stages: Sequence[Stage]) -> Sizes:

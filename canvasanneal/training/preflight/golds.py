@@ -14,7 +14,7 @@ _MOST_WORDS = 20
 def gold_reply(task: Task, example: Example) -> str | None:
     """None where the example has no answer to write."""
     try:
-        return task.solution(example)
+        return task.of(example).solution(example)
     except InputError:
         return None
 

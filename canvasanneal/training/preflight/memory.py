@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from canvasanneal import distributed
@@ -14,9 +15,9 @@ from canvasanneal.sampling.budget import batch_tokens_on, bytes_per_token
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan
 from canvasanneal.training.engines.zero_settings import BUCKET_ELEMENTS
-from canvasanneal.training.preflight.sizes import GIB, host_share
 
-_USABLE = 0.985  # of a card's nominal size: PyTorch finds 23.6 GiB on one of 24 GB, and 79.2 on one of 80
+GIB = 2**30
+_USABLE = 0.985  # of a GPU's nominal size: PyTorch finds 23.6 GiB on one of 24 GB, and 79.2 on one of 80
 _RUNTIME_BYTES = GIB  # libraries and their workspaces
 # In values for each output of a matrix product that a token meets; tests/training/test_memory.py checks them.
 _KEPT_BY_A_LAYER = 1.5
@@ -35,9 +36,10 @@ def plan_memory(
     skeleton: Policy, config: RunConfig, engine: EnginePlan, work: Workload, device: torch.device
 ) -> str:
     """The estimate in words. Raises InputError, naming what to change, if it does not fit."""
-    place, capacity = str(device), host_share()
+    host_share = psutil.virtual_memory().total // distributed.local_size()
+    place, capacity = str(device), host_share
     if config.card_gb:
-        place, capacity = f"a card of {config.card_gb:g} GB", card_bytes(config.card_gb)
+        place, capacity = f"a GPU of {config.card_gb:g} GB", gpu_bytes(config.card_gb)
         device = torch.device("cuda")
     elif device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory
@@ -53,14 +55,14 @@ def plan_memory(
         )
         offloaded = engine.offload * _trained(skeleton) * 16 / distributed.size()
         require(
-            offloaded <= host_share() or config.card_gb,  # a named card is in another machine
+            offloaded <= host_share or config.card_gb,  # a named GPU is in another machine
             f"engine.offload needs about {offloaded / GIB:.1f} GiB of host memory a rank, and there is "
-            f"{host_share() / GIB:.1f}. Try --finetune lora, or more nodes",
+            f"{host_share / GIB:.1f}. Try --finetune lora, or more nodes",
         )
     return finding
 
 
-def card_bytes(gb: float) -> int:
+def gpu_bytes(gb: float) -> int:
     return int(_USABLE * gb * GIB)
 
 
