@@ -1,4 +1,4 @@
-"""An evaluation's folder, in the formats of docs/evaluation.md.
+"""An evaluation's folder, in the formats of docs/formats.md.
 
 Each rank appends to a journal of its own. The leader folds the journals into generations.jsonl before and
 after a job, so a kill loses only the completions that were in flight.

@@ -1,4 +1,4 @@
-"""Stored traces: JSON Lines, one self-contained record a line, described in docs/traces.md."""
+"""Stored traces: JSON Lines, one self-contained record a line, described in docs/formats.md."""
 
 import json
 from collections.abc import Iterator
