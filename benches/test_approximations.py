@@ -12,11 +12,12 @@ import pytest
 
 import canvasanneal as ca
 from benches.verdicts import verdicts
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.loading import resolve_dtype
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings import recipes
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.loading import load_examples
 from canvasanneal.training.config import SftConfig

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from benches.step_inputs import seconds_of
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.rl.likelihood import before_certain_end
+from canvasanneal.settings import recipes
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement

@@ -14,10 +14,11 @@ import torch
 
 import canvasanneal as ca
 from benches.verdicts import verdicts
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.statistics import bootstrap_interval
 from canvasanneal.prompts import encode_problems
+from canvasanneal.settings import recipes
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.training.config import SftConfig
 from canvasanneal.training.runs import fine_tune

@@ -9,9 +9,10 @@ from benches.learner_baseline import BaselineLearner
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.test_learner import GROUP, OurLearner, random_rollouts, rows_of
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.settings import recipes
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.learner import Learner
 

@@ -1,15 +1,13 @@
 """Score a model on held-out problems, from a blank canvas. A rerun completes the folder."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from canvasanneal import cli
 from canvasanneal.evaluation.config import EvaluateConfig
-from canvasanneal.runs.folder import stored_settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(EvaluateConfig, _evaluate, argv, description=__doc__, command="evaluate", fallback=_base_settings)
+    cli.run(EvaluateConfig, _evaluate, argv, description=__doc__, command="evaluate")
 
 
 def _evaluate(config: EvaluateConfig) -> None:
@@ -21,15 +19,6 @@ def _evaluate(config: EvaluateConfig) -> None:
     if distributed.rank() == 0:
         print(describe(record))
     distributed.leave()
-
-
-def _base_settings(flags: cli.Layer) -> list[cli.Layer]:
-    """Where no model is named, the settings that the folder was begun with."""
-    if not flags.get("output") or flags.get("run") or flags.get("model.path"):
-        return []
-    folder = Path(flags["output"]).expanduser()
-    is_begun = (folder / "evaluation.json").is_file() and (folder / "config.yaml").is_file()
-    return [stored_settings(folder)] if is_begun else []
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -15,18 +14,19 @@ from torch import Tensor
 
 from canvasanneal import cli
 from canvasanneal.conversation import Conversation, encode_text, opening_of, render
-from canvasanneal.errors import InputError, RunError, one_line, require
+from canvasanneal.errors import require
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
-from canvasanneal.runs.defaults import scoring_settings
+from canvasanneal.runs.config import RunChoice
 from canvasanneal.runs.export import trained_model
-from canvasanneal.runs.folder import SavedRun
 from canvasanneal.sampling.batcher import digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
+from canvasanneal.settings.layers import gather
+from canvasanneal.settings.parsing import resolve
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.terminal import progress
 
@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class HarnessConfig:
+class HarnessConfig(RunChoice):
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     samples: int = 128
@@ -66,12 +66,11 @@ class HarnessConfig:
 
 @register_model("canvasanneal")
 class CanvasAnnealLM(LM):
-    """Takes `run`, `checkpoint`, and each setting of `HarnessConfig` by its bare name."""
+    """Takes each setting of `HarnessConfig` by its bare name."""
 
     def __init__(
         self,
         run: str | Path | None = None,
-        checkpoint: str | int | None = None,
         batch_size: str | int | None = None,
         max_batch_size: int | None = None,
         trust_remote_code: bool = False,  # the harness passes it on; no code of a model is run either way
@@ -86,7 +85,7 @@ class CanvasAnnealLM(LM):
             str(batch_size or 1).partition(":")[0] in ("1", "auto") and not max_batch_size,
             "batches are sized in tokens: leave --batch_size out, or give max_batch_tokens in --model_args",
         )
-        self.config = _resolve(run, checkpoint, settings)
+        self.config = _resolve({"run": run, **settings})
         self.subject = Subject.find(self.config.model, self.config.sampling)
         self.tokenizer, self._device = self.subject.tokenizer, self.subject.device
 
@@ -248,7 +247,7 @@ class CanvasAnnealLM(LM):
         )
 
 
-def _resolve(run: str | Path | None, checkpoint: str | int | None, settings: dict[str, Any]) -> HarnessConfig:
+def _resolve(settings: dict[str, Any]) -> HarnessConfig:
     sections: dict[str, Any] = {"model": ModelConfig, "sampling": SamplingConfig}
     places = {own.name: f"{name}.{own.name}" for name, kind in sections.items() for own in fields(kind)}
     places |= {alias: places[name] for alias, name in _ALIASES.items()}
@@ -257,27 +256,19 @@ def _resolve(run: str | Path | None, checkpoint: str | int | None, settings: dic
         require(name not in _OF_REQUEST, f"{name} is the task's to set: give it in --gen_kwargs")
         require(
             name in places,
-            f"--model_args has no setting {name!r}: choose from run, checkpoint, {', '.join(places)}",
+            f"--model_args has no setting {name!r}: choose from {', '.join(places)}",
         )
     given = {
         places[name]: str(value) if isinstance(value, Path) else value for name, value in settings.items()
     }
-    stored: dict[str, Any] = {}
-    if run is None:
+    if given["run"] is None:
         require(
             "model.path" in given, "--model_args needs a model as pretrained=PATH, or a run as run=FOLDER"
         )
     else:
         require(not given.keys() & {"model.path", "model.adapter"}, "give either run, or pretrained and peft")
-        stored = {
-            name: section
-            for name, section in scoring_settings(SavedRun.open(run)).items()
-            if name in sections
-        }
-        if "steps" in settings:
-            stored["sampling"].pop("tokens_per_step", None)
-    config = cli.resolve(HarnessConfig, [stored, given])
-    return replace(config, model=trained_model(run and str(run), config.model, checkpoint))
+    config = resolve(HarnessConfig, *gather(HarnessConfig, None, given))
+    return replace(config, model=trained_model(config.run, config.model, config.checkpoint))
 
 
 @functools.cache
@@ -289,11 +280,8 @@ def main() -> None:
     """The harness's own command line."""
     from lm_eval.__main__ import cli_evaluate
 
-    try:
+    with cli.errors_in_one_line():
         cli_evaluate()
-    except (InputError, RunError) as error:
-        print(f"error: {one_line(error)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """Sweep methods and settings over tasks and seeds, and compare them by held-out accuracy."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from canvasanneal import api, cli
+from canvasanneal import cli
 from canvasanneal.experiments.study.design import StudyConfig, read_design
 
 
@@ -12,12 +11,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _study(config: StudyConfig) -> None:
-    design = read_design(config, cli.resolve)
+    design = read_design(config)
 
     from canvasanneal.experiments.study.running import carry_out
     from canvasanneal.experiments.study.summary import write_summary
 
-    print(write_summary(design, carry_out(design, config.jobs, partial(api.run, "evaluate"))))
+    print(write_summary(design, carry_out(design, config.jobs)))
     print(f"Tables, figures and every run are in {design.folder}")
 
 

@@ -13,7 +13,7 @@ def score(config: Tau2Config) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(Tau2Config, score, argv, description=__doc__, command="tau2", fallback=cli.resumed_settings)
+    cli.run(Tau2Config, score, argv, description=__doc__, command="tau2")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
-ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(11))
 
 
 def printed(command, capsys, *flags):
@@ -121,22 +120,20 @@ def test_a_file_may_name_its_recipe(tmp_path, capsys):
         ("task:\n# name: math", "task is empty"),
         ("optimizer: {learning_rate: }", "optimizer.learning_rate is empty"),
         ("task: {name: math}\nseed: 1\ntask: {train_limit: 3}", "task is set twice.*line 3"),
-        ("seed: 010", "010 in quotes, or as a plain decimal.*line 1"),
-        ("steps: 1,000", "steps: Expected a int. Got value: 1,000"),
-        ("output: 7", r"output: Expected one of \[str, null\]. Got value: 7$"),
-        ("task: math", "task: this is a section"),
-        ("Steps: 3", "'Steps' is not accepted"),
+        ("steps: 1,000", "steps is '1,000': expected int$"),
+        ("output: 7", "output is 7: expected str or null$"),
+        ("task: math", "task is a section"),
+        ("Steps: 3", "there is no setting Steps"),
         ("task:\n\tname: math", "line 2"),
         ("output: 2024-13-01", "month"),
-        ("a: &a [*a]", "recursive"),
+        ("steps: 1e3", "steps is '1e3': expected int"),
         ("- " * 2000, "recursion"),
-        ("config: other.yaml", "flags only"),
+        ("config: other.yaml", "there is no setting config"),
         ("", "must hold settings"),
-        ("task: {traces: None}", "write null for no value.*line 1"),
+        ("task: {traces: None}", "task.traces is None: write null"),
         ("task:\n  instructions: End with #### and the number", "instructions is cut at its #.*line 2"),
-        (ALIASES, "once its aliases are written out"),
     ],
-    ids=range(18),
+    ids=range(16),
 )
 def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(tmp_path, capsys, text, message):
     (tmp_path / "mine.yaml").write_text(text)
@@ -146,9 +143,9 @@ def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(tmp_path, capsys, 
 
 
 def test_settings_are_read_as_people_write_them(tmp_path, capsys):
-    text = "steps: 1e3\ntask:\n  instructions: Add 5 € up  # a comment\n  system_prompt: '~/ is # None'"
+    text = "steps: 1_000\ntask:\n  instructions: Add 5 € up  # a comment\n  system_prompt: '~/ is # None'"
     (tmp_path / "mine.yaml").write_text(text, encoding="utf-16")
-    found = printed(train, capsys, "--config", str(tmp_path / "mine.yaml"), "--checkpoint_every=1e2")
+    found = printed(train, capsys, "--config", str(tmp_path / "mine.yaml"), "--checkpoint_every=0100")
     assert (found["steps"], found["checkpoint_every"]) == (1000, 100)
     assert (found["task"]["instructions"], found["task"]["system_prompt"]) == ("Add 5 € up", "~/ is # None")
 
@@ -157,10 +154,17 @@ def test_settings_are_read_as_people_write_them(tmp_path, capsys):
     ("flags", "message"),
     [
         (["--task.rewards", "a.py:f", "--task.rewards=b.py:g"], "--task.rewards is given twice: give a list"),
-        (["--task.traces", "None"], "--task.traces is None: write null"),
+        (["--task.traces", "None"], "task.traces is None: write null"),
         (["--task.train_data", "data\train.jsonl"], "a backslash begins an escape"),
         (["--recipe", "gsm8k+dream+llada"], "dream and llada each choose their own model.path"),
-        (["--task.held_out.hard", "hard.jsonl"], "each label takes settings"),
+        (["--task.held_out.hard", "hard.jsonl"], "task.held_out.hard is a section"),
+        (
+            ["--task.held_out.hard.eval_limit", "x"],
+            "task.held_out.hard.eval_limit is 'x': expected int or null",
+        ),
+        (["--sampling.cache", "none"], "expected one of ['prefix', 'dual', 'auto'] or null"),
+        (["--wandb", "--steps", "2"], "wandb is no switch"),
+        (["--task.instructions", "Be", "brief"], "'brief' follows no flag"),
         (["--recipe", "wd1+spg"], "wd1 and spg each choose their own objective.name"),
         (["--recipe", "diffu-grpo+igpo"], "diffu-grpo and igpo each choose"),
         (["--recipe", "no-trace-25+no-trace-50"], "curriculum.p_pure"),

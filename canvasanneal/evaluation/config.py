@@ -7,6 +7,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
 PAPER_LENGTHS = (128, 256, 512)
@@ -18,7 +19,7 @@ _SAMPLING = SamplingConfig(stop_early=True)
 
 @dataclass(frozen=True)
 class EvaluateConfig(RunChoice):
-    output: str | None = None
+    output: str | None = field(default=None, metadata=PATH)
     """The evaluation's folder, which a rerun completes. By default eval-TASK in the run's folder, or
     eval-TASK-step-N for a checkpoint or an extended run."""
     lengths: tuple[int, ...] | None = None
@@ -28,7 +29,7 @@ class EvaluateConfig(RunChoice):
     """Completions for each problem. More than one gives pass@k, and needs sampling.temperature."""
     seed: int = 0
     """Fixes the draws at a temperature above 0."""
-    baseline: str | None = None
+    baseline: str | None = field(default=None, metadata=PATH)
     """The folder of another model's evaluation on the same problems, for a paired comparison."""
     rescore: bool = False
     """Grade the stored completions again. This needs the problems, and no model."""

@@ -5,13 +5,13 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import yaml
 
-from canvasanneal import __version__, distributed, recipes
+from canvasanneal import __version__, distributed
 from canvasanneal.errors import require
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.generation import complete, grade
@@ -27,26 +27,15 @@ from canvasanneal.runs.inputs import code_sha256
 from canvasanneal.runs.lineage import keeps_its_split, trained_problems, untrained
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.files import as_stored, dump
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, without
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.loading import build_task, load_examples
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.terminal import progress
-
-# These may change between jobs. Hashes stand for the data, so its files may move.
-_FREE = (
-    "train_data",
-    "train_limit",
-    "traces",
-    "weight",
-    "eval_data",
-    "eval_limit",
-    "reward_timeout",
-    "data_version",
-    "split_version",
-)
-_FREE_SAMPLING = ("length", "steps", "stop_early", "max_batch_tokens", "cuda_graphs")
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
@@ -62,14 +51,13 @@ class Evaluation:
         self.config, self.step = config, step
         self.store, self.leading = EvaluationStore(config.folder), distributed.rank() == 0
         self.task, self.examples = build_task(config.task), load_examples(config.task, "eval")
-        self.task_settings = recipes.as_stored(config.task)
         self.grading = {
-            "task": _grading_settings(self.task_settings),
+            "task": _conditions(config.task),
             "questions_sha256": _sha256(
                 json.dumps(example.prompt, sort_keys=True) for example in self.examples
             ),
             "data_sha256": _sha256(f"{example.key}{example.columns}" for example in self.examples),
-            "code_sha256": _sha256(code_sha256({"task": self.task_settings}).values()),
+            "code_sha256": _sha256(code_sha256(config.task).values()),
         }
         self.baseline = self._read_baseline(config.baseline) if config.baseline else {}
 
@@ -85,7 +73,7 @@ class Evaluation:
             if self.leading:
                 record = self._open_record(subject, problems)
                 saved = replace(config, baseline=None, output=str(self.store.path))
-                self.store.write(SETTINGS, recipes.dump(saved))
+                self.store.write(SETTINGS, dump(saved))
                 stored = list(self._collect(record))
             done = set(distributed.from_leader(stored))
             missing = [(n, index) for n in lengths for index in problems if (n, index) not in done]
@@ -115,7 +103,7 @@ class Evaluation:
                 )
             grade(groups.values(), self.examples, grader, receive=lambda _: None)
             self.store.save_groups(groups)
-            settings = stored_settings(self.store.path) | {"task": self.task_settings}
+            settings = stored_settings(self.store.path) | {"task": as_stored(self.config.task)}
             self.store.write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             record.conditions, record.graders = record.conditions | self.grading, [_grader()]
             return self._report(record, groups)
@@ -153,7 +141,7 @@ class Evaluation:
             "seed": config.seed,
             "samples": config.samples,
             "steps_per_block": sampling.steps_per_block if sampling.threshold is None else None,
-            **_decoding(sampling),
+            **_conditions(sampling),
         }
         if self.store.is_new():
             record = Record(
@@ -166,7 +154,7 @@ class Evaluation:
             self.store.save_record(record)
             return record
         record = self.store.record()
-        defaults = {"quantize": None, **_decoding(SamplingConfig())}
+        defaults = {"quantize": None, **_conditions(SamplingConfig())}
         changes = _changes(upgrade.with_newer_settings(record.conditions, defaults), conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
@@ -264,25 +252,19 @@ class Evaluation:
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     """Empty if there are none. A setting that a later release has added is no change."""
-    now = dict(recipes.flatten(new))
+    now = flatten(new)
     return "; ".join(
         f"other {name.removesuffix('_sha256')}"
         if name.endswith("_sha256")
         else f"{name} was {was} and is now {now.get(name)}"
-        for name, was in recipes.flatten(old)
+        for name, was in flatten(old).items()
         if now.get(name) != was
     )
 
 
-def _grading_settings(task: dict[str, Any]) -> dict[str, Any]:
-    own = {name: value for name, value in task.items() if name not in _FREE}
-    for sets in {"sources", "held_out"} & set(task):
-        own[sets] = {label: _grading_settings(settings) for label, settings in task[sets].items()}
-    return own
-
-
-def _decoding(sampling: SamplingConfig) -> dict[str, Any]:
-    return {name: value for name, value in asdict(sampling).items() if name not in _FREE_SAMPLING}
+def _conditions(config: Any) -> dict[str, Any]:
+    """The settings that all jobs of one evaluation must share."""
+    return without(type(config), as_stored(config), FREE, FREE_IN_EVALUATION)
 
 
 def _grader() -> dict[str, str]:

@@ -3,16 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from canvasanneal import recipes
-
-SECTIONS = ("all", "data", "sft", "train", "evaluate")
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.traits import PATH
 
 
 @dataclass(frozen=True)
 class ReproduceConfig:
     table: Literal[1, 2, 3, 4] = 1
     """1: mathematics. 2: tool use (its BFCL columns). 3: the share of blank canvases. 4: schedules."""
-    output: str = "runs/paper"
+    output: str = field(default="runs/paper", metadata=PATH)
     """The folder of all runs. A rerun goes on from where it stopped."""
     tasks: tuple[str, ...] | None = None
     """Only these tasks' columns, such as [gsm8k,countdown]."""
@@ -33,6 +32,5 @@ class ReproduceConfig:
 
     @property
     def changes(self) -> dict[str, Any]:
-        """Every change to the recipes, by a name such as all.model.path, which flags spell with slashes."""
-        sections = {section: getattr(self, section) for section in SECTIONS}
-        return {name.replace("/", "."): value for name, value in recipes.flatten(sections)}
+        """Every change to the recipes, by a name such as all.model.path."""
+        return flatten({name: section for name, section in vars(self).items() if isinstance(section, dict)})

@@ -1,25 +1,22 @@
 """A table as a list of runs, with every setting resolved and checked before the first one starts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
-from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.tables import Column, Table
-from canvasanneal.training.config import SftConfig, TrainConfig
+from canvasanneal.settings.commands import COMMANDS
+from canvasanneal.settings.layers import gather
+from canvasanneal.settings.nested import Layer, merged
+from canvasanneal.settings.parsing import resolve
 
-Layer = dict[str, Any]
-Resolve = Callable[[Any, Sequence[Layer]], Any]
-"""Settings of a type from layers, the later ones winning."""
-
-_COMMANDS: dict[str, Any] = {"sft": SftConfig, "train": TrainConfig, "evaluate": EvaluateConfig}
+_COMMANDS = ("sft", "train", "evaluate")
 _TASKS = ("gsm8k", "math", "countdown", "xlam", "bfcl")
 _SET_BY_THE_TABLE = ("output", "resume", "run", "lengths", "dry_run", "task.name")
-_TRAINING = {"resume": True, "evaluate": False}  # the table's own evaluation follows
+_TRAINING = {"evaluate": False}  # the table's own evaluation follows
 
 
 @dataclass(frozen=True)
@@ -39,17 +36,24 @@ class PlannedRun:
         return self.command == "sft" or (self.command == "train" and self.config.curriculum.p_pure < 1)
 
 
-def plan(config: ReproduceConfig, table: Table, resolve: Resolve) -> list[PlannedRun]:
+def configure(command: str, typed: Layer, design: Sequence[Layer] = ()) -> Any:
+    """The config of an experiment's run. It resumes, but takes no stored setting, and so refuses others."""
+    config_type = COMMANDS[command].config_type
+    config = resolve(config_type, *gather(config_type, command, typed, design))
+    return replace(config, resume=True) if hasattr(config, "resume") else config
+
+
+def plan(config: ReproduceConfig, table: Table) -> list[PlannedRun]:
     """In order: each model is evaluated as soon as it is trained, and a task's rows share one SFT run."""
     _check_changes(config)
     runs: dict[Path, PlannedRun] = {}
 
     def add(command: str, recipe: str, folder: Path, after: Path | None, own: Layer) -> Path:
         if folder not in runs:
-            layers = [*recipes.load(recipe, command), own | {"output": str(folder)}]
-            layers += _changes_for(config, command, task=recipe.partition("+")[0])
+            changes = _changes_for(config, command, task=recipe.partition("+")[0])
+            typed = merged([{"recipe": recipe, "output": str(folder), **own}, *changes])
             try:
-                runs[folder] = PlannedRun(command, resolve(_COMMANDS[command], layers), after)
+                runs[folder] = PlannedRun(command, configure(command, typed), after)
             except InputError as error:
                 raise InputError(f"the {command} run for {folder}: {error}") from error
             _check_start(runs[folder], runs[after] if after else None)
@@ -114,4 +118,4 @@ def _check_start(run: PlannedRun, before: PlannedRun | None) -> None:
 
 
 def _settings_of(command: str) -> set[str]:
-    return {field.name for field in fields(_COMMANDS[command])}
+    return {field.name for field in fields(COMMANDS[command].config_type)}

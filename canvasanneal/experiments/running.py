@@ -1,26 +1,22 @@
 """Carrying out a table's runs, one after another in this process, on all of its ranks."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
-from canvasanneal.evaluation.job import evaluate
 from canvasanneal.experiments.plan import PlannedRun
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.runs.export import trained_model
+from canvasanneal.settings.commands import COMMANDS
 from canvasanneal.tasks.base import Split
 from canvasanneal.tasks.loading import load_examples
 from canvasanneal.training.config import RunConfig
 from canvasanneal.training.outputs.console import say
-from canvasanneal.training.runs import fine_tune, train
 from canvasanneal.training.starting import refuse_extension
-
-_ACTIONS: dict[str, Callable[[Any], object]] = {"sft": fine_tune, "train": train, "evaluate": evaluate}
 
 
 def carry_out(runs: Sequence[PlannedRun]) -> None:
@@ -35,7 +31,7 @@ def carry_out(runs: Sequence[PlannedRun]) -> None:
         if run.after:
             config = replace(config, model=trained_model(run.after, config.model))
         try:
-            _ACTIONS[run.command](config)
+            COMMANDS[run.command].run(config)
         except Stopped as stop:
             raise Stopped(f"saved {run.folder}; the same command goes on from there") from stop
         if run.command != "evaluate":

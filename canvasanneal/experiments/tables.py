@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.experiments.config import ReproduceConfig
+from canvasanneal.settings import recipes
+from canvasanneal.settings.files import read_settings
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Table:
 
 def read_table(config: ReproduceConfig) -> Table:
     """The chosen rows and columns."""
-    table = recipes.read(recipes.FOLDER / "tables" / f"{config.table}.yaml")
+    table = read_settings(recipes.FOLDER / "tables" / f"{config.table}.yaml")
     columns = [Column(**{"trained_on": column["task"], **column}) for column in table["columns"]]
     rows = [
         TableRow(**row | {"paper": dict(zip(columns, row["paper"], strict=True))}) for row in table["rows"]

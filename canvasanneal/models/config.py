@@ -1,10 +1,11 @@
 """Which model to load, and how to adapt it."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from canvasanneal.errors import require
+from canvasanneal.settings.traits import FREE, INHERITED, ON_THE_CURVE, PATH
 
 
 def check_block_size(value: int | None, name: str) -> None:
@@ -20,17 +21,17 @@ def check_quantize(value: str | None, name: str) -> None:
 class ModelConfig:
     """The model to load."""
 
-    path: str | None = None
+    path: str | None = field(default=None, metadata=PATH)
     """A folder or hub id of a diffusion LM or a masked LM; sft also takes Llama, Qwen2 and Qwen3."""
-    adapter: str | None = None
+    adapter: str | None = field(default=None, metadata=PATH)
     """A folder or hub id of a LoRA adapter in PEFT's format."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(default="auto", metadata=INHERITED)
     """The precision of the weights; auto is bfloat16 on a GPU and float32 on a CPU."""
-    device: str = "auto"
+    device: str = field(default="auto", metadata=FREE)
     """cpu, cuda or cuda:N; auto takes this process's GPU where there is one."""
-    block_size: int | None = None
+    block_size: int | None = field(default=None, metadata=INHERITED)
     """The tokens in a block of a block model; by default as its adapter, config or name says."""
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8"] | None = field(default=None, metadata=INHERITED | ON_THE_CURVE)
     """Hold and multiply the experts, MLPs and projections in int8. It is approximate, and trains by LoRA."""
     bare_prompts: bool = False
     """Replace the chat template with one that has no roles and no system message of its own, which spares a

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.display import describe_decoding, named_scores
 from canvasanneal.evaluation.statistics import wilson_interval
@@ -16,16 +15,10 @@ from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.statistics import Band, interval_over_seeds
 from canvasanneal.runs import upgrade
 from canvasanneal.sampling.config import SamplingConfig
-
-# What else changes an accuracy, beside the weights, the data, the canvas's length and the draws.
-_CONDITIONS = (
-    "sampling.steps",
-    "sampling.block_length",
-    "sampling.tokens_per_step",
-    "model.quantize",
-    "task.instructions",
-    "task.system_prompt",
-)
+from canvasanneal.settings.files import read_settings
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.traits import ON_THE_CURVE, having
+from canvasanneal.training.config import TrainConfig
 
 
 class Estimate(NamedTuple):
@@ -56,8 +49,8 @@ class Evaluation:
 
     @classmethod
     def read(cls, path: Path) -> "Evaluation":
-        settings = recipes.read(path / SETTINGS) if (path / SETTINGS).is_file() else {}
-        return cls(path, EvaluationStore(path).record(), dict(recipes.flatten(settings)))
+        settings = read_settings(path / SETTINGS) if (path / SETTINGS).is_file() else {}
+        return cls(path, EvaluationStore(path).record(), flatten(settings))
 
     @property
     def weights(self) -> Path:
@@ -141,7 +134,7 @@ def evaluated(run: Run, evaluations: Sequence[Evaluation], set_name: str | None 
         for evaluation in evaluations
         if (step := evaluation.step_of(run)) is not None
         and evaluation.decoding == describe_decoding({"remasking": remasking})
-        and all(evaluation.settings.get(name) == run.settings.get(name) for name in _CONDITIONS)
+        and _conditions(evaluation.settings) == _conditions(run.settings)
         and _data(evaluation.settings) == _data(run.settings)
         for result in evaluation.results()
         if result.length == run.settings.get("sampling.length")
@@ -161,6 +154,13 @@ def latest(runs: Sequence[Run], set_name: str | None = None) -> tuple[Estimate |
     bands = [band for run in runs if (band := held_out(run, set_name)).steps.any()]
     step = max(set.intersection(*(set(band.steps) for band in bands)), default=0) if bands else 0
     return (_pooled([(band, step) for band in bands]), step) if step else (None, None)
+
+
+def _conditions(settings: JsonObject) -> JsonObject:
+    """What else changes an accuracy, beside the weights, the data, the canvas's length and the draws."""
+    return {
+        name: each for name, each in having(TrainConfig, settings, ON_THE_CURVE).items() if each is not None
+    }
 
 
 def _data(settings: JsonObject) -> list[str]:

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.reporting.accuracy import Evaluation, evaluations_of
 from canvasanneal.reporting.runs import Run, Series
+from canvasanneal.runs.folder import config_type_of
+from canvasanneal.settings.files import as_stored
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.traits import FREE, without
 from canvasanneal.tasks.config import CUSTOM
-from canvasanneal.training.config import SftConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,9 @@ def _read(folders: Sequence[Path]) -> list[Run]:
 
 
 def _deciding(run: Run) -> dict[str, Any]:
-    """Apart from the seed. A setting that is newer than the run has its default: the old behaviour."""
-    defaults = _defaults(SftConfig if "epochs" in run.settings else TrainConfig)
-    settings = defaults | recipes.deciding(run.settings)
+    """The settings that decide a run, apart from its seed. One that is newer than the run has its default."""
+    config_type = config_type_of(run.settings)
+    settings = without(config_type, _defaults(config_type) | run.settings, FREE)
     del settings["seed"]
     if settings["task.name"] != CUSTOM or settings["task.eval_data"]:  # else it chose the held-out problems
         del settings["task.split_version"]
@@ -102,7 +104,7 @@ def _deciding(run: Run) -> dict[str, Any]:
 
 @cache
 def _defaults(config_type: type) -> dict[str, Any]:
-    return recipes.deciding(recipes.as_stored(config_type()))
+    return flatten(as_stored(config_type()))
 
 
 def _labels(groups: Sequence[Sequence[Run]]) -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.runs.folder import (
     checkpointed_history,
@@ -17,6 +16,7 @@ from canvasanneal.runs.folder import (
     stored_settings,
     stored_summary,
 )
+from canvasanneal.settings.nested import flatten
 
 JsonObject = dict[str, Any]
 _NUMBER = (int, float, type(None))
@@ -97,7 +97,7 @@ class Run:
         settings, summary = stored_settings(path), stored_summary(path) or {}
         logs = Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl")
         history, ends = summary or checkpointed_history(path), stored_record(path, settings).ends
-        return cls(path, dict(recipes.flatten(settings)), *logs, summary, history, ends)
+        return cls(path, flatten(settings), *logs, summary, history, ends)
 
     @property
     def task(self) -> str:

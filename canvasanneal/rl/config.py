@@ -1,12 +1,13 @@
 """Settings of the policy update, and of the teacher's help."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from canvasanneal.errors import require
 from canvasanneal.plugins import is_own
+from canvasanneal.settings.traits import CODE
 
 _FILES = Path(__file__).with_name("objectives").glob("[!_]*.py")
 OBJECTIVES = sorted({path.stem.replace("_", "-") for path in _FILES} - {"parts"})
@@ -24,7 +25,7 @@ def _check_choice(setting: str, name: str, built_in: list[str]) -> None:
 class ObjectiveConfig:
     """What an update descends. The defaults are Eq. 6 and 9; each other objective's recipe has its own."""
 
-    name: str = "diffu-grpo"
+    name: str = field(default="diffu-grpo", metadata=CODE)
     """diffu-grpo, trajectory, wd1, coupled-grpo, espo or spg; or your own Objective, as file.py:NAME."""
     clip: float = 0.2
     """ε: a probability ratio is clipped to 1 ± this. wd1 and spg have no ratio."""
@@ -95,7 +96,7 @@ class ObjectiveConfig:
 class GuidanceConfig:
     """How the teacher's traces reach the canvas."""
 
-    name: str = "canvasanneal"
+    name: str = field(default="canvasanneal", metadata=CODE)
     """canvasanneal draws mask ratios from the curriculum. adaptive sets each prompt's own, and takes p_pure,
     masking and reserve from the curriculum. igpo starts blank, retries failed groups around hints, and takes
     only reserve. Or your own Guidance, as file.py:NAME."""

@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
-from canvasanneal.recipes.paths import as_seen_from
 from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import INDEX, STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
+from canvasanneal.settings.commands import COMMANDS
+from canvasanneal.settings.files import read_settings
+from canvasanneal.settings.paths import as_seen_from
 from canvasanneal.storage import decode, read_bytes
 from canvasanneal.tasks.config import TaskConfig
 
@@ -86,13 +87,22 @@ def has_record(folder: Path) -> bool:
     return (folder / RECORD).is_file() and b'"started_in"' in (folder / RECORD).read_bytes()
 
 
+def config_type_of(settings: dict[str, Any]) -> type:
+    """The class whose fields describe a run's stored settings."""
+    return COMMANDS[_command_of(settings)].config_type
+
+
+def _command_of(settings: dict[str, Any]) -> str:
+    return "sft" if "epochs" in settings else "train"
+
+
 def stored_settings(folder: Path) -> dict[str, Any]:
     """The settings of a run or an evaluation, with paths as they were given."""
     return upgrade.settings(_as_written(folder))
 
 
 def _as_written(folder: Path) -> dict[str, Any]:
-    settings = recipes.read(folder / SETTINGS)
+    settings = read_settings(folder / SETTINGS)
     upgrade.check_version(settings, folder / SETTINGS)
     return settings
 
@@ -140,11 +150,15 @@ class SavedRun:
         )
         homes = [Path(*whole[: -len(output)])] if output and whole[1:][-len(output) :] == output else []
         homes += [Path(record.started_in)] if record.started_in else []
-        return cls(path, upgrade.settings(as_seen_from(settings, homes)), record)
+        return cls(path, upgrade.settings(as_seen_from(config_type_of(settings), settings, homes)), record)
 
     @property
     def command(self) -> str:
-        return "sft" if "epochs" in self.settings else "train"
+        return _command_of(self.settings)
+
+    @property
+    def config_type(self) -> type:
+        return config_type_of(self.settings)
 
     def task(self) -> TaskConfig:
         from pydantic import TypeAdapter

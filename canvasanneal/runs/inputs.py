@@ -8,14 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.models import peft_format
 from canvasanneal.models.files import Settings, find_folder, find_weights, weight_files
-from canvasanneal.plugins import source_file
+from canvasanneal.plugins import is_own, source_file
 from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import file_sha256
 from canvasanneal.runs.folder import RECORD, SavedRun
+from canvasanneal.settings.files import as_stored
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.traits import CODE, FREE, having, without
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.config import CUSTOM, SourceConfig, TaskConfig
 from canvasanneal.tasks.loading import load_examples, task_parts
@@ -38,16 +40,17 @@ def weights_sha256(path: str | Path | None, adapter: str | Path | None = None) -
     return _files_sha256(files)
 
 
-def code_sha256(settings: dict[str, Any]) -> dict[str, str]:
+def code_sha256(config: Any) -> dict[str, str]:
     """The hash of each file from which the settings take a task, a reward or a method, by its name."""
+    deciding = without(type(config), as_stored(config), FREE)
     named = [
         each
-        for name, value in recipes.flatten(settings)
-        if name.endswith(".rewards") or (name.endswith(".name") and ":" in str(value))
+        for name, value in having(type(config), deciding, CODE).items()
         for each in (value if isinstance(value, list) else [value])
+        if each and (is_own(each) or name.endswith("rewards"))
     ]
     digests: dict[str, str] = {}
-    for file in dict.fromkeys(filter(None, map(source_file, filter(None, named)))):
+    for file in dict.fromkeys(filter(None, map(source_file, named))):
         digests[file.name] = digests.get(file.name, "") + file_sha256(file)  # folders may share a name
     return digests
 
@@ -96,8 +99,8 @@ def check_adapter(run: SavedRun) -> None:
     )
 
 
-def check_code(run: SavedRun, settings: dict[str, Any]) -> None:
-    now = code_sha256(settings)
+def check_code(run: SavedRun, config: Any) -> None:
+    now = code_sha256(config)
     for name, digest in run.record.code_sha256.items():
         require(
             now.get(name, digest) == digest,
@@ -146,7 +149,7 @@ def _with_data_of(own: Data, given: Data | None) -> Data:
 def _held_out_choice(task: TaskConfig) -> dict[str, str]:
     return {
         name: value
-        for name, value in recipes.flatten(recipes.as_stored(task))
+        for name, value in flatten(as_stored(task)).items()
         if name.endswith(("name", "eval_data", ".train_data")) and value
     }
 

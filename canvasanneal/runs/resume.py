@@ -5,9 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from canvasanneal import recipes
 from canvasanneal.errors import require
-from canvasanneal.recipes.paths import as_seen_from
 from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.runs.export import kept_export
@@ -15,10 +13,13 @@ from canvasanneal.runs.folder import RECORD, SETTINGS, SUMMARY, TRAINED_ON, RunR
 from canvasanneal.runs.inputs import check_adapter, check_base, check_code
 from canvasanneal.runs.lineage import TrainedOn
 from canvasanneal.runs.writer import RunFolder
+from canvasanneal.settings.files import as_stored, dump
+from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.paths import as_seen_from
+from canvasanneal.settings.traits import FREE, MAY_GROW, without
 
 TEMPLATE = "prompts"
 """Among the hashes of a run's data, that of its tokenised prompts."""
-_OF_THE_LENGTH = {"steps", "epochs", "anneal_steps"}  # which may grow
 
 
 @dataclass
@@ -37,16 +38,16 @@ class History:
 
 def check_settings(run: SavedRun, config: Any) -> None:
     """The settings that decide the result must be those that the run began with."""
-    saved, now = (
-        recipes.deciding(as_seen_from(settings, [Path.cwd()], always=True))
-        for settings in (run.settings, recipes.as_stored(config))
+    kind = type(config)
+    defaults, saved, now = (
+        flatten(without(kind, as_seen_from(kind, settings, [Path.cwd()], always=True), FREE, MAY_GROW))
+        for settings in (as_stored(kind()), run.settings, as_stored(config))
     )
-    saved = upgrade.with_newer_settings(saved, recipes.deciding(recipes.as_stored(type(config)())))
+    saved = upgrade.with_newer_settings(saved, defaults)
     changed = [
         f"{name} was {saved.get(name)} and is now {now.get(name)}"
         for name in saved | now
         if saved.get(name) != now.get(name)
-        and name not in _OF_THE_LENGTH
         and not (name.startswith("lora.") and now["model.adapter"])  # the adapter's own are checked
     ]
     require(not changed, f"{run.path} cannot be resumed with other settings: {'; '.join(changed)}")
@@ -63,7 +64,7 @@ def check_inputs(run: SavedRun, config: Any, began_with: dict[str, str], data: d
         require(data[setting] == digest, f"{run.path} cannot be resumed: {what} have changed")
     check_base(run)
     check_adapter(run)
-    check_code(run, recipes.as_stored(config))
+    check_code(run, config)
 
 
 def rewind(
@@ -89,7 +90,7 @@ def rewind(
     folder.write(RECORD, record.dump())  # first, since it marks the settings as a run's
     if checkpoint is None or (checkpoint.stage, checkpoint.step) != ("step", steps):
         (folder.path / SUMMARY).unlink(missing_ok=True)
-    folder.write(SETTINGS, recipes.dump(replace(config, resume=False)))
+    folder.write(SETTINGS, dump(replace(config, resume=False)))
     folder.write(RECORD, replace(record, started_in=str(Path.cwd())).dump())  # where those settings hold
     folder.write(TRAINED_ON, trained_on.dump())
     folder.rewind_logs(checkpoint.record["log_sizes"] if checkpoint else {})

@@ -1,44 +1,45 @@
 """How a canvas is denoised."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from canvasanneal.errors import require
 from canvasanneal.kernels.constants import REMASKINGS, Remasking
+from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, INHERITED, ON_THE_CURVE
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
     """Remasking by blocks. The defaults are exact."""
 
-    length: int = 256
+    length: int = field(default=256, metadata=INHERITED | FREE_IN_EVALUATION)
     """Tokens in a completion."""
-    steps: int = 128
+    steps: int = field(default=128, metadata=INHERITED | ON_THE_CURVE | FREE_IN_EVALUATION)
     """Denoising steps, shared equally among the blocks. A block model commits length / steps tokens in
     each, rounded up."""
-    block_length: int = 32
+    block_length: int = field(default=32, metadata=INHERITED | ON_THE_CURVE)
     """Tokens in a block; blocks are filled from left to right. A block model has its own."""
     temperature: float = 0.0
     """0 takes the most likely token."""
     cache: Literal["prefix", "dual", "auto"] | None = None
-    """Approximate: within a block, reuse the keys and values before it (prefix) or all around it (dual).
-    auto is dual for a model that can use it."""
+    """Approximate: within a block, keep a KV cache of the positions before it (prefix) or all around it
+    (dual). auto is dual for a model that can use it."""
     threshold: float | None = None
     """Approximate: commit the best position and all at least this confident, in place of `steps`."""
-    stop_early: bool = False
+    stop_early: bool = field(default=False, metadata=FREE_IN_EVALUATION)
     """Stop a row once an end token and everything before it are committed, and fill the rest with EOS."""
-    max_batch_tokens: int | None = None
+    max_batch_tokens: int | None = field(default=None, metadata=FREE)
     """Prompt and canvas tokens denoised at once; by default chosen from the device's memory."""
-    cuda_graphs: bool = True
+    cuda_graphs: bool = field(default=True, metadata=FREE)
     """On a GPU, replay each step as a CUDA graph."""
-    tokens_per_step: int | None = None
+    tokens_per_step: int | None = field(default=None, metadata=INHERITED | ON_THE_CURVE)
     """Commit this many tokens in each step, or all that the block has left, in place of `steps`."""
     top_p: float = 1.0
     """Draw from the fewest best tokens that hold this much probability, after temperature and top_k."""
     top_k: int | None = None
     """Draw from this many best tokens."""
-    remasking: Remasking = "low_confidence"
+    remasking: Remasking = field(default="low_confidence", metadata=INHERITED)
     """Which draws of a step are committed: the most probable (low_confidence), those at the positions of
     least entropy, those with the widest margin between the two best tokens, or random ones."""
     causal: bool = False
@@ -69,7 +70,7 @@ class SamplingConfig:
             "threshold chooses among a block's positions, so it cannot be used with causal",
         )
         caches = (None, "prefix", "dual", "auto")
-        require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or none")
+        require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or null")
         require(
             self.threshold is None or 0 <= self.threshold < math.inf,
             f"threshold is {self.threshold}: use a probability, such as 0.9",

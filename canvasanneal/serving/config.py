@@ -6,6 +6,7 @@ from canvasanneal.errors import require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import TaskConfig
 
 # The paper evaluates tool use at this length.
@@ -41,11 +42,11 @@ class ServeConfig(RunChoice):
 class Tau2Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = _SAMPLING
-    output: str = "runs/tau2"
+    output: str = field(default="runs/tau2", metadata=PATH)
     """A new folder for the scores and the harness's conversations and logs."""
     resume: bool = False
     """Go on with the run in output, and play again any conversation that got no grade."""
-    harness: str = "tau2"
+    harness: str = field(default="tau2", metadata=PATH)
     """The harness's program, which is best installed in an environment of its own."""
     user_url: str | None = None
     """The OpenAI-compatible endpoint that plays the customer, such as http://127.0.0.1:8001/v1."""

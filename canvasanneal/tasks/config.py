@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.settings.traits import CODE, FREE, FREE_IN_EVALUATION, ON_THE_CURVE, PATH, ROWS
 
 CUSTOM = "custom"
 CUSTOM_ONLY = ("prompt_column", "answer_column", "trace_column", "checker", "trace_tag", "answer_tag")
+_DATA = PATH | ROWS | FREE_IN_EVALUATION
 _TAG = re.compile(r"[\w-]+")
 
 
@@ -14,25 +16,25 @@ _TAG = re.compile(r"[\w-]+")
 class SourceConfig:
     """One source of a mixture, or a further held-out set. What it leaves unset, it takes from `task`."""
 
-    name: str | None = None
+    name: str | None = field(default=None, metadata=CODE)
     """Its task. By default its label, if that is a built-in task's name."""
-    weight: float | None = None
+    weight: float | None = field(default=None, metadata=FREE_IN_EVALUATION)
     """Its share of the training prompts, against the other sources' weights. By default 1."""
-    train_data: str | None = None
-    eval_data: str | None = None
-    traces: str | None = None
-    train_limit: int | None = None
-    eval_limit: int | None = None
+    train_data: str | None = field(default=None, metadata=_DATA)
+    eval_data: str | None = field(default=None, metadata=_DATA)
+    traces: str | None = field(default=None, metadata=PATH | FREE_IN_EVALUATION)
+    train_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
+    eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
     brief: bool | None = None
     prompt_column: str | None = None
     answer_column: str | None = None
     trace_column: str | None = None
     checker: Literal["exact", "number", "math", "json"] | None = None
-    instructions: str | None = None
-    system_prompt: str | None = None
+    instructions: str | None = field(default=None, metadata=ON_THE_CURVE)
+    system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
     trace_tag: str | None = None
     answer_tag: str | None = ""  # since null is a choice
-    rewards: list[str] | str | None = None
+    rewards: list[str] | str | None = field(default=None, metadata=CODE)
     reward_weights: list[float] | None = None
     conversational: bool | None = None
     pass_mark: float | None = None
@@ -45,21 +47,21 @@ class SourceConfig:
 class TaskConfig:
     """The problems, where they come from, and how a reply is rewarded."""
 
-    name: str = "gsm8k"
+    name: str = field(default="gsm8k", metadata=CODE)
     """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom,
     for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
     and labels of task.sources joined by +."""
-    train_data: str | None = None
+    train_data: str | None = field(default=None, metadata=_DATA)
     """A JSON Lines, JSON, CSV, Parquet or .xlsx file; a folder or hub id, as name[:config[:split]];
     or "generated". By default the task's own."""
-    eval_data: str | None = None
+    eval_data: str | None = field(default=None, metadata=_DATA)
     """The held-out problems, given like train_data. By default the test split of a train_data folder, or else
     the task's own; custom sets aside a tenth of train_data, and scores at most 256 prompts of it."""
-    traces: str | None = None
+    traces: str | None = field(default=None, metadata=PATH | FREE_IN_EVALUATION)
     """A file written by the traces command. By default traces come from the data or the task's solver."""
-    train_limit: int | None = None
+    train_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
     """Keep only the first so many training examples."""
-    eval_limit: int | None = None
+    eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
     """Keep only the first so many held-out examples."""
     brief: bool = False
     """countdown, gsm8k and math: no instructions and no tags; a reply's last line is its answer. This spares
@@ -75,19 +77,19 @@ class TaskConfig:
     checker: Literal["exact", "number", "math", "json"] | None = None
     """custom: how a reply's answer is compared with the gold one. By default exact, or none if there are
     reward functions."""
-    instructions: str | None = None
+    instructions: str | None = field(default=None, metadata=ON_THE_CURVE)
     """Text put before each problem, in place of the task's own request for the tags."""
     trace_tag: str = "reasoning"
     """custom: the name of the tag that encloses reasoning, such as think."""
     answer_tag: str | None = "answer"
     """custom: the name of the tag that encloses the answer. With null, the answer follows the reasoning."""
 
-    rewards: list[str] | str = field(default_factory=list)
+    rewards: list[str] | str = field(default_factory=list, metadata=CODE)
     """One reward function or a list, as file.py:function or package.module:function, called as TRL's GRPO
     trainer calls them. They add to the reward of the checker or built-in task."""
     reward_weights: list[float] | None = None
     """A weight for each reward function. By default 1."""
-    reward_timeout: float = 300.0
+    reward_timeout: float = field(default=300.0, metadata=FREE)
     """Seconds that the reward functions may take over one batch."""
     conversational: bool = False
     """Give reward functions chat messages even where the data's prompts are plain text."""
@@ -95,15 +97,15 @@ class TaskConfig:
     """With no checker, a reply counts as right if it gets at least this from the first reward function that
     does not return None."""
 
-    system_prompt: str | None = None
+    system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
     """A system message put before each prompt."""
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     """The own settings of a mixture's sources, by label, as in --task.sources.math.weight 3."""
     held_out: dict[str, SourceConfig] = field(default_factory=dict)
     """Further sets that are only scored, by label, as in --task.held_out.hard.eval_data hard.jsonl."""
-    data_version: Literal[1, 2] = 2
+    data_version: Literal[1, 2] = field(default=2, metadata=FREE_IN_EVALUATION)
     """The rules by which rows are read. A run keeps those that it began with."""
-    split_version: Literal[1, 2] = 2
+    split_version: Literal[1, 2] = field(default=2, metadata=FREE_IN_EVALUATION)
     """The same for the automatic split. A run that starts from another keeps that one's too."""
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from canvasanneal.endpoints import check_url
 from canvasanneal.errors import require
+from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import TaskConfig
 
 
@@ -60,11 +61,11 @@ class TeacherConfig:
 
 @dataclass(frozen=True)
 class TracesConfig:
-    output: str | None = None
+    output: str | None = field(default=None, metadata=PATH)
     """The file to write, or to complete if it exists. By default task.traces."""
     task: TaskConfig = field(default_factory=TaskConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    student: str | None = None
+    student: str | None = field(default=None, metadata=PATH)
     """The folder or hub id of the model to be trained, whose tokenizer measures the traces."""
     length: int = 256
     """The length of the canvas that the traces are meant for."""

@@ -10,6 +10,7 @@ from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.traits import CODE, FREE, INHERITED, MAY_GROW, OF_ONE_CALL, OF_ONE_RUN, PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
 
@@ -28,7 +29,7 @@ class OptimizerConfig:
     schedule: Literal["constant", "linear"] = "constant"
     """After the ramp the rate stays at its peak, or falls evenly to zero."""
     ramp: float = 0.0001
-    """The share of the steps over which the rate rises to its peak."""
+    """The learning-rate warm-up: the share of the steps over which the rate rises to its peak."""
     betas: tuple[float, float] = (0.9, 0.99)
     """Decay rates of the gradient's first and second moments."""
     weight_decay: float = 0.1
@@ -61,7 +62,7 @@ class EngineConfig:
     """What DeepSpeed shards: the optimizer (1), also gradients (2), also weights outside rollouts (3)."""
     offload: bool = False
     """Keep the optimizer's state in host memory, with DeepSpeed."""
-    deepspeed_config: str | None = None
+    deepspeed_config: str | None = field(default=None, metadata=PATH)
     """A DeepSpeed JSON file, laid over the settings above."""
     micro_batch_tokens: int = 8192
     """Tokens in one forward and backward pass. A longer completion or example runs alone."""
@@ -118,42 +119,42 @@ class RunConfig(RunChoice):
 
     version: Literal[1] = 1
     """The format of these settings, and of the run folder that stores them."""
-    output: str | None = None
+    output: str | None = field(default=None, metadata=FREE | OF_ONE_CALL | PATH)
     """The run's folder. By default a new one under runs/."""
-    resume: bool = False
+    resume: bool = field(default=False, metadata=FREE | OF_ONE_CALL)
     """Continue the run in --output, or start it if nothing was saved. More steps extend it."""
-    dry_run: bool = False
+    dry_run: bool = field(default=False, metadata=FREE | OF_ONE_CALL)
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
-    card_gb: float | None = None
+    card_gb: float | None = field(default=None, metadata=FREE | OF_ONE_CALL)
     """With dry_run: estimate memory and time for a GPU of this many GB, such as 24, 40 or 80, without one."""
     seed: int = 0
     """Fixes the data order, every draw, and the weights of a new adapter or small model."""
     finetune: Literal["lora", "full"] = "lora"
     """Train an adapter, or all weights."""
-    merge: bool = False
+    merge: bool = field(default=False, metadata=FREE)
     """Beside adapter/, also write model/ with the adapter merged in."""
     evaluate: bool = True
     """Measure held-out accuracy before and after training."""
-    evaluate_every: int = 0
+    evaluate_every: int = field(default=0, metadata=FREE)
     """Also log held-out accuracy every so many steps, for a curve. To choose a model, use validation."""
-    checkpoint_every: int = 100
+    checkpoint_every: int = field(default=100, metadata=FREE)
     """Steps between checkpoints. One is also written at the end, and on SIGTERM."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: int = field(default=2, metadata=FREE)
     """How many of the newest checkpoints to keep."""
-    tensorboard: bool = False
+    tensorboard: bool = field(default=False, metadata=FREE)
     """Also write metrics to the run's tensorboard/ folder."""
-    wandb: str | None = None
+    wandb: str | None = field(default=None, metadata=FREE)
     """Also send metrics to this Weights & Biases project."""
-    callbacks: list[str] | str = field(default_factory=list)
+    callbacks: list[str] | str = field(default_factory=list, metadata=FREE | CODE)
     """One function or a list, as file.py:function, called with (step, metrics, model) after each update."""
-    model: ModelConfig = field(default_factory=ModelConfig)
-    small_model: SmallModelConfig = field(default_factory=SmallModelConfig)
+    model: ModelConfig = field(default_factory=ModelConfig, metadata=OF_ONE_RUN)
+    small_model: SmallModelConfig = field(default_factory=SmallModelConfig, metadata=OF_ONE_RUN)
     lora: LoraConfig = field(default_factory=LoraConfig)
-    task: TaskConfig = field(default_factory=TaskConfig)
-    prompts: PromptConfig = field(default_factory=PromptConfig)
+    task: TaskConfig = field(default_factory=TaskConfig, metadata=INHERITED)
+    prompts: PromptConfig = field(default_factory=PromptConfig, metadata=INHERITED)
     sampling: SamplingConfig = field(default=SamplingConfig(temperature=0.9))
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    engine: EngineConfig = field(default_factory=EngineConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig, metadata=FREE)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
 
     def __post_init__(self) -> None:
@@ -161,7 +162,7 @@ class RunConfig(RunChoice):
         _at_least(0, "", self, "evaluate_every")
         if self.card_gb is not None:
             _at_least(1, "", self, "card_gb")
-            require(self.dry_run, "card_gb names the card of an estimate: add --dry_run")
+            require(self.dry_run, "card_gb names the GPU of an estimate: add --dry_run")
         require(self.evaluate or not self.evaluate_every, "evaluate_every needs evaluate to be true")
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {self.seed}")
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
@@ -182,9 +183,9 @@ class RunConfig(RunChoice):
 class TrainConfig(RunConfig):
     """CanvasAnneal (Algorithm 1)."""
 
-    steps: int = 1600
+    steps: int = field(default=1600, metadata=MAY_GROW)
     """K: optimizer updates."""
-    anneal_steps: int | None = None
+    anneal_steps: int | None = field(default=None, metadata=MAY_GROW | OF_ONE_RUN)
     """The steps over which the teacher's help is withdrawn; later ones stay as at its end. By default steps,
     as first planned."""
     batch_size: int = 16
@@ -196,12 +197,12 @@ class TrainConfig(RunConfig):
     minibatches: int | None = 1
     """Each update learns from one of this many parts of its round, in turn. 1 is the whole round. null is a
     part for each update, so that a completion is learned from once."""
-    log_all_groups: bool = False
+    log_all_groups: bool = field(default=False, metadata=FREE)
     """Write every group of each round to samples.jsonl, and not only one pure and one guided group."""
     curriculum: Curriculum = field(default_factory=Curriculum)
     guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
-    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    warmup: WarmupConfig = field(default_factory=WarmupConfig, metadata=OF_ONE_RUN)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -253,9 +254,9 @@ class SftConfig(RunConfig):
     optimizer: OptimizerConfig = field(
         default=OptimizerConfig(learning_rate=1e-5, schedule="linear", betas=(0.9, 0.999), max_grad_norm=1.0)
     )
-    epochs: float = 3.0
+    epochs: float = field(default=3.0, metadata=MAY_GROW)
     """Passes over the data."""
-    steps: int | None = None
+    steps: int | None = field(default=None, metadata=MAY_GROW)
     """Optimizer updates, instead of epochs."""
     batch_size: int = 32
     """Examples in an update, over all ranks."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
-from canvasanneal import api, evaluate, get_task, recipes, sample
+from canvasanneal import api, evaluate, get_task, sample
 from canvasanneal.errors import RunError
 from canvasanneal.evaluation.config import EvaluateConfig
 from canvasanneal.evaluation.store import EvaluationStore
@@ -18,6 +18,7 @@ from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.saving import save_model
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.files import read_settings
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks import Example
 from canvasanneal.tasks.answers.replies import Sampled
@@ -212,7 +213,7 @@ def test_reward_functions_get_many_problems_a_call(copy):
         batches.append(len(completions))
         return list(map(len, completions))
 
-    task = {"eval_data": recipes.read(copy / "config.yaml")["task"]["eval_data"], "rewards": size}
+    task = {"eval_data": read_settings(copy / "config.yaml")["task"]["eval_data"], "rewards": size}
     with patch("canvasanneal.evaluation.generation._FULL_BATCH", 10):
         api.run("evaluate", output=copy, rescore=True, task=task)
     assert batches == [1, 10, 6]  # the first is the trial

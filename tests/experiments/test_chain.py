@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from canvasanneal import evaluate, recipes, sft, traces, train
+from canvasanneal import evaluate, sft, traces, train
+from canvasanneal.settings import recipes
 from tests.evaluation.support import generations
 
 

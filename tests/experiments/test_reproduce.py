@@ -5,12 +5,14 @@ from unittest.mock import patch
 import pytest
 import yaml
 
-from canvasanneal import cli, evaluate, generate, get_task, load_model, recipes, reproduce, sample
+from canvasanneal import evaluate, generate, get_task, load_model, reproduce, sample
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.plan import plan
 from canvasanneal.experiments.tables import read_table
 from canvasanneal.models.saving import save_model
+from canvasanneal.settings import recipes
+from canvasanneal.settings.files import read_settings
 from canvasanneal.tasks import Example
 from canvasanneal.training.preflight.checks import Setup
 from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
@@ -39,7 +41,7 @@ def run(*flags):
 
 def planned(table, **changes):
     config = ReproduceConfig(table, **changes)
-    runs = plan(config, read_table(config), cli.resolve)
+    runs = plan(config, read_table(config))
     return {str(run.folder.relative_to(config.output)): run for run in runs}
 
 
@@ -73,7 +75,7 @@ def small(shrunk, tmp_path_factory):
 def test_every_recipe_of_a_table_runs_and_fills_its_cell(shrunk, tmp_path, capsys, number, trained, cells):
     run(*shrunk, "--table", number, "--output", tmp_path)
     printed = re.findall(r"\| \d+\.\d\d ±\d+\.\d \((\d+\.\d\d)\)", capsys.readouterr().out)
-    rows = recipes.read(recipes.FOLDER / f"tables/{number}.yaml")["rows"]
+    rows = read_settings(recipes.FOLDER / f"tables/{number}.yaml")["rows"]
     assert sorted(map(float, printed)) == sorted(figure for row in rows for figure in row["paper"])
     assert (len(printed), len(list(tmp_path.glob("*/*/adapter")))) == (cells, trained)
     for folder in tmp_path.glob("*/*/eval-*"):
@@ -120,7 +122,7 @@ def test_a_change_reaches_the_runs_that_it_names_and_the_more_particular_wins():
 
 def test_rl_starts_from_sft_and_a_cell_shows_its_own_evaluation(small, capsys):
     flags, folder = small
-    settings = recipes.read(folder / "gsm8k/sft+canvasanneal/config.yaml")
+    settings = read_settings(folder / "gsm8k/sft+canvasanneal/config.yaml")
     assert settings["model"]["adapter"] == str(folder / "gsm8k/sft/adapter")
     path = folder / "gsm8k/base/eval-gsm8k/evaluation.json"
     record = json.loads(path.read_text())
@@ -175,7 +177,7 @@ def test_two_ranks_give_the_same_completions_and_free_each_model(small, tmp_path
 def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, capsys):
     trained = small[1] / "gsm8k/sft"
     evaluate.main(["--run", str(trained), "--lengths", "[128]"])
-    model = load_model(recipes.read(trained / "config.yaml")["model"]["path"], adapter=trained / "adapter")
+    model = load_model(read_settings(trained / "config.yaml")["model"]["path"], adapter=trained / "adapter")
     task = get_task("gsm8k")
     prompt = model.tokenizer.encode_prompt(task.messages(Example("1 + 1?", None)))
     short, long = (
@@ -195,7 +197,7 @@ def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, caps
         (["--tasks", "[sudoku]"], "Table 1 has countdown, gsm8k, math"),
         (["--rows", "[7]"], "has rows 1 to 6"),
         (["--all.stepz", 1], "all.stepz is not a setting"),
-        (["--train.optimizer.rate", 1], "does not accept option"),
+        (["--train.optimizer.rate", 1], "there is no setting optimizer.rate"),
         (["--train.steps", 0], "steps must be at least 1"),
         (["--data.gsm.traces", "x"], "names no task"),
         (["--data.gsm8k", "x"], "data.gsm8k is a section"),

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from canvasanneal import cli, recipes, sft, study, train
+from canvasanneal import sft, study, train
 from canvasanneal.errors import InputError
 from canvasanneal.experiments.study.design import SHIPPED, StudyConfig, read_design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
+from canvasanneal.settings.files import dump, read_settings
 
 OBJECTIVE = f"{Path(__file__).parents[2]}/examples/own_objective.py:OBJECTIVE"
 SWEEP = f"""
@@ -33,7 +34,7 @@ evaluations:
 
 
 def design_file(folder, *changes):
-    design = recipes.read(SHIPPED["curriculum"])
+    design = read_settings(SHIPPED["curriculum"])
     for change in changes:
         change(design)
     (folder / "design.yaml").write_text(yaml.safe_dump(design, sort_keys=False))
@@ -59,7 +60,7 @@ def shrink(design):
 
 
 def test_the_shipped_design_gives_every_method_the_same_examples_and_updates(tmp_path):
-    design = read_design(StudyConfig(str(tmp_path)), cli.resolve)
+    design = read_design(StudyConfig(str(tmp_path)))
     assert design.seeds >= 5 and len(design.tasks) >= 2
     rates = dict.fromkeys(design.methods, 1e-3)
     for task in design.tasks:
@@ -104,7 +105,7 @@ def test_a_sweep_crosses_a_grid_with_seeds_and_pairs_each_run_with_its_start(tmp
     assert spent == {"mine,group_size=2": [8, 8], "mine,group_size=3": [12, 12], "sft": [0], "sequel": [24]}
     assert [path.name for path in Path("out/digits/warm-up").iterdir()] == ["seed-0"]
     mine, sequel = (
-        recipes.read(Path(f"out/digits/{name}/seed-1/config.yaml"))
+        read_settings(Path(f"out/digits/{name}/seed-1/config.yaml"))
         for name in ("mine,group_size=3", "sequel")
     )
     assert (mine["objective"]["name"], mine["seed"]) == (OBJECTIVE, 1)
@@ -118,7 +119,7 @@ def test_a_sweep_crosses_a_grid_with_seeds_and_pairs_each_run_with_its_start(tmp
 
 
 def test_the_pretrained_design_is_the_manuals_commands(tmp_path, capsys):
-    design = read_design(StudyConfig(str(tmp_path), "pretrained"), cli.resolve)
+    design = read_design(StudyConfig(str(tmp_path), "pretrained"))
     data = "--task.train_data generated --task.eval_data countdown_cd3_test.jsonl --resume --print_config"
     start = f"--model.path {tmp_path}/countdown/warm-up/seed-0/model"
     rl = f"--recipe countdown+smollm+diffu-grpo {start}"
@@ -136,11 +137,11 @@ def test_the_pretrained_design_is_the_manuals_commands(tmp_path, capsys):
     for config, command, flags in planned:
         with pytest.raises(SystemExit):
             command.main(f"{flags} {data} --output {config.output}".split())
-        assert capsys.readouterr().out == recipes.dump(config)
+        assert capsys.readouterr().out == dump(config)
 
 
 def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_path):
-    design = read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink)), cli.resolve)
+    design = read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink)))
     finals = {"canvasanneal": (0.5, 0.6), "diffu-grpo": (0.3, 0.4), "sft": (0.1, 0.5), "sft-grpo": (0.8, 0.9)}
     finals["cached"] = (0.25, 0.35)
     curves = {
@@ -177,4 +178,4 @@ def test_the_table_reports_wins_ties_losses_and_the_race_to_the_baseline(tmp_pat
 )
 def test_a_bad_design_is_refused_by_name(tmp_path, change, cause):
     with pytest.raises(InputError, match=f"(?s)design.yaml: .*{cause}"):
-        read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink, change)), cli.resolve)
+        read_design(StudyConfig(str(tmp_path), design_file(tmp_path, shrink, change)))

@@ -4,13 +4,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.reporting.charts import charts
 from canvasanneal.reporting.methods import compare, differing_settings
 from canvasanneal.reporting.runs import Run
 from canvasanneal.reporting.samples import early_middle_late, most_telling, read_samples
 from canvasanneal.runs import upgrade
+from canvasanneal.settings.files import as_stored, read_settings
 from canvasanneal.training.config import SftConfig, TrainConfig
 from tests.reporting.folders import rounds, sample, write_run
 
@@ -113,12 +114,12 @@ def test_what_a_resumed_run_may_change_does_not_split_a_method(tmp_path, change)
 
 @pytest.mark.parametrize("config_type", [TrainConfig, SftConfig])
 def test_a_setting_that_is_newer_than_a_run_counts_as_its_default(tmp_path, config_type):
-    old = recipes.read(Path(__file__).parents[1] / "training/stored_run_v1/run/config.yaml")
+    old = read_settings(Path(__file__).parents[1] / "training/stored_run_v1/run/config.yaml")
     if config_type is SftConfig:
         old = {name: value for name, value in old.items() if name in vars(SftConfig())} | {"epochs": 1.0}
     stored = {"old": old}
     for name, change in (("new", {"seed": 1}), ("faster", {"sampling": {"tokens_per_step": 4}})):
-        stored[name] = recipes.as_stored(cli.resolve(config_type, [upgrade.settings(old), change]))
+        stored[name] = as_stored(cli.resolve(config_type, [upgrade.settings(old), change]))
     for name, settings in stored.items():
         (write_run(tmp_path / name) / "config.yaml").write_text(yaml.safe_dump(settings))
     methods = methods_of(*(tmp_path / name for name in stored))

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from canvasanneal import recipes
+from canvasanneal.settings.files import dump
 from canvasanneal.training.runs import train
 from tests.training.support import ROOT, assert_identical, rows, settings
 
@@ -28,7 +28,7 @@ def survive_kills(folder, kills, seed=0):
     }
     config = settings(None, folder / "whole", changes)
     train(config)
-    (folder / "config.yaml").write_text(recipes.dump(config))
+    (folder / "config.yaml").write_text(dump(config))
     command = [sys.executable, "-m", "canvasanneal.train", "--config", folder / "config.yaml"]
     command += ["--output", broken, "--resume"]
 

@@ -8,8 +8,9 @@ import psutil
 import pytest
 import torch
 
-from canvasanneal import cli, distributed, recipes, train
+from canvasanneal import cli, distributed, train
 from canvasanneal.errors import InputError
+from canvasanneal.settings import recipes
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.preflight.idle_settings import idle_settings

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import canvasanneal as ca
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.config import GenerateConfig
 from canvasanneal.evaluation.live import answer
 from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings import recipes
 from canvasanneal.training.config import SftConfig, TrainConfig
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.runs import fine_tune

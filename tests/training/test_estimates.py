@@ -10,10 +10,11 @@ import pytest
 import canvasanneal as ca
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, rollout_flops
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.models import loading
 from canvasanneal.prompts import Problem
+from canvasanneal.settings import recipes
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import TrainConfig

@@ -5,10 +5,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from canvasanneal import cli, recipes
+from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.models import gpus
 from canvasanneal.models.loading import resolve_dtype
+from canvasanneal.settings import recipes
 from canvasanneal.training import trainer
 from canvasanneal.training.config import SftConfig, TrainConfig
 from canvasanneal.training.grpo.learner import Learner

@@ -11,8 +11,8 @@ import pytest
 
 from canvasanneal import api, train
 from canvasanneal.errors import RunError
-from canvasanneal.recipes import merged
 from canvasanneal.runs.best import BestFolder
+from canvasanneal.settings.nested import merged
 from canvasanneal.tasks.builtin.sorting import Sorting
 from canvasanneal.training.health import Health
 from tests.training.support import before_step, command, layers, refusal, rows, run, validated_at

@@ -6,22 +6,23 @@ from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
-from canvasanneal import recipes
 from canvasanneal.errors import InputError, require
-from canvasanneal.evaluation.config import EvaluateConfig
-from canvasanneal.experiments.plan import Layer, Resolve
-from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
+from canvasanneal.experiments.plan import configure
+from canvasanneal.settings import recipes
+from canvasanneal.settings.files import read_settings
+from canvasanneal.settings.nested import Layer, flatten
+from canvasanneal.settings.traits import PATH
+from canvasanneal.training.config import RunConfig
 
 SHIPPED = {path.stem: path for path in (recipes.FOLDER / "studies").glob("*.yaml")}
 WARM_UP = "warm-up"
-_CONFIGS = {"sft": SftConfig, "train": TrainConfig}
 
 
 @dataclass(frozen=True)
 class StudyConfig:
-    output: str = "runs/study"
+    output: str = field(default="runs/study", metadata=PATH)
     """The folder of all runs and results. A rerun goes on from where it stopped."""
-    design: str = "curriculum"
+    design: str = field(default="curriculum", metadata=PATH)
     """A YAML file of tasks, methods and seeds, or a shipped design: curriculum (toy models) or pretrained."""
     jobs: int = 2
     """Runs at once, each on one core. A single job uses every core."""
@@ -58,7 +59,6 @@ class Design:
     """Each task's settings for all runs, and for any warm-up. A warm-up that names its seed runs once."""
     methods: dict[str, StudyMethod]
     folder: Path
-    resolve: Resolve
     shared: dict[str, Layer] = field(default_factory=dict)
     """Settings for all runs, for sft and for train."""
     evaluate_every: int = 0
@@ -120,19 +120,18 @@ class Design:
         sections = [self.shared.get("all", {}), self.shared.get(command, {}), self.tasks[task].get("all", {})]
         given = [dict(layer) for layer in (*sections, *layers)]
         recipe = "+".join(layer.pop("recipe") for layer in given if "recipe" in layer)
-        beneath = recipes.load(recipe, command) if recipe else []
-        return self.resolve(_CONFIGS[command], [*beneath, *given, {"resume": True}])
+        return configure(command, given[-1] | {"recipe": recipe}, given[:-1])
 
 
-def read_design(config: StudyConfig, resolve: Resolve) -> Design:
+def read_design(config: StudyConfig) -> Design:
     """Every run's settings are checked here, before the first one starts."""
     path = SHIPPED.get(config.design, Path(config.design))
-    fields = recipes.read(path)
+    fields = read_settings(path)
     try:
         methods = dict(cell for entry in fields["methods"].items() for cell in _combinations(*entry))
         require(methods and fields["tasks"], "a design needs at least one task and one method")
         fields = {"baseline": next(iter(methods))} | fields | {"methods": methods}
-        design = Design(**fields, folder=Path(config.output), resolve=resolve)
+        design = Design(**fields, folder=Path(config.output))
         _check(design)
     except KeyError as error:
         raise InputError(f"{path}: {error} is missing or unknown") from error
@@ -145,7 +144,7 @@ def _combinations(name: str, fields: Layer) -> Iterator[tuple[str, StudyMethod]]
     """A method for each point of its grid, with a name that can be a folder's."""
     labelled: Layer = {"label": name} | fields
     method = StudyMethod(**labelled)
-    grid = dict(recipes.flatten(method.grid))
+    grid = flatten(method.grid)
     for setting, values in grid.items():
         require(values and isinstance(values, list), f"{name}: the grid needs a list of values for {setting}")
     for values in product(*grid.values()):
@@ -160,12 +159,13 @@ def _check(design: Design) -> None:
     require(design.seeds >= 1, f"seeds is {design.seeds}: give how many there are, at least 1")
     require(design.baseline in methods, f"the baseline {design.baseline} is none of the methods")
     require(not design.rival or methods[design.rival].command == "train", "the rival must be an RL method")
-    require(set(design.shared) <= {"all", *_CONFIGS}, "shared holds settings under all, sft or train")
+    require(set(design.shared) <= {"all", "sft", "train"}, "shared holds settings under all, sft or train")
     counts = {len(set(method.learning_rates)) for method in methods.values() if not method.variant_of}
     require(len(counts) <= 1, "every method needs the same number of learning_rates")
     for task, sections in design.tasks.items():
         require(set(sections) <= {"all", WARM_UP}, f"the task {task} holds settings under all or {WARM_UP}")
     for name, method in methods.items():
+        require(method.command in ("sft", "train"), f"the command of {name} must be sft or train")
         require(
             method.after == WARM_UP or methods[method.after].after == WARM_UP,
             f"{name} must start from the warm-up, or from a method that does",
@@ -182,4 +182,4 @@ def _check(design: Design) -> None:
             run = design.run(task, name, 0, rates)
             require(run.validation.every or not rates, "tuning needs validation.every above 0")
     for settings in design.evaluations.values():
-        design.resolve(EvaluateConfig, [settings])
+        configure("evaluate", settings)

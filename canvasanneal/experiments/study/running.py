@@ -16,6 +16,8 @@ from typing import Any
 import torch
 
 from canvasanneal.errors import InputError, RunError
+from canvasanneal.evaluation.job import evaluate
+from canvasanneal.experiments.plan import configure
 from canvasanneal.experiments.study.design import WARM_UP, Design
 from canvasanneal.experiments.study.findings import Findings, Trials, read_curve
 from canvasanneal.experiments.study.prefix import measure_prefix
@@ -26,11 +28,8 @@ from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
 from canvasanneal.training.starting import refuse_extension
 
-Evaluate = Callable[..., dict[str, Any]]
-"""The evaluate command, with its settings as keywords."""
 
-
-def carry_out(design: Design, jobs: int, evaluate: Evaluate) -> dict[str, Findings]:
+def carry_out(design: Design, jobs: int) -> dict[str, Findings]:
     """Finished runs are skipped, and a broken one resumes."""
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), partial(_start_worker, jobs))
     try:
@@ -39,7 +38,7 @@ def carry_out(design: Design, jobs: int, evaluate: Evaluate) -> dict[str, Findin
     finally:
         pool.shutdown(cancel_futures=True)
     for task, name in product(design.tasks, design.evaluations):
-        found[task].evaluations[name] = _evaluate_runs(design, task, name, evaluate)
+        found[task].evaluations[name] = _evaluate_runs(design, task, name)
     return found
 
 
@@ -82,7 +81,7 @@ def _ready(design: Design, task: str, name: str, seed: int, rates: dict[str, flo
     return replace(run, model=trained_model(design.start(task, name, seed, rates), run.model))
 
 
-def _evaluate_runs(design: Design, task: str, label: str, evaluate: Evaluate) -> dict[str, Any]:
+def _evaluate_runs(design: Design, task: str, label: str) -> dict[str, Any]:
     """Each run's results under one of the design's evaluations, by its folder within the task's."""
     starts = {
         design.run_folder(task, name, seed): design.start(task, name, seed, {})
@@ -92,8 +91,13 @@ def _evaluate_runs(design: Design, task: str, label: str, evaluate: Evaluate) ->
     warm_ups = {start: None for start in starts.values() if start and start not in starts}
     results = {}
     for run, start in (warm_ups | starts).items():
-        own = {"run": run, "output": run / f"eval-{label}", "baseline": start and start / f"eval-{label}"}
-        results[f"{run.parent.name}/{run.name}"] = evaluate(**design.evaluations[label] | own)["results"]
+        own = {
+            "run": str(run),
+            "output": f"{run}/eval-{label}",
+            "baseline": start and f"{start}/eval-{label}",
+        }
+        record = evaluate(configure("evaluate", design.evaluations[label] | own))
+        results[f"{run.parent.name}/{run.name}"] = record["results"]
     return results
 
 

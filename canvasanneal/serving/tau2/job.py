@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from canvasanneal import recipes
 from canvasanneal.errors import require
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.serving.app import create_app
@@ -22,6 +21,7 @@ from canvasanneal.serving.server import in_background
 from canvasanneal.serving.tau2.first_turn import check_first_turn
 from canvasanneal.serving.tau2.harness import Grades, Play, find_program
 from canvasanneal.serving.tau2.roles import SILENCE, Agent, Party, relay_verdict
+from canvasanneal.settings.files import dump
 from canvasanneal.storage import sole_writer, write_text
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def run_tau2(config: Tau2Config) -> Json:
         domains = [d for d in config.domains if d not in result["domains"] or d in result["ungraded"]]
         for domain in domains:
             check_first_turn(config, domain, subject, folder)
-        write_text(folder / "config.yaml", recipes.dump(replace(config, resume=False)), _RESUME)
+        write_text(folder / "config.yaml", dump(replace(config, resume=False)), _RESUME)
         _write_json(folder / "tau2.json", result)
         if domains:
             print(f"The customer is {customer.model}, and the judge is {judge.model}", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from canvasanneal import distributed, recipes
+from canvasanneal import distributed
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.files import hub_commit
@@ -72,7 +72,7 @@ class Setup(Generic[Config]):
     def whole_record(self, is_resumed: bool) -> RunRecord:
         """The record, with the hashes of all that the run reads. A resumed run keeps those that it has."""
         config, model = self.config, _pinned(self.config.model, self.record)
-        record = replace(self.record, code_sha256=code_sha256(recipes.as_stored(config)))
+        record = replace(self.record, code_sha256=code_sha256(config))
         if not is_resumed:
             record = replace(record, base_sha256=None, adapter_sha256=None, held_out_sha256=None)
         if model.path and not record.base_sha256:
