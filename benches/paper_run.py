@@ -10,7 +10,7 @@ from canvasanneal.models.config import LoraConfig, ModelConfig
 from canvasanneal.models.families.llada_moe import FAMILY
 from canvasanneal.models.files import Settings
 from canvasanneal.models.loading import build_transformer
-from canvasanneal.models.lora import add_lora
+from canvasanneal.models.lora import init_adapter
 from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import find_special_tokens
 from canvasanneal.training.config import EngineConfig, TrainConfig
@@ -38,7 +38,7 @@ def skeleton_for(config):
     skeleton = build_transformer(settings, FAMILY, origin, "meta", torch.bfloat16, config.model.quantize)
     if config.finetune == "full":
         return skeleton.requires_grad_()
-    add_lora(skeleton, config.lora, seed=0)
+    init_adapter(skeleton, config.lora, seed=0)
     return skeleton
 
 

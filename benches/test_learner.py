@@ -13,7 +13,7 @@ import torch
 from benches.learner_baseline import BaselineLearner
 from benches.rollout_model import llada_moe_config, random_policy
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import twin
@@ -64,7 +64,7 @@ def test_baseline_makes_the_same_update(experts):
     )
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
     theirs, rollouts = BaselineLearner(policy, experts, config), random_rollouts(policy, 2, 8, 16)
-    add_lora(policy, config.lora, seed=0)
+    init_adapter(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
     for factor, same in zip(lora_parameters(policy).values(), theirs.trained.values(), strict=True):
         same.data.copy_(factor.data.normal_(std=0.1, generator=generator))
@@ -97,7 +97,7 @@ def test_update(device, effort, baseline_dtype, race, peak_bytes, report):
     for name, experts in BASELINES.items():
         learner = BaselineLearner(policy, experts, config, baseline_dtype)
         enter(name, lambda learner=learner: partial(learner.update, *rows_of(rollouts, device)))
-    add_lora(policy, config.lora, seed=0)
+    init_adapter(policy, config.lora, seed=0)
     enter("CanvasAnneal", lambda: partial(OurLearner(policy, config).learn, rollouts))
 
     seconds = race(runs, rounds=1 if effort != "full" else 10 if device.type == "cuda" else 2, warmup=0)

@@ -21,7 +21,7 @@ from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.step_inputs import seconds_of
 from canvasanneal import sample
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
@@ -53,7 +53,7 @@ class Subject:
             if ON_GPU:
                 self.release()
             policy = random_policy(llada_moe_config(self.divisor, self.layers), self.device)
-            add_lora(policy, self.lora, seed=0)
+            init_adapter(policy, self.lora, seed=0)
             generator = torch.Generator(self.device).manual_seed(0)
             for factor in lora_parameters(policy).values():
                 factor.detach().normal_(std=0.01, generator=generator)

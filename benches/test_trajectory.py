@@ -11,7 +11,7 @@ from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.test_learner import GROUP, OurLearner, random_rollouts, rows_of
 from canvasanneal import cli
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.settings import recipes
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.learner import Learner
@@ -70,7 +70,7 @@ def test_baseline_makes_the_same_update():
     policy = random_policy(llada_moe_config(32, 2), "cpu", torch.float32)
     rollouts = with_commit_steps(random_rollouts(policy, 1, 8, 16), config.sampling)
     theirs = BaselineLearner(policy, "eager", config)
-    add_lora(policy, config.lora, seed=0)
+    init_adapter(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
     for factor, same in zip(lora_parameters(policy).values(), theirs.trained.values(), strict=True):
         same.data.copy_(factor.data.normal_(std=0.1, generator=generator))
@@ -100,7 +100,7 @@ def test_update(device, effort, race, report, baseline_dtype):
         )
         for experts in ("eager", "grouped_mm")
     }
-    add_lora(policy, config.lora, seed=0)
+    init_adapter(policy, config.lora, seed=0)
     ours = OurLearner(policy, config)
     seconds = race(
         runs | {"CanvasAnneal": lambda: ours.learn(rollouts)},

@@ -20,12 +20,15 @@ _HOMES = {
     "Masking": "rl.objectives.parts",
     "Objective": "rl.objectives.parts",
     "Task": "tasks",
+    "add_lora": "models.lora",
     "get_task": "tasks",
     "load_model": "models.loading",
     "make_canvas": "rl.canvas",
     "one_step_logprobs": "rl.likelihood",
     "run": "api",
     "sample": "sampling.sampler",
+    "save_adapter": "models.saving",
+    "save_model": "models.saving",
     "trajectory_logprobs": "rl.trajectory",
 }
 __all__ = list(_HOMES)

@@ -37,10 +37,10 @@ class LowRank(nn.Module):
 
     def forward(self, x: Tensor, base: Callable[..., Tensor], experts_TS: Tensor | None = None) -> Tensor:
         """What `base` gives, plus the update. Folded into a bf16 weight, it would be rounded away."""
-        scale = self.alpha / self.rank
+        scale, a, b = self.alpha / self.rank, self.a.to(x.dtype), self.b.to(x.dtype)  # which may be fp32
         if experts_TS is None:
-            return base(update=ops.Update(ops.linear(x, self.a), self.b, scale))
-        update = ops.grouped_linear(ops.grouped_linear(x, self.a, experts_TS), self.b, experts_TS)
+            return base(update=ops.Update(ops.linear(x, a), b, scale))
+        update = ops.grouped_linear(ops.grouped_linear(x, a, experts_TS), b, experts_TS)
         return torch.add(base(), update, alpha=scale)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from canvasanneal import ops
+from canvasanneal.errors import require
 from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank
 from canvasanneal.models.policy import Policy
 
@@ -50,9 +51,10 @@ class Place:
 
 def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[str, Place]:
     """By published name, a tied tensor once. `weights` stand in for the parameters that they name."""
-    values = {
-        name: value.detach() for name, value in {**dict(policy.named_parameters()), **(weights or {})}.items()
-    }
+    parameters = dict(policy.named_parameters())
+    unknown = sorted(set(weights or ()) - parameters.keys())
+    require(not unknown, f"weights name no parameter of the model: {', '.join(unknown[:3])}")
+    values = {name: value.detach() for name, value in {**parameters, **(weights or {})}.items()}
     modules = dict(policy.named_modules())
 
     def place(weight: Tensor, scales: Tensor | None, lora: str, expert: int | slice = slice(None)) -> Place:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
+from typing import Literal
 
 import torch
 from torch import nn
@@ -12,8 +14,35 @@ from canvasanneal.models.layers import Experts, Linear, LowRank, SoftmaxRouter
 from canvasanneal.models.policy import Policy
 
 
-def add_lora(policy: Policy, config: LoraConfig, seed: int) -> None:
-    """Add an adapter that changes nothing yet, and make it the only part that trains."""
+def add_lora(
+    model: Policy,
+    rank: int = LoraConfig.rank,
+    alpha: float = LoraConfig.alpha,
+    targets: Literal["attention", "all"] = LoraConfig.targets,
+    *,
+    seed: int = 0,
+) -> Policy:
+    """Add a LoRA adapter in place, as the only part that trains, and return the model.
+
+    The settings are those of `LoraConfig`. The adapter is fp32 in a model of any dtype, since in bf16 an
+    optimiser's small steps would be rounded away.
+    """
+    check_policy(model)
+    require(isinstance(rank, Integral), f"rank is {rank!r}: it must be an integer")
+    init_adapter(model, LoraConfig(int(rank), float(alpha), targets), seed, torch.float32)
+    return model
+
+
+def check_policy(model: object) -> None:
+    """A wrapper, such as DistributedDataParallel or torch.compile's, would rename every parameter."""
+    require(
+        isinstance(model, Policy),
+        f"give the model that load_model returned, without any wrapper, not a {type(model).__name__}",
+    )
+
+
+def init_adapter(policy: Policy, config: LoraConfig, seed: int, dtype: torch.dtype | None = None) -> None:
+    """Add an adapter that changes nothing yet, by default in the model's dtype, and train only that."""
     routers = {
         policy.published_name(n) for n, part in policy.named_modules() if isinstance(part, SoftmaxRouter)
     }
@@ -21,7 +50,7 @@ def add_lora(policy: Policy, config: LoraConfig, seed: int) -> None:
     def chosen(name: str, attention: bool) -> bool:
         return attention or (config.targets == "all" and name not in routers)
 
-    attach(policy, config.rank, config.alpha, chosen)
+    attach(policy, config.rank, config.alpha, chosen, dtype)
     policy.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, factor in lora_parameters(policy).items():
@@ -40,7 +69,13 @@ def lora_parameters(policy: Policy) -> dict[str, nn.Parameter]:
     }
 
 
-def attach(policy: Policy, rank: int, alpha: float, chosen: Callable[[str, bool], bool]) -> None:
+def attach(
+    policy: Policy,
+    rank: int,
+    alpha: float,
+    chosen: Callable[[str, bool], bool],
+    dtype: torch.dtype | None = None,
+) -> None:
     """Put zero factors on each projection for which `chosen(published name, is attention)` holds."""
     require(
         not lora_parameters(policy), "the model already has an adapter: train that one, or merge it first"
@@ -48,7 +83,7 @@ def attach(policy: Policy, rank: int, alpha: float, chosen: Callable[[str, bool]
 
     def update(shape: torch.Size) -> LowRank:
         *stack, outputs, inputs = shape
-        zeros = partial(torch.zeros, dtype=policy.dtype, device=policy.device)
+        zeros = partial(torch.zeros, dtype=dtype or policy.dtype, device=policy.device)
         return LowRank(zeros(*stack, rank, inputs), zeros(*stack, outputs, rank), alpha)
 
     for name, attention in policy.projections().items():

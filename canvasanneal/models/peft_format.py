@@ -79,10 +79,9 @@ def rank_and_alpha(config: Settings) -> tuple[int, float]:
     return rank, alpha * rank**0.5 if config.get("use_rslora") else alpha
 
 
-def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | None) -> None:
-    update = next((module for module in policy.modules() if isinstance(module, LowRank)), None)
-    require(update is not None, "the model has no adapter to save")
-    assert update is not None
+def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+    """In fp32. `weights`, such as fp32 masters, are written in place of the parameters that they name."""
+    update = next(module for module in policy.modules() if isinstance(module, LowRank))
     folder.mkdir(parents=True, exist_ok=True)
     factors = {name: f.to("cpu", torch.float32, copy=True) for name, f in _factors(policy, weights).items()}
     changes = ["convert"] * policy.origin.converted + ["bare_prompts"] * policy.origin.bare_prompts

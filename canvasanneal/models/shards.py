@@ -106,8 +106,6 @@ def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
 
 def write_shards(folder: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
     """Write `values`, which are made one shard at a time, under the names and dtypes of `layout`."""
-    for stale in (*weight_files(folder), SINGLE, INDEX):
-        (folder / stale).unlink(missing_ok=True)
     runs, remaining = _runs({name: x.nbytes for name, x in layout.items()}, SHARD_BYTES), iter(values)
     files: dict[str, str] = {}
     for number, run in enumerate(runs, 1):

@@ -11,9 +11,10 @@ from filelock import FileLock
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
 from canvasanneal.models.loading import load_configured
-from canvasanneal.models.lora import add_lora
+from canvasanneal.models.lora import init_adapter
+from canvasanneal.models.peft_format import write_adapter
 from canvasanneal.models.policy import Origin, Policy
-from canvasanneal.models.saving import save_adapter, save_model
+from canvasanneal.models.saving import write_model
 from canvasanneal.models.small import build_small_model
 from canvasanneal.runs.checkpoint import Checkpoint, Damaged, json_sha256
 from canvasanneal.runs.config import ExportConfig
@@ -89,7 +90,7 @@ def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) ->
         elif merge and _holds_adapter(source):
             check_base(run)
             model, masters = run.settings["model"], _base(run, "cpu", str(source), torch.float32)
-            save_model(masters, draft, dtype=getattr(torch, model["dtype"]))
+            write_model(masters, draft, dtype=getattr(torch, model["dtype"]))
         else:
             shutil.copytree(source, draft, ignore=shutil.ignore_patterns(VALIDATION))
 
@@ -124,14 +125,14 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
             weight = checkpoint.tensor(stored)
             require(shapes.get(name) == weight.shape, f"the base model of {run.path} no longer fits {name}")
             policy.get_parameter(name).copy_(weight)
-        save_model(policy, folder)
+        write_model(policy, folder)
         return
     masters = {name: checkpoint.tensor(stored) for name, stored in names.items()}
     skeleton = _as_trained(run, "meta")
     if is_adapter("lora", skeleton.origin) and not merge:
-        save_adapter(skeleton, folder, masters)
+        write_adapter(skeleton, folder, masters)
     else:
-        save_model(_as_trained(run, "cpu"), folder, masters)
+        write_model(_as_trained(run, "cpu"), folder, masters)
 
 
 def _as_trained(run: SavedRun, device: str) -> Policy:
@@ -139,7 +140,7 @@ def _as_trained(run: SavedRun, device: str) -> Policy:
     settings, model = run.settings, run.settings["model"]
     policy = _base(run, device, run.starting_adapter, getattr(torch, model["dtype"]))
     if settings["finetune"] == "lora" and not model["adapter"]:
-        add_lora(policy, LoraConfig(**settings["lora"]), settings["seed"])
+        init_adapter(policy, LoraConfig(**settings["lora"]), settings["seed"])
     return policy
 
 

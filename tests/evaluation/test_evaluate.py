@@ -317,7 +317,7 @@ def test_new_weights_under_an_old_name_are_noticed_and_old_ones_may_move(
     moved = shutil.copytree(model_folder, tmp_path / "moved")
     with without_weights():
         run(*flags, "--model.path", moved, "--output", copy)
-    save_model(digit_model(seed=1), moved)
+    save_model(digit_model(seed=1), moved, overwrite=True)
     assert "(other weights)" in refusal(capsys, "--output", copy)
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from scipy.stats import chi2_contingency
 
-from examples import grpo_loss, sampling_loop
+import canvasanneal as ca
+from examples import grpo_loss, own_loop, sampling_loop
+from tests.models.checkpoints import write_checkpoint
 
 
 def test_the_sampling_loops_agree(capsys):
@@ -30,3 +32,17 @@ def test_the_grpo_losses_agree(capsys):
     plain, fused = map(float, re.findall(r"loss (\S+),", printed))
     assert fused == pytest.approx(plain, abs=2e-5) and abs(plain) > 1e-3
     assert float(printed.split()[-1]) < 1e-4
+
+
+def test_an_own_loop_learns_and_saves_what_it_learned(tmp_path):
+    def mean_reward(model):
+        prompt = model.tokenizer.encode_prompt([{"role": "user", "content": own_loop.QUESTIONS[0]}])
+        rows = ca.sample(model, [prompt], group_size=32, seed=-1, **own_loop.SAMPLING).tokens
+        return sum(own_loop.reward(model.tokenizer.decode(row)) for row in rows) / len(rows)
+
+    base = tmp_path / "base"
+    write_checkpoint(base, "llada", tokenizer=True)
+    own_loop.train(str(base), tmp_path, steps=20)
+    before = mean_reward(ca.load_model(base))
+    for trained in ca.load_model(base, adapter=tmp_path / "adapter"), ca.load_model(tmp_path / "model"):
+        assert mean_reward(trained) > before + 0.25

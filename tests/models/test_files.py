@@ -12,7 +12,7 @@ import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.loading import load_skeleton
-from canvasanneal.models.lora import add_lora
+from canvasanneal.models.lora import init_adapter
 from canvasanneal.models.saving import save_adapter, save_model
 from canvasanneal.runs.inputs import weights_sha256
 from tests.models.checkpoints import edit_json, write_checkpoint
@@ -115,7 +115,7 @@ def test_a_saved_model_keeps_its_code_its_licence_and_its_tokenizers_form(tmp_pa
 def test_an_adapter_brings_its_block_size_and_its_bases_changes(tmp_path, family):
     write_checkpoint(tmp_path / "base", family, tokenizer=True)
     model = ca.load_model(tmp_path / "base", block_size=8, convert=True, bare_prompts=True)
-    add_lora(model, LoraConfig(2), seed=0)
+    init_adapter(model, LoraConfig(2), seed=0)
     for copy in range(8):
         save_adapter(model, tmp_path / str(copy))
     assert len({weights_sha256(None, tmp_path / str(copy)) for copy in range(8)}) == 1

@@ -14,9 +14,9 @@ from canvasanneal.errors import InputError
 from canvasanneal.models import shards
 from canvasanneal.models.config import LoraConfig, SmallModelConfig
 from canvasanneal.models.loading import load_skeleton
-from canvasanneal.models.lora import add_lora, lora_parameters
-from canvasanneal.models.peft_format import CONFIG, VERSION_KEY, WEIGHTS
-from canvasanneal.models.saving import save_adapter, save_model
+from canvasanneal.models.lora import init_adapter, lora_parameters
+from canvasanneal.models.peft_format import CONFIG, VERSION_KEY, WEIGHTS, write_adapter
+from canvasanneal.models.saving import save_adapter, save_model, write_model
 from canvasanneal.models.small import build_small_model
 from tests.models.checkpoints import (
     BLOCK_FAMILIES,
@@ -33,7 +33,7 @@ MODELS = (*FAMILIES, *BLOCK_FAMILIES, "modernbert")
 
 
 def adapted(model, targets="all"):
-    add_lora(model, LoraConfig(3, 5.0, targets), seed=0)
+    init_adapter(model, LoraConfig(3, 5.0, targets), seed=0)
     generator = torch.Generator().manual_seed(0)
     for factor in lora_parameters(model).values():
         factor.data.normal_(std=0.1, generator=generator)
@@ -118,13 +118,13 @@ def test_a_new_adapter_changes_nothing_and_is_all_that_trains(checkpoint, family
     model, skeleton = checkpoint(family).load(), load_skeleton(checkpoint(family).folder)
     before = model.logits(IDS)
     for policy in (model, skeleton):
-        add_lora(policy, LoraConfig(3, 5.0, "all"), seed=0)
+        init_adapter(policy, LoraConfig(3, 5.0, "all"), seed=0)
     assert_close(model.logits(IDS), before, atol=1e-4, rtol=0)
     assert {n for n, p in model.named_parameters() if p.requires_grad} == lora_parameters(skeleton).keys()
     model([IDS[:1]], [torch.tensor([0])], IDS[:1]).sum().backward()  # most experts get no token
     assert all(factor.grad is not None for factor in lora_parameters(model).values())
     with pytest.raises(InputError, match="already has an adapter"):
-        add_lora(model, LoraConfig(), seed=0)
+        init_adapter(model, LoraConfig(), seed=0)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -150,7 +150,7 @@ def test_live_reloaded_merged_and_peft_agree(checkpoint, tmp_path, family, targe
 
     live.square().mean().backward()
     expected.square().mean().backward()
-    save_adapter(model, tmp_path / "gradients", {n: p.grad for n, p in lora_parameters(model).items()})
+    write_adapter(model, tmp_path / "gradients", {n: p.grad for n, p in lora_parameters(model).items()})
     for name, gradient in load_file(tmp_path / "gradients" / WEIGHTS).items():
         wanted = theirs.get_parameter(name.replace(".weight", ".default.weight")).grad
         assert_close(gradient, wanted, atol=1e-4, rtol=1e-4, msg=name)
@@ -242,14 +242,14 @@ def test_an_adapter_on_an_unconverted_base_reloads_and_merges(checkpoint, tmp_pa
 def test_masters_are_saved_in_place_of_rounded_weights(checkpoint, tmp_path):
     exact = adapted(checkpoint("llada-moe").load())
     rounded = copy.deepcopy(exact).bfloat16()
-    save_adapter(rounded, tmp_path / "adapter", lora_parameters(exact))
+    write_adapter(rounded, tmp_path / "adapter", lora_parameters(exact))
     assert torch.equal(
         checkpoint("llada-moe").load(adapter=tmp_path / "adapter").logits(IDS), exact.logits(IDS)
     )
-    save_model(rounded, tmp_path / "model", dict(exact.named_parameters()), torch.float32)
+    write_model(rounded, tmp_path / "model", dict(exact.named_parameters()), torch.float32)
     assert_close(ca.load_model(tmp_path / "model").logits(IDS), exact.logits(IDS), atol=1e-4, rtol=0)
     with pytest.raises(InputError, match=r"module\.norm\.weight"):
-        save_model(rounded, tmp_path / "model", {"module.norm.weight": torch.ones(64)})
+        write_model(rounded, tmp_path / "model", {"module.norm.weight": torch.ones(64)})
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -261,7 +261,7 @@ def test_a_saved_model_keeps_its_files_and_precision(tmp_path, monkeypatch, fami
     for name, entry in shards.read_headers(saved).items():
         assert entry.dtype == ("F32" if name.endswith("expert_bias") else "BF16")
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
-    save_model(ca.load_model(source), saved)  # over the single file, which must not be left behind
+    save_model(ca.load_model(source), saved, overwrite=True)  # the single file must not be left behind
     assert not (saved / shards.SINGLE).exists()
     assert torch.equal(ca.load_model(saved).logits(IDS), ca.load_model(source).logits(IDS))
     assert json.loads((saved / "config.json").read_text()) == json.loads((source / "config.json").read_text())

@@ -8,7 +8,7 @@ import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import LoraConfig, SmallModelConfig
 from canvasanneal.models.layout import places
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.models.small import build_small_model
 from tests.models.checkpoints import (
     BLOCK_FAMILIES,
@@ -83,7 +83,7 @@ def test_a_masked_lm_ignores_its_padding_and_runs_its_head_only_where_asked(chec
 def test_activation_checkpointing_saves_less_and_keeps_gradients(checkpoint, family, targets):
     model = checkpoint(family).load().requires_grad_()
     if targets:
-        add_lora(model, LoraConfig(4, 8.0, targets), seed=0)
+        init_adapter(model, LoraConfig(4, 8.0, targets), seed=0)
         for factor in lora_parameters(model).values():
             factor.data.add_(0.05)
     trained = [weight for weight in model.parameters() if weight.requires_grad]

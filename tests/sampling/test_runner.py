@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import canvasanneal as ca
 from canvasanneal import ops
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora
+from canvasanneal.models.lora import init_adapter
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.sampling import runner
 from canvasanneal.sampling.block_schedule import BlockSchedule
@@ -305,7 +305,7 @@ def test_buffers_made_in_inference_mode_serve_a_later_rollout_outside_it(checkpo
 def test_a_step_never_reads_a_tensors_values(checkpoint, monkeypatch, family, mode):
     """Fake tensors have no values, so any host sync raises."""
     model, steps = checkpoint(family).load(), []
-    add_lora(model, LoraConfig(2, 2.0, "all" if mode else "attention"), seed=0)
+    init_adapter(model, LoraConfig(2, 2.0, "all" if mode else "attention"), seed=0)
     monkeypatch.setattr(runner, "denoise", lambda *arguments: steps.append(arguments) or denoise(*arguments))
     ca.sample(model, PROMPTS, length=8, steps=2, block_length=8, temperature=0.8, group_size=2, **mode)
     _, state, plan, longest = steps[1]

@@ -10,7 +10,7 @@ import torch
 from canvasanneal import serve
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.loading import load_model
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.models.saving import save_adapter
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.serving import server
@@ -30,7 +30,7 @@ def test_the_command_serves_an_adapter_on_loopback_until_interrupted(model_folde
         return model.tokenizer.decode(sample(model, [prompt], length=32, steps=16).tokens[0]).strip()
 
     base = text()
-    add_lora(model, LoraConfig(rank=4), seed=0)
+    init_adapter(model, LoraConfig(rank=4), seed=0)
     for weight in lora_parameters(model).values():
         weight.detach().normal_(std=0.2, generator=torch.Generator().manual_seed(0))
     save_adapter(model, tmp_path / "adapter")

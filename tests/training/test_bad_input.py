@@ -130,7 +130,7 @@ def test_an_absurd_adapter_is_refused_by_the_memory_estimate(refusal, warm):
 
 
 def test_a_run_with_nothing_to_train_does_not_start(refusal, monkeypatch):
-    monkeypatch.setattr("canvasanneal.training.preflight.checks.add_lora", lambda *_: None)
+    monkeypatch.setattr("canvasanneal.training.preflight.checks.init_adapter", lambda *_: None)
     assert "no weights to train" in refusal("--finetune", "lora")
 
 

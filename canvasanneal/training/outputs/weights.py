@@ -7,7 +7,8 @@ from typing import Any
 
 from canvasanneal import distributed
 from canvasanneal.evaluation.subject import describe_environment
-from canvasanneal.models.saving import save_adapter, save_model
+from canvasanneal.models.peft_format import write_adapter
+from canvasanneal.models.saving import write_model
 from canvasanneal.runs.export import is_adapter
 from canvasanneal.storage import replacing
 from canvasanneal.training.config import RunConfig
@@ -18,15 +19,17 @@ def save_result(engine: Engine, config: RunConfig, folder: Path, writes_model: b
     """Writes adapter/, model/ or both, and returns the name of the main one."""
     as_adapter = is_adapter(config.finetune, engine.origin)
     if as_adapter:
-        _save(engine, config, save_adapter, replacing(folder / "adapter"))
+        _save(engine, config, write_adapter, replacing(folder / "adapter"))
     if writes_model:
-        _save(engine, config, save_model, replacing(folder / "model"))
+        _save(engine, config, write_model, replacing(folder / "model"))
     return "adapter" if as_adapter else "model"
 
 
 def save_best(engine: Engine, config: RunConfig, target: AbstractContextManager[Path]) -> None:
     """In the form of the main result."""
-    _save(engine, config, save_adapter if is_adapter(config.finetune, engine.origin) else save_model, target)
+    _save(
+        engine, config, write_adapter if is_adapter(config.finetune, engine.origin) else write_model, target
+    )
 
 
 def _save(

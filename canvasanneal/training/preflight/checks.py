@@ -13,7 +13,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.files import hub_commit
 from canvasanneal.models.loading import load_configured, resolve_device, resolve_dtype
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.lora import init_adapter, lora_parameters
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.small import build_small_model
 from canvasanneal.models.tokenizer import Tokenizer
@@ -185,7 +185,7 @@ def _make_trainable(policy: Policy, config: RunConfig) -> Policy:
         for factor in lora_parameters(policy).values():
             factor.requires_grad_()
     else:
-        add_lora(policy, config.lora, config.seed)
+        init_adapter(policy, config.lora, config.seed)
     require(any(weight.requires_grad for weight in policy.parameters()), "the model has no weights to train")
     policy.checkpoint_activations = config.engine.checkpoint_activations
     return policy
