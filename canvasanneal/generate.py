@@ -1,4 +1,4 @@
-"""Answer one prompt, and show the canvas filling in the terminal."""
+"""Answer one prompt or fill the gaps in a text, and show the canvas filling in the terminal."""
 
 import sys
 from collections.abc import Sequence

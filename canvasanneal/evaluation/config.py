@@ -75,6 +75,10 @@ class EvaluateConfig(RunChoice):
 class GenerateConfig(RunChoice):
     prompt: str | None = None
     """The question."""
+    canvas: str | None = None
+    """A text whose gaps are filled: [MASK], or the model's own mask token, is one token, and [MASK:8] is
+    eight. It is the reply to the prompt or, with no prompt, a plain document. It is denoised as one block,
+    in place of sampling.length and sampling.block_length."""
     task: TaskConfig | None = None
     """The task whose instructions go before the prompt, as in training. By default there are none."""
     seed: int = 0

@@ -1,5 +1,6 @@
 """Completions for a list of prompts."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import RunError, require
+from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
@@ -41,6 +43,7 @@ def sample(
     seed: int = 0,
     keys: Sequence[int] | None = None,
     rows: Sequence[int] | None = None,
+    hints: bool = False,
     **settings: Any,
 ) -> Samples:
     """Fill the masks of each prompt's canvas, which is blank by default, `group_size` times.
@@ -49,6 +52,9 @@ def sample(
     follows from `seed`, its prompt's key, its place in the group, the step and the position. A key defaults
     to a hash of the prompt and of how many equal prompts precede it, so that a row's tokens do not depend on
     what else is sampled. `rows` picks some of the result's rows, in any order, and samples only those.
+
+    A block model fills a mask without seeing the given tokens of later blocks, and a causal sampler without
+    any later ones. That draws a warning, unless the given tokens are only `hints`, as in guided rollouts.
     """
     config = SamplingConfig() if config is None else config
     require(isinstance(config, SamplingConfig), "give sample() its settings by name, as in length=64")
@@ -75,6 +81,12 @@ def sample(
         for index, own in members.items():
             canvas = None if canvases is None else canvases[index]
             added = batcher.add(prompts[index], canvas=canvas, members=own, seed=seed, key=keys[index])
+            if (
+                canvas is not None
+                and not hints
+                and (why := unseen_suffix(model, config, prompts[index], canvas))
+            ):
+                warnings.warn(why, stacklevel=2)
             made.update(zip((index * group_size + member for member in own), added, strict=True))
         while batcher:
             for ended in batcher.step():
@@ -84,6 +96,20 @@ def sample(
     return Samples(
         *(torch.stack([getattr(made[row], field.name) for row in rows]) for field in fields(Samples))
     )
+
+
+def unseen_suffix(model: Policy, config: SamplingConfig, prompt: Tensor, canvas: Tensor) -> str | None:
+    """A message, if the first mask is filled blind to given tokens after it. End tokens do not count."""
+    tokens = canvas.tolist()
+    if not model.block_size or model.mask_id not in tokens:
+        return None
+    first = len(prompt) + tokens.index(model.mask_id)
+    # A shifted model predicts a block's first token from the text before the block.
+    horizon = first if config.causal else whole_blocks(first + 1 - model.shift, model.block_size)
+    if set(tokens[horizon - len(prompt) :]) <= {model.mask_id, *model.stop_ids}:
+        return None
+    blind = "causal decoding" if config.causal else f"a model with blocks of {model.block_size} tokens"
+    return f"the canvas has text after a gap, which {blind} cannot see: end it with the gap"
 
 
 def _default_keys(prompts: Sequence[Tensor]) -> list[int]:

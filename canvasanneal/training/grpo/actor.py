@@ -126,6 +126,7 @@ class Actor:
                 group_size=size,
                 seed=config.seed,
                 rows=rows,
+                hints=True,
                 config=text_settings(policy, config.sampling),
             )
         except RunError as error:
