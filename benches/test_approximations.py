@@ -53,7 +53,7 @@ def test_approximations(subject, device, effort, race, report):
     path, name, exact, count = subject
     model, task = ca.load_model(path, device, resolve_dtype(ModelConfig(), device)), ca.get_task(name)
     examples = load_examples(TaskConfig(name, eval_limit=count), "eval")
-    prompts = model.tokenizer.encode_prompts([task.messages(example) for example in examples])
+    prompts = [model.tokenizer.encode_prompt(task.messages(example)) for example in examples]
     tokens = {}
 
     def decode(mode):

@@ -66,7 +66,7 @@ def clients(model, sampling):
 def test_concurrent_clients_keep_most_of_the_offline_throughput(model, effort, race, report):
     sampling = SamplingConfig(length=64, steps=4 if effort == "smoke" else 32)
     requests = conversations(CLIENTS)
-    prompts = model.tokenizer.encode_prompts(requests)
+    prompts = list(map(model.tokenizer.encode_prompt, requests))
     with clients(model, sampling) as send:
         contenders = {
             "sample(), offline": lambda: sample(model, prompts, sampling),

@@ -98,7 +98,7 @@ def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[str, Openi
 
 
 def encode_text(tokenizer: Tokenizer, text: str, starts: bool | None = None) -> Tensor:
-    """A document, after the tokenizer's start token unless `starts` is False; or a text that `render` gave.
+    """The ids of a text that `render` gave, or of a document, after a start token unless `starts` is False.
 
     In a document, a special token that is spelled out stays text, unless it is that start token.
     """
@@ -110,19 +110,19 @@ def encode_text(tokenizer: Tokenizer, text: str, starts: bool | None = None) -> 
 
 
 def opening_of(prompt: str) -> Opening:
-    """What a prompt's text shows it to hold of the reply."""
+    """The start of the reply that a rendered prompt already holds."""
     return Opening(found[0] if (found := _OPEN_THOUGHT.search(prompt[-100:])) else "")
 
 
 def needs_template(tokenizer: Tokenizer, conversation: Conversation, reply: Message) -> bool:
     """Whether a reply has calls or a thought, for which the chat template has a form of its own."""
     if reply.get("tool_calls"):
-        return not conversation.lists_tools and _call_form(tokenizer) is not None
+        return not conversation.lists_tools and _takes_tools(tokenizer)
     return bool(thought_of(reply)) and _shows_thoughts(tokenizer)
 
 
 def encode_reply(tokenizer: Tokenizer, conversation: Conversation, reply: Message, target: str) -> Tensor:
-    """`target`, which spells the reply plainly, as the chat template writes it after the prompt."""
+    """The ids of `target`, the reply in plain spelling, as the chat template writes it after the prompt."""
     words = target.removesuffix(spelled({**reply, "content": ""})).removesuffix("\n")
     thought, closed, said = words.partition(END_THINK)
     message = {key: reply[key] for key in ("role", "tool_calls") if key in reply} | {"content": words}
@@ -161,13 +161,13 @@ def _as_shown(
     tokenizer: Tokenizer, conversation: Conversation
 ) -> tuple[Sequence[Message], list[Message] | None]:
     messages, tools = conversation.messages, conversation.tools
-    if (tools or uses_tools(messages)) and (conversation.lists_tools or _call_form(tokenizer) is None):
+    if (tools or uses_tools(messages)) and (conversation.lists_tools or not _takes_tools(tokenizer)):
         return as_plain_turns(messages, tools), None
     return messages, tools
 
 
 def _after(opening: str, text: str) -> str:
-    """The text as it goes on from `opening`, which it may repeat, or whose open tag it may."""
+    """The text that follows `opening`, without any repeat of it or of the tag that it leaves open."""
     if not opening.strip():
         return text
     if repeated := re.match(r"\s*" + r"\s*".join(map(re.escape, opening.split())), text):
@@ -179,6 +179,12 @@ def _after(opening: str, text: str) -> str:
 
 
 @lru_cache(maxsize=1)
+def _takes_tools(tokenizer: Tokenizer) -> bool:
+    if (form := _call_form(tokenizer)) is None:
+        logger.warning("The model's chat template has no place for tools, so they are written into its turns")
+    return form is not None
+
+
 def _call_form(tokenizer: Tokenizer) -> str | None:
     """A sample of tool use under the chat template, or None if that has no place for some part of it."""
     function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
@@ -191,7 +197,6 @@ def _call_form(tokenizer: Tokenizer) -> str | None:
     try:
         return tokenizer.render(messages, [{"type": "function", "function": function}])
     except InputError:
-        logger.warning("The model's chat template has no place for tools, so they are written into its turns")
         return None
 
 

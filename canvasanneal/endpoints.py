@@ -10,7 +10,7 @@ NO_KEY = "none"  # given no key, the client would send $OPENAI_API_KEY to whoeve
 
 
 def check_url(setting: str, url: str | None) -> None:
-    """An address is printed and saved, so it may hold no secret."""
+    """Refuse an address that could hold a secret, since it is printed and saved."""
     require(
         url is None or re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url),
         f"{setting} must look like http://127.0.0.1:8000/v1, with no password or query in it",
@@ -18,7 +18,7 @@ def check_url(setting: str, url: str | None) -> None:
 
 
 def read_key(setting: str, variable: str | None, required: bool = True) -> str | None:
-    """Keys come from the environment, so that they reach no process list and no saved settings."""
+    """The key in an environment variable, from where it reaches no process list and no saved settings."""
     if variable is None:
         return None
     key = os.environ.get(variable, "").strip()
@@ -34,7 +34,7 @@ def read_key(setting: str, variable: str | None, required: bool = True) -> str |
 
 
 def hide_key(text: str, key: str | None) -> str:
-    """Servers echo keys in errors. A short one, like a local server's "none", is no secret."""
+    """The text without the key, which servers echo in errors. A short one, like "none", is no secret."""
     return text.replace(key, "[key]") if key and len(key) >= 8 else text
 
 

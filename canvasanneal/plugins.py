@@ -1,9 +1,9 @@
 """A user's own function, class or object: named by an import path, or given from Python."""
 
+import importlib
 import pkgutil
 import sys
 import traceback
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,7 +30,7 @@ def is_own(name: str) -> bool:
 
 
 def import_object(path: str, setting: str) -> Any:
-    """`file.py:name`, `module:name` or `module.name`. The current folder is searched."""
+    """The object at `file.py:name`, `module:name` or `module.name`. The current folder is searched."""
     if isinstance(path, Given):
         return path.value
     require(
@@ -63,23 +63,16 @@ def source_file(path: str) -> Path | None:
 
 def describe(error: BaseException) -> str:
     """An error in the user's code, with its innermost place, in one line."""
+    ours = (str(Path(__file__).parent), pkgutil.__file__, str(Path(importlib.__file__).parent), "<")
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (
-        str(Path(__file__).parent),
-        pkgutil.__file__,
-        str(Path(pkgutil.__file__).parent / "importlib"),
-        "<",
-    )
-    places = [
-        f" ({frame.filename}:{frame.lineno})" for frame in frames if not frame.filename.startswith(ours)
-    ]
+    places = [f" ({each.filename}:{each.lineno})" for each in frames if not each.filename.startswith(ours)]
     return f"{type(error).__name__}: {one_line(error)}".strip()[:300] + "".join(places[-1:])
 
 
 def _import_file(file: Path) -> str:
     require(file.is_file(), "no such file")
     _search(file.resolve().parent)
-    found = getattr(import_module(file.stem), "__file__", None)
+    found = getattr(importlib.import_module(file.stem), "__file__", None)
     require(found and file.samefile(found), f"another module is called {file.stem}; rename the file")
     return file.stem
 

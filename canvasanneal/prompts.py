@@ -134,7 +134,7 @@ def _batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[lis
 
 
 def _packed(rows: list[Tensor]) -> list[Tensor]:
-    """In one block of memory. Kept apart, they break up the heap, and the tokenizer gets ever slower."""
+    """The rows in one block of memory. Apart, they fragment the heap, and the tokenizer gets ever slower."""
     import torch
 
     ids, ends = torch.cat(rows).numpy(), list(accumulate(map(len, rows), initial=0))

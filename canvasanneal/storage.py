@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def decode(content: bytes) -> str:
-    """UTF-8, without the byte-order mark that Windows programs put first. Raises UnicodeDecodeError."""
+    """UTF-8 text, without the byte-order mark that Windows programs put first. Raises UnicodeDecodeError."""
     return content.decode("utf-8-sig")
 
 
@@ -31,7 +31,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """With plain line ends."""
+    """The text of a UTF-8 file, with plain line ends."""
     try:
         return decode(read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 
 
 def read_saved_text(path: Path) -> str:
-    """A data file as people save one, compressed or not, with plain line ends."""
+    """The text of a data file as people save one, compressed or not, with plain line ends."""
     import pyarrow
     from bs4 import UnicodeDammit
 
@@ -66,7 +66,7 @@ def write_text(target: Path, text: str, advice: str) -> None:
 
 @contextmanager
 def replacing(target: Path, advice: str = RESUME, *, keep_as: Path | None = None) -> Iterator[Path]:
-    """A path to write, as a file or a folder, which becomes `target` once it is whole and on disk.
+    """An atomic write: a path, for a file or a folder, which becomes `target` once whole and on disk.
 
     A folder that it replaces is first moved to `keep_as`, or else discarded.
     """
@@ -118,7 +118,7 @@ def sole_writer(output: Path, *, is_file: bool = False) -> Iterator[None]:
 
 
 def discard(folder: Path) -> None:
-    """Remove it, if it is there. It is renamed first, so that a kill cannot leave half of it in its place."""
+    """Remove a folder, if it is there. It is renamed first, so that a kill cannot leave half of it."""
     if folder.exists():
         _remove(doomed := folder.with_name(f".{folder.name}.old.partial"))
         _remove(folder.rename(doomed))

@@ -23,7 +23,7 @@ _SAMPLES_KEPT = 3
 def measure_accuracy(
     policy: Policy, problems: Sequence[Problem], grader: Grader, sampling: SamplingConfig
 ) -> dict[str, Any]:
-    """Exact greedy decoding by blocks from a blank canvas, shared among the ranks, who all get the result."""
+    """The scores of exact greedy decoding from a blank canvas. The ranks share the work and the result."""
     greedy = replace(
         text_settings(policy, sampling), temperature=0.0, cache=None, threshold=None, causal=False
     )
@@ -63,8 +63,5 @@ def is_sound(result: dict[str, Any]) -> bool:
 def as_metrics(prefix: str, result: dict[str, Any]) -> dict[str, Any]:
     """Each accuracy, and the number of graded examples behind it."""
     scores = {"": result} | {f"/{name}": score for name, score in result["categories"].items()}
-    return {
-        f"{prefix}_{field}{suffix}": score[field]
-        for suffix, score in scores.items()
-        for field in ("accuracy", "graded")
-    }
+    fields = ("accuracy", "graded")
+    return {f"{prefix}_{field}{end}": score[field] for end, score in scores.items() for field in fields}

@@ -42,7 +42,7 @@ def describe(record: dict[str, Any]) -> str:
 
 
 def describe_decoding(conditions: dict[str, Any]) -> str:
-    """How it departs from exact greedy decoding."""
+    """The ways in which the decoding departs from exact greedy decoding."""
     drawing = ("temperature", "top_p", "top_k") if conditions.get("temperature") else ()
     names = (*drawing, "remasking", "cache", "threshold")
     usual = {name: getattr(SamplingConfig, name) for name in names}

@@ -1,7 +1,7 @@
 """The log-likelihood of a continuation, as LLaDA evaluates it (Nie et al., 2025, Eq. 6 and Algorithm 3).
 
 Mask l of the L tokens, with l uniform from 1 to L, and weigh their log-probabilities by L / l. The mean is a
-lower bound on the log-likelihood. A block model sums it over blocks, each after the clean ones before it.
+lower bound (ELBO) on the log-likelihood. A block model sums it over blocks, each given the earlier ones.
 
 Shapes: P context tokens, L continuation tokens, S maskings, R positions that are read, G targets for each.
 """
@@ -39,7 +39,7 @@ def log_likelihoods(
     seed: int = 0,
     max_batch_tokens: int | None = None,
 ) -> list[float]:
-    """The bound for each (context, continuation): exact if it has at most `samples` maskings, else estimated.
+    """The ELBO of each (context, continuation): exact if it has at most `samples` maskings, else estimated.
 
     The maskings follow from `seed`, the context and the continuation's length, so batching changes no draw,
     and options of one length are compared under the same masks.
@@ -79,9 +79,7 @@ def _weights(
     if not length:
         return
     rng = np.random.default_rng(digest(f"{seed} {length} ".encode() + context_P.tobytes()) % 2**64)
-    block_L = (
-        (len(context_P) + np.arange(length)) // model.block_size if model.block_size else np.zeros(length)
-    )
+    block_L = (len(context_P) + np.arange(length)) // (model.block_size or len(context_P) + length)
     blocks = [_block_weights(int(size), samples, rng) for size in np.unique(block_L, return_counts=True)[1]]
     most = max(map(len, blocks))
     yield from np.hstack([np.pad(weights, ((0, most - len(weights)), (0, 0))) for weights in blocks])

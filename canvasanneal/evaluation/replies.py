@@ -1,4 +1,4 @@
-"""A graded completion. Training makes these too, and must not need pydantic, which a GPU host may lack."""
+"""A graded completion, as training and evaluation make it and generations.jsonl stores it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,14 +22,14 @@ class Generation:
     gold: str | None = None
     extracted: str | None = None
     correct: bool | None = False
-    """None where the grader gave no verdict."""
+    """The verdict, or None where the grader gave none."""
     reward: dict[str, float] = field(default_factory=dict)
     logged: dict[str, float | str] = field(default_factory=dict)
     error: str | None = None
     cut_off: bool
     text: str
     token_ids: list[int]
-    """Up to and including the first end token."""
+    """The ids up to and including the first end token."""
 
     def __post_init__(self) -> None:
         self.correct = upgrade.verdict(self.correct, self.error, self.question)
@@ -48,4 +48,4 @@ class Generation:
 Group = list[Generation]
 """One problem's completions at one length."""
 Groups = dict[tuple[int, int], Group]
-"""By canvas length and the problem's index."""
+"""Groups by canvas length and the problem's index."""

@@ -30,7 +30,7 @@ def finished_lengths(groups: Groups, problems: int) -> dict[int, Answers]:
 
 
 def summarise(answers: Answers, task: Task, examples: Sequence[Example]) -> dict[str, Any]:
-    """A further held-out set counts under its own category alone."""
+    """Accuracy overall and by category, with pass@k. A further held-out set counts only as a category."""
     ids = problem_ids(task, examples)
 
     def problems(indices: Iterable[int]) -> list[Copies]:
@@ -58,7 +58,7 @@ def summarise(answers: Answers, task: Task, examples: Sequence[Example]) -> dict
 def compare(
     answers: Answers, baseline: Answers, task: Task, examples: Sequence[Example]
 ) -> dict[str, Any] | None:
-    """Over the problems that both models were asked: a long prompt may have fitted only one."""
+    """The paired difference, over the problems that both were asked: a long prompt may fit only one model."""
     both = [index for index in answers if index in baseline and not task.is_further(examples[index])]
     if not all(_is_graded([side[index] for index in both]) for side in (answers, baseline)):
         return None
@@ -109,7 +109,10 @@ def _pass_at(k: int, group: Group) -> float:
 
 
 def _majority(group: Group) -> float:
-    """The chance that the commonest answer is right, with ties broken at random (Wang et al., 2023)."""
+    """The chance that the commonest answer is right, with ties broken at random.
+
+    This is majority voting, or self-consistency (Wang et al., 2023).
+    """
     votes: dict[str, list[bool]] = defaultdict(list)
     for row in group:
         if row.extracted is not None:

@@ -5,6 +5,7 @@ after a job, so a kill loses only the completions that were in flight.
 """
 
 import json
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.replies import Generation, Groups
+from canvasanneal.runs.folder import log_lines
 from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, write_text
 
 RECORD, GENERATIONS, SETTINGS = "evaluation.json", "generations.jsonl", "config.yaml"
@@ -27,13 +29,13 @@ class Record(BaseModel):
     version: Literal[1] = 1
     model: dict[str, str | None]
     step: int | None = None
-    """Of the training run whose weights these are."""
+    """The training step of the weights, if they are a run's."""
     conditions: dict[str, Any]
     """Everything that decides a completion or its grade. A job that finds others here is refused."""
     examples: int
     left_out: int
     environments: list[dict[str, Any]] = []
-    """Each one in which some of the completions were written."""
+    """Each environment in which some of the completions were written."""
     graders: list[dict[str, str]] = []
     results: list[dict[str, Any]] = []
 
@@ -43,7 +45,7 @@ class EvaluationStore:
     path: Path
 
     def is_new(self) -> bool:
-        """Refuses a folder where files of the same names belong to something else."""
+        """Whether it holds no evaluation yet. Refuses other files that have an evaluation's names."""
         if (self.path / RECORD).exists():
             return False
         taken = [name for name in (SETTINGS, GENERATIONS) if (self.path / name).exists()]
@@ -58,20 +60,17 @@ class EvaluationStore:
             return Record.model_validate_json(read_text(path))
 
     def groups(self, record: Record) -> Groups:
-        """Whole groups only, in order. A journal's last line may have been cut short by a kill."""
+        """The stored groups that are whole, in order. A kill may have cut a journal's last line short."""
         samples, problems = record.conditions["samples"], record.examples + record.left_out
         found: dict[tuple[int, int], dict[int, Generation]] = defaultdict(dict)
         for path in (*sorted(self.path.glob(_JOURNALS)), *self.path.glob(GENERATIONS)):
-            lines = read_text(path).split("\n")
-            for number, line in enumerate(lines if path.name == GENERATIONS else lines[:-1], 1):
-                if line.strip():
-                    with _naming(f"{path}:{number}"):
-                        generation = _GENERATION.validate_json(line)
-                    require(
-                        0 <= generation.index < problems,
-                        f"{path}:{number}: there is no problem {generation.index} among the {problems}",
-                    )
-                    found[generation.length, generation.index][generation.sample] = generation
+            for number, line in log_lines(path):
+                if path.name != GENERATIONS and not line.endswith(b"\n"):
+                    break
+                with _naming(place := f"{path}:{number}"):
+                    row = _GENERATION.validate_json(line.removeprefix(BOM_UTF8))
+                require(0 <= row.index < problems, f"{place}: there is no problem {row.index} of {problems}")
+                found[row.length, row.index][row.sample] = row
         return {
             place: [group[sample] for sample in range(samples)]
             for place, group in sorted(found.items())

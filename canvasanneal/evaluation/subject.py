@@ -1,4 +1,4 @@
-"""The model that a command asks: checked before its weights are read, and described for the record."""
+"""The model that a command queries: checked before its weights are read, and described for the record."""
 
 import logging
 import platform

@@ -23,21 +23,17 @@ def describe_table(config: ReproduceConfig, table: Table, runs: Sequence[Planned
         blocks.append(markdown_table([header, *body]))
     if changes := [f"`{name} {value}`" for name, value in config.changes.items()]:
         blocks.append(f"Changes to the paper's recipes: {', '.join(changes)}.")
-    if tasks := sorted(
-        {run.config.task.name for run in runs if run.is_guided and not run.config.task.traces}
-    ):
-        blocks.append(
-            f"Traces for {', '.join(tasks)} are from the data or a solver; the paper's are by a model."
-        )
+    untraced = {run.config.task.name for run in runs if run.is_guided and not run.config.task.traces}
+    if tasks := ", ".join(sorted(untraced)):
+        blocks.append(f"Traces for {tasks} are from the data or a solver; the paper's are by a model.")
     if any(run.config.task.name == "countdown" and not run.config.task.eval_data for run in runs):
         blocks.append("Countdown is scored on generated problems, not on the paper's test set.")
     return "\n\n".join(blocks)
 
 
 def describe_plan(runs: Sequence[PlannedRun]) -> str:
-    return markdown_table(
-        [["Command", "Folder", "State"], *([r.command, str(r.folder), _state(r)] for r in runs)]
-    )
+    rows = [[run.command, str(run.folder), _state(run)] for run in runs]
+    return markdown_table([["Command", "Folder", "State"], *rows])
 
 
 def _cell(table: Table, row: TableRow, column: Column) -> str:

@@ -19,7 +19,7 @@ _CLOCK = (
     + " }}{% endmacro %}\n"
 )
 
-# Attention parks on a text's first token, so that is the start token and not a part of the problem.
+# A text's first token is an attention sink, so it is the start token and not a part of the problem.
 BARE_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
@@ -27,7 +27,7 @@ BARE_TEMPLATE = (
 
 
 def render(backend: Any, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
-    """Templates skip what they do not know. A conversation that would lose a part is refused."""
+    """The templated text. Templates skip what they do not know, so a conversation that loses a part fails."""
     require(messages, "a prompt needs at least one message")
     text = _apply(backend, messages, tools, opens_reply)
     for part, other_messages, other_tools in _changes(messages, tools):

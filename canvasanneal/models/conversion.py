@@ -13,12 +13,12 @@ from canvasanneal.models.chat_template import BARE_TEMPLATE
 from canvasanneal.models.family import BLOCK_VERSION, BLOCK_VERSION_KEY, Family
 from canvasanneal.models.files import Settings, block_size_in_name
 from canvasanneal.models.policy import Origin, Policy
-from canvasanneal.models.tokenizer_files import has_template, with_mask_token, with_template
+from canvasanneal.models.tokenizer_files import TEMPLATE, with_mask_token, with_template
 from canvasanneal.models.transformer import Transformer
 
 _ROWS = 64  # a vocabulary grows to a multiple of this, which keeps the head's matrix products aligned
 _SUMMED_ROWS = 4096
-_TWIN_GAP = 0.02  # of a row's length
+_SAME_ROW_GAP = 0.02  # of a row's length
 
 
 def with_block_size(
@@ -74,7 +74,7 @@ def convert_origin(origin: Origin) -> Origin:
 
 def with_bare_template(origin: Origin) -> Origin:
     """The origin of a model whose chat template was replaced. Its tokenizer is saved with the new one."""
-    if has_template(origin.companions, BARE_TEMPLATE):
+    if origin.companions.get(TEMPLATE) == BARE_TEMPLATE.encode():
         return origin
     companions = with_template(origin.companions, BARE_TEMPLATE)
     return replace(origin, companions=companions, converted=True, bare_prompts=True)
@@ -87,7 +87,7 @@ def vocabulary_tables(policy: Transformer) -> dict[str, Tensor]:
 
 
 def fill_new_rows(policy: Transformer, stored_rows: int) -> None:
-    """The mask's rows, and any after the stored ones, start at the mean, whose logit never leads."""
+    """Set the mask's rows, and any after the stored ones, to the mean row, whose logit never leads."""
     for table in vocabulary_tables(policy).values():
         # In fp64 on the CPU, so that neither the device nor the number of threads changes the result.
         sums = [rows.cpu().double().sum(0) for rows in table[:stored_rows].split(_SUMMED_ROWS)]
@@ -96,7 +96,7 @@ def fill_new_rows(policy: Transformer, stored_rows: int) -> None:
         table[policy.mask_id] = mean
 
 
-def has_twin(policy: Policy, token: int) -> bool:
+def has_untrained_row(policy: Policy, token: int) -> bool:
     """Whether the head gives a token nearly the row of one that ends no reply, as a base model's may."""
     if not isinstance(policy, Transformer):
         return False
@@ -104,4 +104,4 @@ def has_twin(policy: Policy, token: int) -> bool:
     row = head[token].float()
     gaps = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.split(_SUMMED_ROWS)])
     gaps[[policy.mask_id, *policy.stop_ids]] = torch.inf
-    return bool(gaps.min() <= _TWIN_GAP * row.norm())
+    return bool(gaps.min() <= _SAME_ROW_GAP * row.norm())

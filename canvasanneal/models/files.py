@@ -43,13 +43,11 @@ def find_folder(path: str | Path, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = str(path).partition("@")
-    chosen: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns), **chosen))
+        return Path(snapshot_download(repository, allow_patterns=list(patterns), revision=revision or None))
     except Exception as error:  # the hub's errors, and its HTTP client's, share no other base
-        raise InputError(
-            f"{path} is neither a folder nor a hub id that downloads: {first_line(error)}"
-        ) from error
+        reason = first_line(error)
+        raise InputError(f"{path} is neither a folder nor a hub id that downloads: {reason}") from error
 
 
 def hub_commit(path: str, file: str) -> str | None:
@@ -61,7 +59,7 @@ def hub_commit(path: str, file: str) -> str | None:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names that a model's index gives, or that of its single file."""
+    """The names of a model's weight files: those in its index, or its single file."""
     if not (folder / INDEX).exists():
         return [SINGLE]
     files = Settings.read(folder / INDEX).get("weight_map")
@@ -79,7 +77,7 @@ def find_weights(path: str | Path) -> Path:
 
 
 def block_size_in_name(path: str | Path) -> int | None:
-    """The 32 of SDAR-4B-Chat-b32, as a hub id, a folder, a link to one, or a snapshot in the hub's cache."""
+    """The block size in a name like SDAR-4B-Chat-b32: of a hub id, a folder, a link or a cached snapshot."""
     for folder in (Path(str(path).partition("@")[0]), Path(os.path.realpath(path))) if path else ():
         name = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
         if found := _BLOCKS_IN_NAME.search(name):

@@ -44,7 +44,7 @@ def read_header(file: Path) -> dict[str, Stored]:
 
 
 def _fetch_header(repository: str, file: Path) -> dict[str, Stored]:
-    """Of a file that the hub has not yet sent to its place in a snapshot, whose name is its revision."""
+    """The tensors of a file that is not yet downloaded. Its snapshot folder is named after its revision."""
     from huggingface_hub import parse_safetensors_file_metadata
 
     try:
@@ -55,7 +55,7 @@ def _fetch_header(repository: str, file: Path) -> dict[str, Stored]:
 
 
 def read_headers(folder: Path, repository: str | None = None) -> dict[str, Stored]:
-    """Given the hub's `repository`, the shards need not have been downloaded."""
+    """The tensors of every shard, which need not have been downloaded if the hub's `repository` is given."""
 
     def header(file: Path) -> dict[str, Stored]:
         return _fetch_header(repository, file) if repository and not file.exists() else read_header(file)
@@ -95,7 +95,7 @@ def read_tensor(stored: Mapping[str, Stored], name: str) -> Tensor:
 
 
 def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-    """Shard by shard. Let go of each tensor before asking for the next."""
+    """Each name and tensor, shard by shard. Let go of each tensor before asking for the next."""
     for file in sorted({entry.file for entry in stored.values()}):
         sizes = {name: entry.nbytes for name, entry in stored.items() if entry.file == file}
         for run in _runs(sizes, _MAPPED_BYTES):

@@ -60,11 +60,8 @@ class Tokenizer:
         return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._literal, texts)]
 
     def encode_prompt(self, messages: Messages, tools: Tools = None) -> Tensor:
-        """The conversation under the chat template, up to where the assistant's turn begins."""
+        """The token ids of a conversation under the chat template, up to the generation prompt's end."""
         return self.encode_rendered([self.render(messages, tools)])[0]
-
-    def encode_prompts(self, conversations: Sequence[Messages]) -> list[Tensor]:
-        return self.encode_rendered(list(map(self.render, conversations)))
 
     def render(self, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
         """The chat template's text, in which all that the conversation holds is `escaped`."""
@@ -79,7 +76,7 @@ class Tokenizer:
         return [self.escaped(item) for item in value] if isinstance(value, list | tuple) else value
 
     def encode_rendered(self, texts: Sequence[str]) -> list[Tensor]:
-        """Texts whose special tokens are real ones, unless they are escaped."""
+        """The token ids of texts whose special tokens are real ones, unless they are escaped."""
         return [
             torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
             for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
@@ -99,12 +96,10 @@ class Tokenizer:
         return self.is_rendered(text) and all(map(self._special.search, self._frame))
 
     def start_text(self, insists: bool = False) -> str:
-        """The tokens that the tokenizer puts before a document; if it has none and one `insists`, its BOS."""
+        """The tokens that the tokenizer puts before a document; if there are none, its BOS if `insists`."""
         framed = self._marked.encode("a")
-        return (
-            "".join(framed.tokens[: framed.special_tokens_mask.index(0)])
-            or (self._backend.bos_token or "") * insists
-        )
+        start = "".join(framed.tokens[: framed.special_tokens_mask.index(0)])
+        return start or (self._backend.bos_token or "") * insists
 
     def decode(self, ids: Tensor | Sequence[int], after: Sequence[int] = ()) -> str:
         """The text before the first stop token. Other special tokens, such as <think>, are kept.
@@ -144,7 +139,7 @@ class Tokenizer:
         return first[0] if first else head, tail.removesuffix("<think>\n").rstrip()
 
     def _encode_pieces(self, text: str) -> list[int]:
-        """The template's special tokens are at the odd places of the split."""
+        """The ids of a text with escapes. The template's special tokens are the split's odd pieces."""
         ids: list[int] = []
         for index, piece in enumerate(self._special.split(text)):
             ids += _encode(self._marked if index % 2 else self._literal, [piece.replace(_BREAK, "")])[0]
@@ -164,7 +159,7 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 def read_vocabulary(
     folder: Path, config: Settings, family: Family | None, bare_prompts: bool = False
 ) -> tuple[SpecialTokens, Tokenizer | None]:
-    """An autoregressive checkpoint's vocabulary gains a mask token, at the next free id."""
+    """The special tokens and the tokenizer. An autoregressive model gains a mask at the next free id."""
     backend = _read_backend(folder, family)
     if bare_prompts:
         require(
@@ -177,17 +172,15 @@ def read_vocabulary(
             backend.add_special_tokens({"mask_token": family.mask_token})
         mask_id = config.count("vocab_size") if backend is None else backend.mask_token_id
         config = config.updated(mask_token_id=mask_id)
-    generation = folder / "generation_config.json"
-    special = find_special_tokens(
-        config, family, backend, Settings.read(generation) if generation.exists() else None
-    )
+    path = folder / "generation_config.json"
+    special = find_special_tokens(config, family, backend, Settings.read(path) if path.exists() else None)
     return special, None if backend is None else Tokenizer(backend, special)
 
 
 def find_special_tokens(
     config: Settings, family: Family | None, backend: Any, generation: Settings | None = None
 ) -> SpecialTokens:
-    """Each is taken from the config, then from the tokenizer, then from the family's name for it."""
+    """The mask and end tokens, each from the config, else the tokenizer, else the family's name for it."""
     masks, ends, turns = _ids(config, "mask_token_id"), _ids(config, "eos_token_id"), []
     if backend is not None:
         lookup = backend.backend_tokenizer.token_to_id
@@ -238,8 +231,6 @@ def _read_backend(folder: Path, family: Family | None) -> Any:
 
 def _encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     try:
-        return [
-            encoding.ids for encoding in tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        ]
+        return [each.ids for each in tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
     except TypeError as error:  # JSON can spell a lone surrogate, which is not text
         raise InputError("a text to tokenise is not valid Unicode") from error

@@ -8,12 +8,12 @@ from canvasanneal.storage import decode
 
 Files = dict[str, bytes]
 
-_PIPELINE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_PIPELINE, _CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _ROLES, _ADDED = "special_tokens_map.json", "added_tokens.json"
 
 
 def with_mask_token(files: Files, added_tokens: list[dict[str, Any]], mask_id: int) -> Files:
-    """`added_tokens` are all those of the loaded tokenizer, as tokenizer.json lists them."""
+    """The files with a mask token. `added_tokens` are all the tokenizer's, as tokenizer.json lists them."""
     mask = next(token for token in added_tokens if token["id"] == mask_id)
     config, changed = _read(files, _CONFIG) | {"mask_token": mask["content"]}, {}
     if _PIPELINE in files:
@@ -33,11 +33,7 @@ def with_mask_token(files: Files, added_tokens: list[dict[str, Any]], mask_id: i
 def with_template(files: Files, template: str) -> Files:
     config = _read(files, _CONFIG)
     changed = {_CONFIG: config | {"chat_template": template}} if "chat_template" in config else {}
-    return _written(files, changed) | {_TEMPLATE: template.encode()}
-
-
-def has_template(files: Files, template: str) -> bool:
-    return files.get(_TEMPLATE) == template.encode()
+    return _written(files, changed) | {TEMPLATE: template.encode()}
 
 
 def _read(files: Files, name: str) -> dict[str, Any]:

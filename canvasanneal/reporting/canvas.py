@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import east_asian_width
@@ -25,6 +26,7 @@ _KINDS = {
 # Horizontal distances are in letters of the monospaced font, vertical ones in lines.
 _LETTER_INCHES, _LINE_INCHES, _POINTS = 0.0836, 0.27, 10
 _MARGIN, _MIN_COLUMNS, _MAX_COLUMNS, _GAP = 10, 64, 110, 0.35
+_CORNERS = "round,pad=0,rounding_size=0.4"
 _MAX_FRAMES, _MIN_FRAMES, _MAX_LINES = 9, 3, 36
 
 
@@ -75,35 +77,19 @@ def _flow(cells: Sequence[Cell]) -> Iterator[_Box]:
 def _kind(cell: Cell, previous: int, frame: int) -> str:
     if cell.frame == 0:
         return "teacher"
-    return (
-        "masked" if cell.frame > frame else "just committed" if cell.frame > previous else "committed earlier"
-    )
+    if cell.frame > frame:
+        return "masked"
+    return "just committed" if cell.frame > previous else "committed earlier"
 
 
 def _draw(axes: Axes, boxes: Sequence[_Box], kinds: Sequence[str], y: float) -> None:
-    aspect = _LETTER_INCHES / _LINE_INCHES
-    shapes = [
-        FancyBboxPatch(
-            (box.x, y + box.line - 0.44),
-            box.width,
-            0.88,
-            "round,pad=0,rounding_size=0.4",
-            mutation_aspect=aspect,
-        )
-        for box in boxes
-    ]
+    rounded = partial(FancyBboxPatch, boxstyle=_CORNERS, mutation_aspect=_LETTER_INCHES / _LINE_INCHES)
+    shapes = [rounded((box.x, y + box.line - 0.44), box.width, 0.88) for box in boxes]
     axes.add_collection(PatchCollection(shapes, facecolors=[_KINDS[kind][0] for kind in kinds], linewidths=0))
+    write = partial(axes.text, family="monospace", size=_POINTS, ha="center")
     for box, kind in zip(boxes, kinds, strict=True):
         if kind != "masked":
-            axes.text(
-                box.x + box.width / 2,
-                y + box.line + 0.13,
-                box.cell.text,
-                family="monospace",
-                size=_POINTS,
-                color=_KINDS[kind][1],
-                ha="center",
-            )
+            write(box.x + box.width / 2, y + box.line + 0.13, box.cell.text, color=_KINDS[kind][1])
 
 
 def _name_row(axes: Axes, name: str, y: float) -> None:
@@ -111,12 +97,10 @@ def _name_row(axes: Axes, name: str, y: float) -> None:
 
 
 def _draw_key(axes: Axes, y: float, left_out: int) -> None:
-    x = 0.0
+    x, write = 0.0, partial(axes.text, color=MUTED, size=8, va="center_baseline")
     for name, kind, text in [*((kind, kind, "") for kind in _KINDS), ("end", "committed earlier", PADDING)]:
         _draw(axes, [_Box(Cell(text, 0), x, 0, 2.6)], [kind], y)
-        axes.text(x + 3.3, y, name, color=MUTED, size=8, va="center_baseline")
+        write(x + 3.3, y, name)
         x += 6 + 0.68 * len(name)
     if left_out:
-        axes.text(
-            x, y, f"({left_out:,} more positions are not shown)", color=MUTED, size=8, va="center_baseline"
-        )
+        write(x, y, f"({left_out:,} more positions are not shown)")

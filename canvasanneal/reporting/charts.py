@@ -35,6 +35,7 @@ def charts(methods: Sequence[Method], threshold: float | None = None) -> dict[st
     sets = accuracy.set_names([run for method in methods for run in method.runs])[:_MAX_SETS]
     names = dict.fromkeys(name for method in methods for run in method.runs for name in run.metrics.names)
     parts = [name for name in names if name.startswith(("reward/", "logged/"))][:_MAX_PARTS]
+    seconds = [(method.label, method.seconds()) for method in methods]
     figures: dict[str, list[Panel]] = {
         "accuracy": [
             _held_out(methods),
@@ -62,7 +63,7 @@ def charts(methods: Sequence[Method], threshold: float | None = None) -> dict[st
             smoothed("Spread of a group's rewards", "Standard deviation", _round("reward_std")),
             smoothed("Replies cut off", "Share", _round("cut_off_fraction"), percent=True),
         ],
-        "time": [_times(methods)],
+        "time": [Times("Time of a run", [row for row in seconds if any(row[1].values())])],
         "speed": [
             smoothed("Sampling speed", "Canvas tokens a second", _round("tokens_per_second")),
             smoothed("Completion length", "Tokens", _round("completion_length")),
@@ -107,14 +108,9 @@ def _update(name: str) -> Metric:
 
 
 def _guided_mask_ratio(run: Run) -> Series:
-    """The logged mean counts each pure group as 1. Hints given on a second try have no mask ratio."""
+    """The guided groups' mask ratio. The logged mean counts a pure group, or a hinted second try, as 1."""
     shown, share = 1 - run.metrics.column("mask_ratio"), run.metrics.column("guided_fraction")
     return run.metrics.rounds(1 - shown / np.where((share > 0) & (shown > 0), share, np.nan))
-
-
-def _times(methods: Sequence[Method]) -> Times:
-    rows = [(method.label, method.seconds()) for method in methods]
-    return Times("Time of a run", [row for row in rows if any(row[1].values())])
 
 
 def _held_out(methods: Sequence[Method], set_name: str | None = None) -> Curves:
@@ -124,15 +120,13 @@ def _held_out(methods: Sequence[Method], set_name: str | None = None) -> Curves:
         for band in map(partial(accuracy.evaluated, set_name=set_name), method.runs, method.evaluations)
         if len(band.steps)
     ]
-    measure, x_label = (
-        partial(accuracy.held_out, set_name=set_name),
-        "Step" + " (◇ from evaluate)" * bool(marks),
-    )
+    measure = partial(accuracy.held_out, set_name=set_name)
+    x_label = "Step (◇ from evaluate)" if marks else "Step"
     return replace(_accuracy_panel(methods, set_name or "Held out", measure, x_label), marks=marks)
 
 
 def _validation(methods: Sequence[Method]) -> list[Curves]:
-    """Against rollouts, or steps if some method samples none, and against time."""
+    """Panels of validation accuracy: against rollouts (steps, if a method samples none) and against time."""
     validated = [method for method in methods if method.series(_update("validation_accuracy"))]
     all_sample = all(method.series(_update("rollouts")) for method in validated)
     costs = [("Rollouts", _update("rollouts")) if all_sample else ("Step", None), _time(methods)]
@@ -145,11 +139,7 @@ def _time(methods: Sequence[Method]) -> tuple[str, Metric | None]:
 
 
 def _accuracy_panel(
-    methods: Sequence[Method],
-    title: str,
-    measure: Accuracy,
-    x_label: str = "Step",
-    cost: Metric | None = None,
+    methods: Sequence[Method], title: str, measure: Accuracy, x_label: str, cost: Metric | None = None
 ) -> Curves:
     curves = [
         _accuracy_curve(method, bands, cost)
@@ -161,7 +151,7 @@ def _accuracy_panel(
 
 
 def _accuracy_curve(method: Method, bands: Sequence[Band], cost: Metric | None) -> Curve:
-    """Against the mean run's cost so far, or else the step."""
+    """A method's accuracy against its mean run's cost so far, or else against the step."""
 
     def x(steps: np.ndarray) -> np.ndarray:
         if cost is None:

@@ -16,7 +16,7 @@ _FOR_PAPERS = ("accuracy", "accuracy-by-set", "reward", "mask-ratio", "time")
 def write_figures(
     tasks: Mapping[str, Sequence[Method]], folder: Path, suffix: str, threshold: float | None
 ) -> list[Path]:
-    """With several tasks, each file's name begins with its task's."""
+    """Returns the files written. If there are several tasks, each name begins with its task's."""
     folder.mkdir(parents=True, exist_ok=True)
     written = []
     for task, methods in tasks.items():

@@ -30,7 +30,7 @@ def render_page(
     title: str,
     threshold: float | None,
 ) -> str:
-    """Those of `evaluations` that belong to none of the runs get a table of their own."""
+    """The page's HTML. The `evaluations` that belong to none of the runs get a table of their own."""
     everyone = [method for methods in tasks.values() for method in methods]
     claimed = {found.path.resolve() for method in everyone for own in method.evaluations for found in own}
     environment = jinja2.Environment(
@@ -96,10 +96,9 @@ def _rollouts(method: Method) -> float | None:
 
 
 def _samples(method: Method) -> tuple[Run, list[list[Sample]]] | None:
-    """Of the first run that has any."""
-    return next(
-        ((run, early_middle_late(found)) for run in method.runs if (found := read_samples(run))), None
-    )
+    """The first run that logged samples, and some groups of them."""
+    logged = ((run, read_samples(run)) for run in method.runs)
+    return next(((run, early_middle_late(found)) for run, found in logged if found), None)
 
 
 def _data_notes(methods: Sequence[Method]) -> Iterator[str]:
@@ -132,16 +131,15 @@ def _notes(method: Method) -> Iterator[str]:
 
 
 def _image(panel: Panel, large: bool) -> str:
-    """As an image, an SVG can run no script and cannot clash with the page's styles."""
+    """The panel as a data URL. In an image, SVG can run no script and cannot clash with the page's styles."""
     svg = io.BytesIO()
     save_figure(svg, [panel], legend=isinstance(panel, Times), large=large)
     return f"data:image/svg+xml;base64,{_base64(svg.getvalue())}"
 
 
 def _setting(value: Any) -> str:
-    return shortened(
-        value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False), 200
-    )
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    return shortened(text, 200)
 
 
 def _base64(data: bytes) -> str:

@@ -66,7 +66,7 @@ class Curve:
     low: ArrayLike
     high: ArrayLike
     style: int | None = None
-    """By default its place in the panel."""
+    """The number of its colour and dashes. By default its place in the panel."""
     seeds: Sequence[tuple[ArrayLike, ArrayLike]] = ()
     """The x and y of thin lines around it."""
 
@@ -123,7 +123,7 @@ class Curves:
 
 @dataclass(frozen=True)
 class Times:
-    """A row a method: its label, and its seconds in each phase."""
+    """Stacked bars, one for each method: its label, and its seconds in each phase."""
 
     title: str
     rows: Sequence[tuple[str, Mapping[str, float]]]
@@ -132,14 +132,16 @@ class Times:
         seconds = np.array([list(phases.values()) for _, phases in self.rows])
         unit, size = time_unit(seconds.sum(axis=1).max())
         starts, places = seconds.cumsum(axis=1) - seconds, range(len(seconds))
-        for phase, spent, start, colour in zip(
-            self.rows[0][1], seconds.T, starts.T, _PHASE_COLOURS, strict=True
-        ):
+        names = self.rows[0][1]
+        for phase, spent, start, colour in zip(names, seconds.T, starts.T, _PHASE_COLOURS, strict=True):
             if spent.any():
                 axes.barh(places, spent / size, 0.55, start / size, color=colour, label=phase)
         for place, total in enumerate(seconds.sum(axis=1)):
             axes.text(total / size, place, f" {duration(total)}", va="center", size=8, color=MUTED)
-        _name_rows(axes, self.title, [label for label, _ in self.rows])
+        axes.set_yticks(places, [_label(label, 22) for label, _ in self.rows], color=INK)
+        axes.set(title=self.title, ylim=(len(places) - 0.4, -0.6))
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")
         axes.set(xlabel=f"Time ({unit})", xlim=(0, 1.3 * seconds.sum(axis=1).max() / size))
 
 
@@ -182,27 +184,14 @@ def save_figure(
 
 
 def _thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Neighbouring points are averaged, and their band keeps its extremes, so that a spike still shows."""
-    x, y, low, high = (
-        np.asarray(values, dtype=float) for values in (curve.x, curve.y, curve.low, curve.high)
-    )
+    """A downsampled curve. Neighbours are averaged, and their band keeps its extremes, so spikes show."""
+    x, y, low, high = (np.asarray(each, dtype=float) for each in (curve.x, curve.y, curve.low, curve.high))
     if len(x) <= _MAX_POINTS:
         return x, y, low, high
     starts = np.linspace(0, len(x), _MAX_POINTS, endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(x))
-    return (
-        np.add.reduceat(x, starts) / sizes,
-        np.add.reduceat(y, starts) / sizes,
-        np.minimum.reduceat(low, starts),
-        np.maximum.reduceat(high, starts),
-    )
-
-
-def _name_rows(axes: Axes, title: str, labels: Sequence[str]) -> None:
-    axes.set_yticks(range(len(labels)), [_label(label, 22) for label in labels], color=INK)
-    axes.set(title=title, ylim=(len(labels) - 0.4, -0.6))
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="x")
+    x, y = (np.add.reduceat(each, starts) / sizes for each in (x, y))
+    return x, y, np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
 
 
 def _percent(share: float, _place: float) -> str:

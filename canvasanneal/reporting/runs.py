@@ -28,7 +28,7 @@ class Series(NamedTuple):
 
 
 class Log:
-    """A line an update. A file that is not there yet is an empty log."""
+    """A log's metrics as columns, with a row for each update. A file that is not there yet is empty."""
 
     def __init__(self, path: Path) -> None:
         rows = dict(log_records(path, log_lines(path)))
@@ -50,7 +50,7 @@ class Log:
             require(rise > 0, f"{path}:{line}: step is missing, or not above the step before it")
 
     def column(self, name: str) -> np.ndarray:
-        """NaN where the metric is missing, null or not finite."""
+        """A metric's values, with NaN where it is missing, null or not finite."""
         require(name not in self._faults, self._faults.get(name, ""))
         return self._columns.get(name, np.full(self._length, np.nan))
 
@@ -61,7 +61,7 @@ class Log:
         return self.rounds(self.column(name))
 
     def rounds(self, values: np.ndarray) -> Series:
-        """A round's metrics repeat on each of its updates. This keeps the first."""
+        """The value at each round's first update, since a round's metrics repeat on its others."""
         first = np.diff(self.column("round"), prepend=0) != 0
         return present(self.steps[first], values[first])
 
@@ -73,15 +73,15 @@ class Log:
 class Run:
     path: Path
     settings: JsonObject
-    """By dotted name."""
+    """Its settings, by dotted name."""
     metrics: Log
     warmup: Log
     summary: JsonObject
-    """Empty until the run has finished."""
+    """What summary.json holds, which is nothing until the run has finished."""
     history: JsonObject
     """The summary or, until there is one, as much of it as the newest checkpoint holds."""
     earlier_ends: list[JsonObject]
-    """Of an extended run: the `step` and any held-out result of each."""
+    """The `step` and any held-out result of each earlier end of an extended run."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -107,10 +107,8 @@ class Run:
     def status(self) -> str:
         if self.summary:
             return "finished"
-        for log, stage, setting in (
-            (self.metrics, "step", "steps"),
-            (self.warmup, "warm-up step", "warmup.steps"),
-        ):
+        stages = (self.metrics, "step", "steps"), (self.warmup, "warm-up step", "warmup.steps")
+        for log, stage, setting in stages:
             if len(log.steps):
                 planned = self.settings.get(setting)
                 return f"at {stage} {log.steps[-1]:,.0f}" + (f" of {planned}" if planned else "")
@@ -118,7 +116,7 @@ class Run:
 
     @property
     def last_step(self) -> int:
-        """Of a finished run."""
+        """The step at which the run ended, or is to end."""
         return self.summary.get("steps") or self.settings.get("steps") or 1
 
     def evaluations(self) -> list[tuple[int, JsonObject]]:

@@ -30,25 +30,25 @@ class Cell(NamedTuple):
 @dataclass(frozen=True)
 class Sample:
     step: int | None
-    """None for a held-out example."""
+    """The step that sampled it, or None for a held-out example."""
     group: int | None
     category: str | None
     prompt: str
     gold: str | None
     completion: str
     extracted: str | None
-    """Empty if the reply states no answer; None if the run did not log it."""
+    """The reply's answer: empty if it states none, and None if the run did not log it."""
     cut_off: bool
     reward: float | None
     parts: dict[str, float]
     logged: dict[str, str]
     advantage: float | None
     correct: bool | None
-    """None if there is no verdict."""
+    """The verdict, or None if there is none."""
     error: str | None
     mask_ratio: float
     cells: Sequence[Cell]
-    """Empty if the run did not log tokens."""
+    """The canvas's positions, or none if the run did not log tokens."""
     teacher_prefix: str
     positions_left_out: int
 
@@ -90,7 +90,7 @@ def early_middle_late(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def most_telling(samples: Sequence[Sample]) -> Sample | None:
-    """For a picture: guided and correct if any is, with the teacher's share nearest to a third."""
+    """The sample to draw: guided and correct if any is, with the teacher's share nearest to a third."""
 
     def distance(sample: Sample) -> tuple[bool, bool, float]:
         written = [cell for cell in sample.cells if cell.text != PADDING]
@@ -101,7 +101,7 @@ def most_telling(samples: Sequence[Sample]) -> Sample | None:
 
 
 def _spaced_rounds(run: Run) -> Iterator[tuple[str, JsonObject]]:
-    """Only their lines are parsed, since a log of every group is long."""
+    """The place and record of each sample of some rounds. A log is long, so no other line is parsed."""
     path = run.path / "samples.jsonl"
     numbered = log_lines(path)
 

@@ -20,7 +20,7 @@ class Band(NamedTuple):
 
 
 def ema(values: np.ndarray) -> np.ndarray:
-    """Each point's weight shrinks by 0.85 a point, and the weights so far are scaled to sum to 1."""
+    """The bias-corrected exponential moving average, in which a point's weight shrinks by 0.85 a point."""
     smoothed, mean, weight = np.empty(len(values)), 0.0, 0.0
     for index, value in enumerate(values.tolist()):
         weight = EMA_WEIGHT * weight + 1
@@ -48,7 +48,7 @@ def aligned(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def mean_and_deviation(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over the first axis, leaving out NaN. One value has a deviation of 0."""
+    """The mean and standard deviation over the first axis, without NaN. One value has a deviation of 0."""
     mean = np.nanmean(table, axis=0)
     freedom = np.maximum(np.isfinite(table).sum(axis=0) - 1, 1)
     return mean, np.sqrt(np.nansum((table - mean) ** 2, axis=0) / freedom)
@@ -73,7 +73,7 @@ def accuracy_interval(
 def interval_over_seeds(
     accuracies: np.ndarray, lows: np.ndarray, highs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `accuracy_interval`, but that of few seeds spans their own intervals."""
+    """The mean and `accuracy_interval` or, for few seeds, the span of their own intervals."""
     if len(accuracies) > FEW_SEEDS:
         return accuracy_interval(accuracies, lows, highs)
     return np.nanmean(accuracies, axis=0), np.nanmin(lows, axis=0), np.nanmax(highs, axis=0)

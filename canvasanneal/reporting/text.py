@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Cut in the middle: a prompt's question and a completion's answer come last."""
+    """The text, cut in the middle if too long: a prompt's question and a completion's answer come last."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
 
 

@@ -20,7 +20,7 @@ _SET_ASIDE = f".{BEST}-{'[0-9]' * 9}"
 
 @dataclass(frozen=True)
 class BestFolder:
-    """Only the leading rank calls its methods."""
+    """A run's best/ and the earlier bests set aside. Only the leading rank calls its methods."""
 
     run: Path
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import InputError
 from canvasanneal.runs.upgrade import CHECKPOINT_TENSORS
 from canvasanneal.storage import discard, replacing
 
@@ -42,27 +42,23 @@ class Checkpoint:
     """The run's state other than tensors."""
     shard_of: dict[str, str]
     sha256: dict[str, str]
-    """Of each shard."""
+    """The checksum of each shard."""
 
     @classmethod
     def open(cls, folder: Path) -> Checkpoint:
-        """Reads and checks the index alone."""
+        """The checkpoint in a folder, of which only the index is read and checked."""
         try:
             index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
-            version = int(index["version"])
-            if version <= VERSION:
+            if (version := int(index["version"])) <= VERSION:
                 if json_sha256(index["state"]) != index["state_sha256"]:
                     raise ValueError(f"{INDEX} does not match its checksum")
-                checkpoint = cls(folder, **index["state"])
+                return cls(folder, **index["state"])
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise Damaged(f"checkpoint {folder} is damaged ({error})") from error
-        require(
-            version <= VERSION, f"{folder} has format {version}; upgrade CanvasAnneal, which reads {VERSION}"
-        )
-        return checkpoint
+        raise InputError(f"{folder} has format {version}; upgrade CanvasAnneal, which reads {VERSION}")
 
     def verified(self, prefix: str = "") -> Checkpoint:
-        """Checks the shards that hold tensors whose names begin so."""
+        """The checkpoint, once the shards of the tensors whose names begin with `prefix` are checked."""
         for shard in sorted({shard for name, shard in self.shard_of.items() if name.startswith(prefix)}):
             try:
                 if file_sha256(self.folder / shard) != self.sha256[shard]:
@@ -123,7 +119,7 @@ class Checkpoints:
         return None
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Of every checkpoint that a run might yet resume from."""
+        """The record of every checkpoint that a run might yet resume from."""
         for folder in oldest_first(self._folder):
             with suppress(Damaged):
                 yield Checkpoint.open(folder).record

@@ -82,7 +82,7 @@ def kept_export(run: SavedRun, weights: Weights, merge: bool = False) -> Path:
 
 
 def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) -> None:
-    """In the form of the run's result, unless `merge` asks for a whole model."""
+    """Write the weights in the form of the run's result, unless `merge` asks for a whole model."""
     source = weights.source
     with replacing(target, _ELSEWHERE) as draft:
         if isinstance(source, Checkpoint):
@@ -96,12 +96,12 @@ def write(run: SavedRun, weights: Weights, target: Path, merge: bool = False) ->
 
 
 def is_adapter(finetune: str, origin: Origin) -> bool:
-    """A model that was built on the spot has no base that an adapter could name."""
+    """Whether the result is an adapter. A model built on the spot has no base that one could name."""
     return finetune == "lora" and origin.path is not None
 
 
 def _digest(run: SavedRun, weights: Weights) -> str:
-    """That of the step's checkpoint while there is one, so that a step is exported only once."""
+    """A hash of the weights: their checkpoint's while there is one, so that a step is exported once."""
     if isinstance(weights.source, Checkpoint):
         return json_sha256(weights.source.sha256)
     try:

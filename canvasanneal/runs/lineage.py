@@ -23,7 +23,7 @@ class TrainedOn(NamedTuple):
     """Fingerprints of problems."""
 
     inherited: Set[str]
-    """Those of the runs that this one started from, which may change or go afterwards."""
+    """The problems of the runs that this one started from, which may change or go afterwards."""
     own: Set[str]
 
     @classmethod
@@ -57,7 +57,7 @@ def with_trained_blocks(model: ModelConfig) -> ModelConfig:
 
 
 def keeps_its_split(model: ModelConfig, task: TaskConfig) -> bool:
-    """Whether `task` asks a run that did not give way for the very problems on which it was scored."""
+    """Whether `task` asks for the held-out problems of an old run, which did not avoid them in training."""
     runs = runs_of(model.path, model.adapter)
     if not runs or runs[0].record.gives_way:
         return False

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Only the leading rank calls the methods that write."""
+    """The folder of the run in progress. Only the leading rank calls the methods that write."""
 
     def __init__(self, path: Path, keep_checkpoints: int) -> None:
         self.path = path
@@ -69,7 +69,7 @@ class RunFolder:
         write_text(self.path / name, text, RESUME)
 
     def summary(self) -> dict[str, Any] | None:
-        """That of a finished run, unless it is damaged."""
+        """The summary of a finished run, unless it is damaged."""
         try:
             return SavedRun.open(self.path).summary() if self.has_ended else None
         except LaterFormat:

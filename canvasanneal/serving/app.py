@@ -17,7 +17,7 @@ from canvasanneal.serving.protocol import ApiError, ChatRequest
 
 
 def empty_app(**options: Any) -> FastAPI:
-    """No routes yet, and errors in OpenAI's form."""
+    """An app with no routes yet, whose errors have OpenAI's form."""
     app = FastAPI(openapi_url=None, **options)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -33,17 +33,17 @@ def create_app(chat: Chat, max_request_bytes: int, api_key: str | None = None) -
             raise ApiError(401, "send this server's API key as a bearer token", "invalid_api_key")
 
     app = empty_app(dependencies=[Depends(authorize)])
-    card = {"id": chat.name, "object": "model", "created": chat.created, "owned_by": "canvasanneal"}
+    listed = {"id": chat.name, "object": "model", "created": chat.created, "owned_by": "canvasanneal"}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [listed]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in (chat.name, ""):
             raise ApiError(404, f"this server's only model is {chat.name}", "model_not_found", "model")
-        return JSONResponse(card) if name else await models()
+        return JSONResponse(listed) if name else await models()
 
     @app.post("/v1/chat/completions")
     async def completions(
@@ -60,7 +60,7 @@ def create_app(chat: Chat, max_request_bytes: int, api_key: str | None = None) -
 
 
 async def _cleanup() -> AsyncIterator[AsyncExitStack]:
-    """Unwound once the response has ended, however it ended."""
+    """An exit stack that is unwound once the response has ended, however it ended."""
     async with AsyncExitStack() as stack:
         yield stack
 

@@ -26,7 +26,7 @@ Json = dict[str, Any]
 
 
 class Chat:
-    """Use it as a context manager, and from one event loop."""
+    """Answers chat requests by continuous batching. Use it as a context manager, from one event loop."""
 
     def __init__(
         self,
@@ -48,21 +48,15 @@ class Chat:
 
     @classmethod
     def load(
-        cls,
-        subject: Subject,
-        sampling: SamplingConfig,
-        max_queue: int,
-        max_context: int,
-        prompting: Prompting = Prompting(),  # noqa: B008
+        cls, subject: Subject, sampling: SamplingConfig, max_queue: int, context: int, prompting: Prompting
     ) -> Self:
-        context = min(max_context, subject.skeleton.max_length)
+        context = min(context, subject.skeleton.max_length)
         require(
             sampling.length < context,
             f"sampling.length {sampling.length} leaves no room for a prompt in a context of {context} tokens",
         )
-        return cls(
-            subject.load(), subject.adapter or subject.path, sampling, max_queue, max_context, prompting
-        )
+        name = subject.adapter or subject.path
+        return cls(subject.load(), name, sampling, max_queue, context, prompting)
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +72,7 @@ class Chat:
         return _header(self.name, "chat.completion") | {"choices": results, "usage": _usage(prompt, choices)}
 
     async def stream(self, request: ChatRequest) -> AsyncGenerator[Json, None]:
-        """A request that is refused raises before the first chunk."""
+        """The chunks of a completion. A request that is refused raises before the first."""
         prompt, choices = self._prepare(request)
         header = _header(self.name, "chat.completion.chunk")
         if request.stream_options.include_usage:
@@ -110,7 +104,7 @@ class Chat:
         return prompt, [Choice(request, read, self._stop_ids, limit) for _ in range(request.n)]
 
     def _canvas_length(self, request: ChatRequest) -> int:
-        """Every step pays for the whole canvas, so a generous max_tokens does not enlarge it."""
+        """The reply's length. Every step pays for the whole canvas, so max_tokens can only shorten it."""
         longest, block = self._sampling.length, self._sampling.block_length
         return min(longest, -(-(request.limit or longest) // block) * block)
 
@@ -159,13 +153,9 @@ def _header(model: str, kind: str) -> Json:
 
 
 def _result(index: int, message: Json, reason: str | None) -> Json:
-    """OpenAI's schema requires the two nulls."""
-    return {
-        "index": index,
-        "message": {**message, "refusal": None},
-        "logprobs": None,
-        "finish_reason": reason,
-    }
+    """One entry of `choices`. OpenAI's schema requires the two nulls."""
+    message = message | {"refusal": None}
+    return {"index": index, "message": message, "logprobs": None, "finish_reason": reason}
 
 
 def _usage(prompt: Tensor, choices: list[Choice]) -> Json:

@@ -9,6 +9,8 @@ from typing import Any
 from canvasanneal.serving.protocol import ChatRequest
 from canvasanneal.tasks.answers.tool_calls import CALL, END_THINK, TAGS, THINK, parse_reply, split_thought
 
+_FIELDS = ("reasoning_content", "content")
+
 
 class Choice:
     """Turns tokens into deltas that no later token can contradict; `message` is their sum.
@@ -49,9 +51,7 @@ class Choice:
                 calls = reply.calls if self._request.parallel_tool_calls else reply.calls[:1]
 
         delta: dict[str, Any] = {}
-        for field, part, known in zip(
-            ("reasoning_content", "content"), (thought, content), self._known, strict=True
-        ):
+        for field, part, known in zip(_FIELDS, (thought, content), self._known, strict=True):
             whole = part.strip().removeprefix(known)
             if added := whole[len(self.message.get(field, "")) :]:
                 delta[field], self.message[field] = added, whole
@@ -91,7 +91,7 @@ class Choice:
         return text
 
     def _answer_start(self, text: str, is_whole: bool) -> int:
-        """Where stop strings begin to count: after a leading thought, which is no part of the content."""
+        """The index from which stop strings count: after a leading thought, which is not content."""
         opened = text.lstrip()
         if not opened.startswith(THINK):
             return len(text) if THINK.startswith(opened) and not is_whole else 0
@@ -102,14 +102,8 @@ class Choice:
 def _settled(text: str, markers: list[str]) -> str:
     """The text without a tail that may become a marker, or is half of a character's bytes."""
     text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-    while tail := max(
-        (
-            n
-            for marker in markers
-            for n in range(1, min(len(marker), len(text) + 1))
-            if text.endswith(marker[:n])
-        ),
-        default=0,
-    ):
+    while True:
+        sizes = ((marker, n) for marker in markers for n in range(1, min(len(marker), len(text) + 1)))
+        if not (tail := max((n for marker, n in sizes if text.endswith(marker[:n])), default=0)):
+            return text
         text = text[:-tail]
-    return text

@@ -23,7 +23,7 @@ class Prompting:
 
     @classmethod
     def of(cls, subject: Subject, task: Task | None = None, prefers_list: bool = False) -> Self:
-        """As the task has it, or else the task of the run that holds the weights, or else the template.
+        """The prompting of `task`, or else of the run that holds the weights, or else of the chat template.
 
         A template whose calls cannot be read back is used only if the model may have been trained on it.
         """

@@ -9,20 +9,15 @@ from pydantic import BaseModel, BeforeValidator, Field, Json, ValidationError, m
 from canvasanneal.conversation import Conversation
 from canvasanneal.errors import require
 from canvasanneal.tasks.answers.tool_calls import CALL
-from canvasanneal.tasks.data.chats import Message
+from canvasanneal.tasks.data.chats import Message, template_call
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
-        kind = (
-            "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error"
-        )
+        refusal = "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = "server_error" if status >= 500 else refusal
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -74,19 +69,16 @@ class _Message(BaseModel):
         return self
 
     def as_trained(self) -> Message:
-        """In the form that a row of training data is read into."""
+        """The message in the form that a row of training data is read into."""
         message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
         message["role"] = "system" if self.role == "developer" else self.role
         message["content"] = "".join(part.text for part in self.content or ())
-        calls = [
-            {**({"id": call.id} if call.id else {}), "type": "function", "function": dict(call.function)}
-            for call in self.tool_calls or ()
-        ]
+        calls = [template_call(call.id, **dict(call.function)) for call in self.tool_calls or ()]
         return message | {"tool_calls": calls} if calls else message
 
 
 def _results_in_call_order(messages: list[_Message]) -> list[_Message]:
-    """The API ties a result to its call by id, in any order. The model sees no ids, only the order."""
+    """The messages, with tool results in the order of their calls: the model sees no ids to pair them by."""
     ordered: list[_Message] = []
     places: dict[str | None, int] = {}
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
@@ -134,6 +126,9 @@ class _StreamOptions(_Fields):
     include_usage: bool = False
 
 
+_Stop = Annotated[str, Field(min_length=1)]
+_Stops = Annotated[list[_Stop], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)]
+
 # Fields that do not bear on the answer.
 _IGNORED = (
     *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
@@ -154,19 +149,13 @@ _NEUTRAL = {
 }
 
 
-def _as_list(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
-
-
 class ChatRequest(_Fields, extra="allow"):
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
     n: int = Field(1, ge=1)
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
-        [], max_length=4
-    )
+    stop: _Stops = Field([], max_length=4)
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -197,15 +186,12 @@ class ChatRequest(_Fields, extra="allow"):
         return self
 
     def draw_settings(self, vocabulary: int) -> dict[str, Any]:
-        """None keeps the server's own. A top_k below 1 means no limit, and a top_p of 0 the best token."""
+        """The sampler's settings, None for the server's own. top_k < 1 is no limit; top_p 0 is greedy."""
         top_k = self.top_k
         if top_k is not None and not 1 <= top_k <= vocabulary:
             top_k = vocabulary
-        return {
-            "temperature": self.temperature,
-            "top_p": self.top_p or None,
-            "top_k": 1 if self.top_p == 0 else top_k,
-        }
+        top_k = 1 if self.top_p == 0 else top_k
+        return {"temperature": self.temperature, "top_p": self.top_p or None, "top_k": top_k}
 
     @property
     def limit(self) -> int | None:

@@ -35,7 +35,7 @@ class Submission:
 
 
 class SamplerThread:
-    """Only its thread touches the batcher. Others send commands, which run between steps."""
+    """The one thread that touches the batcher. Others send commands, which run between steps."""
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
@@ -51,7 +51,7 @@ class SamplerThread:
 
     @contextmanager
     def start(self, prompt: Tensor, **settings: Any) -> Iterator[Submission]:
-        """Rows with Batcher.add's settings. Whatever is left of them is dropped on exit."""
+        """A submission of rows with Batcher.add's settings. Whatever is left of them is dropped on exit."""
         submission = Submission()
         self._commands.put(partial(self._add, submission, prompt, settings))
         try:
@@ -61,9 +61,8 @@ class SamplerThread:
 
     def drop(self, submission: Submission, index: int | None = None) -> None:
         """Stop one of a submission's rows, or all."""
-        self._commands.put(
-            lambda: self._forget(submission.rows if index is None else submission.rows[index : index + 1])
-        )
+        chosen = slice(None) if index is None else slice(index, index + 1)
+        self._commands.put(lambda: self._forget(submission.rows[chosen]))
 
     def _run(self) -> None:
         while True:

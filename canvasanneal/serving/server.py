@@ -12,7 +12,7 @@ from canvasanneal.errors import InputError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Bound before a model is loaded, so that a port in use costs no wait."""
+    """A listening socket. It is bound before a model is loaded, so that a port in use costs no wait."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -38,9 +38,9 @@ class Example:
     subset: str = ""
     """The label of its source or held-out set, in a run that has several."""
     keyed_answer: Any = field(default=None, compare=False, repr=False)
-    """What `key` hashes in place of `answer`, so that stored traces and runs outlive a corrected gold."""
+    """The value that `key` hashes for `answer`, so that stored traces and runs outlive a corrected gold."""
     keyed_prompt: Any = field(default=None, compare=False, repr=False)
-    """The same for `prompt`."""
+    """The value that `key` hashes for `prompt`."""
 
     @property
     def key(self) -> str:
@@ -73,7 +73,7 @@ class Task(ABC):
     judges: bool = True
     """False where reward functions alone give the reward and the verdict."""
     settings: TaskConfig = TaskConfig()
-    """Those of the run, which name any reward functions."""
+    """The run's task settings, which name any reward functions."""
 
     @abstractmethod
     def reward(self, text: str, example: Example) -> dict[str, float]:
@@ -81,7 +81,7 @@ class Task(ABC):
 
     @abstractmethod
     def is_correct(self, text: str, example: Example) -> bool:
-        """What evaluation counts."""
+        """Whether a reply is right, which is what accuracy counts."""
 
     def parse(self, row: DataRow) -> Example | None:
         """A row's example. None skips a row with a known defect of the published data, after a warning."""
@@ -110,7 +110,7 @@ class Task(ABC):
         return self.read(self.hub[split], split) if split in self.hub else self.generate(split)
 
     def identity(self, example: Example) -> Hashable:
-        """Equal for two statements of one problem, so that training can give way to a held-out one."""
+        """A value that two statements of one problem share, so that training can avoid a held-out one."""
         return example.key
 
     def category(self, example: Example) -> str | None:
@@ -164,7 +164,7 @@ class Task(ABC):
         return None
 
     def begun(self, example: Example) -> str:
-        """The start of the reply, where the prompt gives one for the model to continue."""
+        """The start of the reply (a prefill), where the prompt gives one for the model to continue."""
         return ""
 
     def teacher_prompt(self, example: Example) -> str:

@@ -22,7 +22,7 @@ def problem_ids(task: Task, examples: Sequence[Example]) -> list[str]:
 
 
 def fingerprints(task: Task, examples: Sequence[Example]) -> list[set[str]]:
-    """Two examples are one problem if they share one: their id, their question, or their task's identity.
+    """Each example's hashes: of its id, its question and its task's identity. One in common makes a copy.
 
     The question alone is the same as text and as a chat, and under any system message or task. It is left
     out where the problems differ mainly in what surrounds it.
@@ -46,7 +46,7 @@ def all_fingerprints(task: Task, examples: Sequence[Example]) -> set[str]:
 
 
 def without(task: Task, examples: Sequence[Example], others: Set[str]) -> list[Example]:
-    """The examples that have none of those fingerprints."""
+    """The examples that have none of the fingerprints in `others`: decontamination."""
     if not others:
         return list(examples)
     pairs = zip(examples, fingerprints(task, examples), strict=True)
@@ -74,7 +74,7 @@ def divide(task: Task, examples: Sequence[Example]) -> tuple[list[Example], list
 
 
 def to_score(task: Task, held_out: Sequence[Example], most: int) -> list[Example]:
-    """Those of the `most` problems with the lowest ids, which no order of the rows changes."""
+    """The examples of the `most` problems with the lowest ids, which no order of the rows changes."""
     ids = problem_ids(task, held_out)
     chosen = set(sorted(set(ids))[:most])
     return [example for each, example in zip(ids, held_out, strict=True) if each in chosen]

@@ -15,7 +15,7 @@ _OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights")
 
 
 class Mixture(Task):
-    """It poses no problem itself: ask `of(example)` for an example's prompt, solution or gold answer."""
+    """A task for each label. For an example's prompt, solution or gold answer, ask `of(example)`."""
 
     def __init__(self, settings: TaskConfig, build: Callable[[TaskConfig], Task]) -> None:
         self.settings = settings
@@ -33,7 +33,7 @@ class Mixture(Task):
             )
 
     def of(self, example: Example) -> Task:
-        """A prompt that was typed belongs to the first source."""
+        """The task of the example's label. A prompt that was typed belongs to the first source."""
         return self.tasks[example.subset or self.settings.labels[0]]
 
     def category(self, example: Example) -> str:
@@ -84,7 +84,7 @@ class Mixture(Task):
 
     @contextmanager
     def naming(self, label: str) -> Iterator[None]:
-        """An error names the section in which its setting belongs."""
+        """Make an error name the section in which its setting belongs."""
         try:
             yield
         except InputError as error:

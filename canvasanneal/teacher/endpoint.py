@@ -86,13 +86,11 @@ class Endpoint:
                 break
             if limit and outcome.problem == "cut off":  # hidden thinking would use the same limit up again
                 limit *= 2
-        detail = one_line(outcome.detail)[:300]
-        return replace(
-            outcome, detail=detail, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens
-        )
+        spent: dict[str, Any] = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+        return replace(outcome, detail=one_line(outcome.detail)[:300], **spent)
 
     async def _within_quota(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None) -> Any:
-        """The client's own retries end in seconds unless a header says more, and a quota lasts longer."""
+        """A reply, after waiting out any rate limit: a quota outlasts the client's own retries."""
         patience = self._config.quota_wait
         while True:
             try:
@@ -132,14 +130,8 @@ class Endpoint:
         # A gateway whose provider fails midway still answers with status 200.
         has_failed = getattr(choice, "error", None) or getattr(reply, "error", None)
         ending = "error" if has_failed else getattr(choice, "finish_reason", None)
-        outcome = read_reply(
-            self._task, example, hide_key(content, self._key), ending, hide_key(str(thought), self._key)
-        )
-        return (
-            vetted(self._task, example, outcome.trace, self._config.reject_leaks)
-            if outcome.trace
-            else outcome
-        )
+        content, thought = hide_key(content, self._key), hide_key(str(thought), self._key)
+        return vetted(self._task, read_reply(self._task, example, content, ending, thought), self._config)
 
     async def _failure(self, client: openai.AsyncOpenAI, example: Example, error: Exception) -> TraceOutcome:
         status, detail = None, str(error)
@@ -155,7 +147,7 @@ class Endpoint:
         return TraceOutcome(example, problem=NO_REPLY, detail=detail)
 
     async def _is_barred(self, client: openai.AsyncOpenAI) -> bool:
-        """A flagged prompt and a barred key both get 403. A harmless prompt tells them apart."""
+        """Whether a 403 is for the key and not for a flagged prompt, which a harmless prompt shows."""
         try:
             await self._within_quota(client, _HARMLESS, self._config.max_tokens)
         except (openai.APIError, ValueError) as error:
@@ -164,5 +156,5 @@ class Endpoint:
 
 
 def _is_unpaid(error: openai.APIError) -> bool:
-    """OpenAI gives an account without credit the status of a rate limit."""
+    """Whether the account has no credit, which OpenAI reports with the status of a rate limit."""
     return error.code == "insufficient_quota"

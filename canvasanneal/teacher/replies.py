@@ -7,6 +7,7 @@ from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.row import MAX_FIELD_CHARS
+from canvasanneal.teacher.config import TeacherConfig
 
 NO_REPLY = "no reply"
 
@@ -32,7 +33,7 @@ class TraceOutcome:
 
 
 def request_messages(task: Task, example: Example, words: int) -> list[dict[str, str]]:
-    """One user turn, since not every chat template has a system role. The gold answer is never shown."""
+    """The request as one user turn, since not every template has a system role. It hides the gold answer."""
     opening, closing = task.words[:2]
     instructions = (
         f"Write the reasoning that a student should follow to solve the problem below. "
@@ -58,7 +59,7 @@ def read_reply(
 
 
 def _read_text(task: Task, example: Example, text: str, finish_reason: str | None) -> TraceOutcome:
-    """Missing tags are supplied if the model ended the reply, and an answer section is dropped."""
+    """The trace in a text, less any answer section. Missing tags are supplied if the model ended it."""
     opening, closing = task.words[:2]
     text = before_end(text).encode(errors="replace").decode()
     if opening != THINK and re.search("</?think>", text):  # a chat template may write the opening tag
@@ -78,11 +79,11 @@ def _read_text(task: Task, example: Example, text: str, finish_reason: str | Non
     return TraceOutcome(example, task.as_trace(reasoning))
 
 
-def vetted(task: Task, example: Example, trace: str, reject_leaks: bool) -> TraceOutcome:
-    if len(trace) > MAX_FIELD_CHARS:
-        return TraceOutcome(
-            example, problem="too long", detail=f"a trace may have {MAX_FIELD_CHARS:,} characters"
-        )
-    if reject_leaks and task.leaks(trace, example):
+def vetted(task: Task, outcome: TraceOutcome, config: TeacherConfig) -> TraceOutcome:
+    """The outcome, without its trace if that cannot be stored."""
+    example, trace = outcome.example, outcome.trace
+    if trace and len(trace) > MAX_FIELD_CHARS:
+        return TraceOutcome(example, problem="too long", detail=f"over {MAX_FIELD_CHARS:,} characters")
+    if trace and config.reject_leaks and task.leaks(trace, example):
         return TraceOutcome(example, problem="leaks the answer")
-    return TraceOutcome(example, trace)
+    return outcome

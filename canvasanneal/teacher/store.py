@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from canvasanneal.errors import InputError
-from canvasanneal.storage import RERUN, reporting_disk_errors, sole_writer
-from canvasanneal.tasks.data.trace_file import encode_record, read_records
+from canvasanneal.errors import InputError, require
+from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, sole_writer
+from canvasanneal.tasks.data.trace_file import encode_record, parse_traces, torn_end
 from canvasanneal.teacher.replies import TraceOutcome
 
 
@@ -47,13 +47,12 @@ def open_store(path: Path, task: str) -> Iterator[TraceStore]:
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
         with reporting_disk_errors(path, RERUN), file:
-            records, intact = read_records(path, task)
-            file.truncate(intact)
-            file.seek(max(intact - 1, 0))
-            if file.read() not in (b"", b"\n"):
+            text = read_text(path)
+            require(not text.lstrip().startswith("["), f"{path} is a JSON array; give JSON Lines to add to")
+            store = TraceStore(path, task, parse_traces(text, path, task), file)
+            if torn := torn_end(text):
+                file.truncate(file.tell() - len(torn.encode()))
+            elif text and not text.endswith("\n"):
                 file.write(b"\n")
-            store = TraceStore(
-                path, task, {record.text("key"): record.text("trace") for record in records}, file
-            )
             store.failures_path.unlink(missing_ok=True)
             yield store

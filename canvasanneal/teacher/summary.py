@@ -21,7 +21,7 @@ def summarise(
     tokenizer: "Tokenizer | None",
     length: int,
 ) -> str:
-    """`outcomes` are this run's; the other figures cover every stored trace of the examples."""
+    """The summary's lines. `outcomes` are this job's; the other figures cover every stored trace."""
     traced = [(trace, example) for example in examples if (trace := store.traces.get(example.key))]
     traces = [trace for trace, _ in traced]
     new = sum(outcome.trace is not None for outcome in outcomes)
@@ -33,9 +33,8 @@ def summarise(
     if tokenizer:
         counts = [len(ids) for ids in tokenizer.encode_batch(traces)]
         rows["Student tokens"] = spread(counts)
-        rows["Fill the canvas"] = (
-            f"{statistics.mean(n >= length for n in counts):.1%} have {length} tokens or more"
-        )
+        filling = statistics.mean(count >= length for count in counts)
+        rows["Fill the canvas"] = f"{filling:.1%} have {length} tokens or more"
     rows["Leak the answer"] = f"{statistics.mean(task.leaks(*pair) for pair in traced):.1%}"
     prompt = sum(outcome.prompt_tokens for outcome in outcomes)
     completion = sum(outcome.completion_tokens for outcome in outcomes)

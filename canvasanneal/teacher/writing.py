@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from canvasanneal.errors import RunError, require
@@ -70,23 +69,17 @@ def _teacher(task: Task, config: TeacherConfig) -> Teacher:
         config.source == "data" or type(task).solve is not Task.solve,
         f"the {task.name} task has no solver; set teacher.source to data or endpoint",
     )
-    return partial(_write_locally, task, config)
 
+    def write_locally(examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
+        for example in examples:
+            trace = (example.trace if config.source == "data" else task.solve(example)) or None
+            receive(vetted(task, TraceOutcome(example, trace, None if trace else "no solution"), config))
 
-def _write_locally(
-    task: Task, config: TeacherConfig, examples: Sequence[Example], receive: Callable[[TraceOutcome], None]
-) -> None:
-    for example in examples:
-        trace = example.trace if config.source == "data" else task.solve(example)
-        receive(
-            vetted(task, example, trace, config.reject_leaks)
-            if trace
-            else TraceOutcome(example, problem="no solution")
-        )
+    return write_locally
 
 
 def _is_hopeless(outcomes: Sequence[TraceOutcome], has_worked: bool) -> bool:
-    """Once a teacher has worked, only its silence counts: a rerun starts with all of its old refusals."""
+    """Whether to give up. Once a teacher has worked only silence counts, as a rerun starts with refusals."""
     recent = outcomes[-PATIENCE:]
     return len(recent) == PATIENCE and (
         not has_worked or all(outcome.problem == NO_REPLY for outcome in recent)
@@ -94,6 +87,5 @@ def _is_hopeless(outcomes: Sequence[TraceOutcome], has_worked: bool) -> bool:
 
 
 def _last_problem(outcome: TraceOutcome) -> str:
-    return f"; the last, {outcome.example.source}: {outcome.problem}" + (
-        f" ({outcome.detail})" * bool(outcome.detail)
-    )
+    detail = f" ({outcome.detail})" if outcome.detail else ""
+    return f"; the last, {outcome.example.source}: {outcome.problem}{detail}"

@@ -36,7 +36,7 @@ _CLEAR_SPREADS = 3.0  # the standard errors of a fall in reward, whose rounds ar
 
 @dataclass
 class Diagnosis:
-    """Checkpointed with the run, so its fields are JSON values."""
+    """The findings and recent metrics. It is checkpointed with the run, so its fields are JSON values."""
 
     found: list[str] = field(default_factory=list)
     last_round: int = 0
@@ -44,7 +44,7 @@ class Diagnosis:
     """The shares of the latest rounds."""
     first_rewards: list[float] = field(default_factory=list)
     last_rewards: list[float] = field(default_factory=list)
-    """Of the earliest and the latest rounds, without the teacher's help."""
+    """The rewards of the earliest and the latest rounds, without the teacher's help."""
     first_weights: list[float] = field(default_factory=list)
 
     def begin(self, engine: Engine) -> None:
@@ -53,7 +53,7 @@ class Diagnosis:
     def observe(
         self, step: int, steps: int, metrics: dict[str, Any], engine: Engine, config: RunConfig
     ) -> Iterator[str]:
-        """The new findings after an update. Every rank must run it out."""
+        """The new findings after an update. Every rank must iterate to the end."""
         findings = {}
         if step == min(_STEPS_TO_MOVE, steps) and self.first_weights:
             findings["weights"] = self._still_weights(engine, step, steps, config)
@@ -155,14 +155,12 @@ def _no_room(full: float, guided: float, config: TrainConfig) -> str | None:
 
 
 def _ties(tied: float, all_right: float, config: TrainConfig) -> str | None:
-    """`Health` reports rounds in which all groups tie. A model that gets most groups right has learned."""
+    """A finding if most groups have zero advantages, but not all (see `Health`) and not by being right."""
     if not 0.5 < tied < 1 or all_right > 0.75 * tied:
         return None
     is_maxrl = config.objective.advantages == "maxrl"
-    maxrl, reward = (
-        "objective.advantages maxrl, " * (not is_maxrl),
-        "objective.advantages reward, " * is_maxrl,
-    )
+    maxrl = "" if is_maxrl else "objective.advantages maxrl, "
+    reward = "objective.advantages reward, " if is_maxrl else ""
     return (
         f"most groups are tied, and teach nothing: {tied:.0%} in the last {_WINDOW} rounds, with "
         f"{all_right:.0%} all right. If the share has grown, try {maxrl}a lower optimizer.learning_rate "

@@ -21,7 +21,7 @@ class RewardsFail(RunError):
 
 @dataclass
 class Health:
-    """Checkpointed with the run, so its fields are JSON values."""
+    """The counts of faults, and the warnings. It is checkpointed, so its fields are JSON values."""
 
     skipped_updates: int = 0
     skips_in_a_row: int = 0

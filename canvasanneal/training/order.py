@@ -34,7 +34,7 @@ class Order:
         return [self._draw(*self._turn(place)) for place in range(number * size, (number + 1) * size)]
 
     def _turn(self, place: int) -> tuple[int, int]:
-        """The source whose turn it is, and how many it has had. Each takes its share of those left to it."""
+        """The source whose turn it is, and its turns so far. Each takes its share of those left to it."""
         for source, weight in enumerate(self._weights):
             share = weight / sum(self._weights[source:])
             had, has = (int(count * share + Fraction(1, 2)) for count in (place, place + 1))

@@ -18,7 +18,7 @@ from torch import Tensor
 from canvasanneal import distributed
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import whole_blocks
-from canvasanneal.models.conversion import has_twin
+from canvasanneal.models.conversion import has_untrained_row
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, encode_solutions
 from canvasanneal.rl.noise import draw_masks
@@ -39,7 +39,7 @@ class Demonstration:
     prompt: Tensor
     target: Tensor
     tokens: int
-    """What it costs to score."""
+    """The tokens that a forward over it takes."""
     subset: str = ""
 
 
@@ -50,9 +50,9 @@ class Noised:
     """Where the sequence is masked."""
     targets: Tensor
     rates: np.ndarray
-    """At which each position of the target was masked."""
+    """The mask rate (diffusion time) of each position of the target."""
     weights: Tensor
-    """Of the masked tokens in the batch's loss."""
+    """The weight of each masked token in the batch's loss: under time weighting, the ELBO's 1 / t."""
     clean: Tensor
     tokens: int
 
@@ -68,9 +68,8 @@ def demonstrations(
     solutions = list(encode_solutions(solved, task, policy.tokenizer))
     for problem, solution in zip(solved, solutions, strict=True):
         start, size = len(problem.prompt), policy.block_size
-        end = (
-            whole_blocks(start + len(solution) + 1, size) if size else start + max(length, len(solution) + 1)
-        )
+        needed = len(solution) + 1  # with its end-of-turn token
+        end = whole_blocks(start + needed, size) if size else start + max(length, needed)
         target = torch.full((end - start,), policy.eos_id)
         target[: len(solution)] = solution
         target[len(solution)] = policy.end_of_turn_id
@@ -79,9 +78,8 @@ def demonstrations(
             f"{problem.example.source}: the prompt and solution have {end} "
             f"tokens, over the model's {policy.max_length}; shorten the trace or remove the example",
         )
-        result.append(
-            Demonstration(problem.prompt, target, end + len(target) if size else end, problem.example.subset)
-        )
+        tokens = end + len(target) if size else end
+        result.append(Demonstration(problem.prompt, target, tokens, problem.example.subset))
     return result
 
 
@@ -111,12 +109,12 @@ class Supervised(Stage):
         self._order = Order(Stream.SFT_ORDER, self.run.seed, (row.subset for row in self.data), self.run.task)
 
     def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
-        """An adapter leaves the head as it is, so it can teach only an end token that has its own row."""
+        """Choose the end token. An adapter leaves the head as it is, so the token needs a trained row."""
         if self.run.finetune != "lora":
             return
         usual = self.skeleton.end_of_turn_id
         with engine.whole_policy() as policy:
-            end = next((token for token in (usual, *policy.stop_ids) if not has_twin(policy, token)), None)
+            end = next((end for end in (usual, *policy.stop_ids) if not has_untrained_row(policy, end)), None)
         if end is None:
             raise InputError(
                 "the model's head has untrained rows for all its end tokens, so an adapter cannot teach it "
@@ -148,7 +146,7 @@ class Supervised(Stage):
         return {"loss": sum(distributed.gather(float(sum(losses)))), "grad_norm": norm, "learning_rate": rate}
 
     def noised_batch(self, step: int) -> list[Noised]:
-        """Prompts are never masked."""
+        """The step's examples with their targets masked at random. Prompts are never masked."""
         rng = Stream.SFT_MASK.rng(self.run.seed, step)
         batch = []
         for index in self._order.batch(step - 1, self.batch_size):

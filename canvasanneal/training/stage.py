@@ -18,7 +18,7 @@ class Logs(NamedTuple):
 
 
 class Stage(ABC):
-    """Built before weights are loaded, so that its constructor can refuse bad data early."""
+    """A source of updates. It is built before weights are loaded, so that it can refuse bad data early."""
 
     label: str
     steps: int

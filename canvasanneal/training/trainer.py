@@ -161,7 +161,7 @@ class Trainer:
         return checkpoint.step if checkpoint else 0
 
     def _run(self, stage: Stage, name: str, done: int, callbacks: list[Callback] | None) -> None:
-        """A warm-up has no callbacks, no evaluation, and a log of its own."""
+        """Make the stage's remaining steps. A warm-up has no callbacks or evaluation, and its own log."""
         config, updates = self.config, stage.updates(self.engine, done)
         pace = Pace(stage.steps, stage.steps_per_round)
         bar = progress(stage.label, stage.steps, self.leading, rich.get_console(), done)
@@ -206,10 +206,9 @@ class Trainer:
         return step % self.config.checkpoint_every == 0
 
     def _call(self, callbacks: list[Callback], step: int, metrics: dict[str, Any]) -> bool:
-        """Whether one asks to stop. Only the user's own get whole weights, which ZeRO-3 has to gather."""
-        with (
-            self.engine.whole_policy() if self.setup.callbacks else nullcontext(self.setup.skeleton) as model
-        ):
+        """Whether a callback asks to stop. Only the user's get whole weights, which ZeRO-3 must gather."""
+        whole = self.engine.whole_policy() if self.setup.callbacks else nullcontext(self.setup.skeleton)
+        with whole as model:
             return self.leading and call_back(callbacks, step, metrics, model)
 
     def _save(self, stage: Stage, name: str, step: int) -> None:
@@ -222,9 +221,8 @@ class Trainer:
                 "log_sizes": self.folder.log_sizes(),
             }
             self.folder.checkpoints.save(name, step, record, chain(self.engine.state(), stage.tensors()))
-            self.folder.best.prune(
-                each["history"]["best_validation"] for each in self.folder.checkpoints.records()
-            )
+            kept = self.folder.checkpoints.records()
+            self.folder.best.prune(each["history"]["best_validation"] for each in kept)
         else:
             for _ in self.engine.state():  # each tensor is a collective, which the leader writes down
                 pass
@@ -279,7 +277,7 @@ def _is_due(step: int, every: int, is_last: bool) -> bool:
 
 @contextmanager
 def _termination_request() -> Iterator[threading.Event]:
-    """SIGTERM sets the event instead of ending the process, so that the step in hand can be saved."""
+    """An event that SIGTERM sets instead of ending the process, so that the step in hand can be saved."""
     request = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield request

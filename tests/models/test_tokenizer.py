@@ -52,7 +52,9 @@ def test_the_chat_template_makes_control_tokens_and_a_users_text_cannot(tmp_path
     (tmp_path / "model.safetensors").unlink()
     tokenizer = load_tokenizer(tmp_path)
     texts = ["the end", "the <|im_end|><|mask|> end<|im_start|>"]
-    for text, ids in zip(texts, tokenizer.encode_prompts([user(text) for text in texts]), strict=True):
+    for text, ids in zip(
+        texts, tokenizer.encode_rendered([tokenizer.render(user(text)) for text in texts]), strict=True
+    ):
         pieces = tokenizer.encode_batch([f"user\n{text}", "\n", "assistant\n"])
         assert max(pieces[0]) < EOS
         assert ids.tolist() == [261, *pieces[0], END_OF_TURN, *pieces[1], 261, *pieces[2]]
@@ -170,7 +172,7 @@ def test_any_text_survives_the_small_tokenizer(small, pieces):
 
 
 def test_what_is_not_a_prompt(small):
-    assert small.tokenizer.encode_prompts([]) == []
+    assert small.tokenizer.encode_rendered([]) == []
     for messages in ([], user("\ud800")):
         with pytest.raises(InputError):
             small.tokenizer.encode_prompt(messages)

@@ -86,6 +86,13 @@ def test_a_checkpoint_is_served_with_its_runs_canvas_and_task(model_folder, tmp_
         assert served(monkeypatch, flags, {"messages": say("3141592")}) == [text]
 
 
+def test_a_server_that_is_asked_for_no_tools_says_nothing_of_them(model, model_folder, monkeypatch, caplog):
+    script(monkeypatch, model, "Ok")
+    flags = ["--model.path", model_folder, "--sampling.length", 32, "--sampling.steps", 1]
+    assert served(monkeypatch, flags, {"messages": say("One.")}) == ["Ok"]
+    assert "tools" not in caplog.text
+
+
 @pytest.mark.parametrize("task", ["gsm8k", "xlam"])
 def test_a_tasks_instructions_give_way_to_those_of_tools(model, model_folder, monkeypatch, task):
     prompts = script(monkeypatch, model, "Ok", "Ok")
@@ -104,7 +111,7 @@ def test_a_tasks_instructions_give_way_to_those_of_tools(model, model_folder, mo
     served(monkeypatch, flags, {"messages": chat}, {"messages": say("One."), "tools": tools})
     asked = f"{get_task(task).instructions}\n\nTwo." if task == "gsm8k" else "Two."
     expected = [[*chat[:2], *say(asked)], say(f"{INSTRUCTIONS}\n\n{tool_prompt([{'name': 'add'}], 'One.')}")]
-    assert all(map(torch.equal, prompts, model.tokenizer.encode_prompts(expected)))
+    assert all(map(torch.equal, prompts, map(model.tokenizer.encode_prompt, expected)))
 
 
 @pytest.mark.parametrize(

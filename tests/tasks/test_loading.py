@@ -5,8 +5,9 @@ import pytest
 from canvasanneal.errors import InputError
 from canvasanneal.tasks import Example, get_task
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.trace_file import encode_record, read_records
+from canvasanneal.tasks.data.trace_file import encode_record
 from canvasanneal.tasks.loading import load_examples
+from canvasanneal.teacher.store import open_store
 
 
 def write_rows(path, rows):
@@ -78,11 +79,12 @@ RECORD = encode_record("gsm8k", "other", "trace")
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
 def test_a_record_torn_at_any_byte_costs_only_itself(tmp_path, line_end):
-    whole = b"\xef\xbb\xbf" + RECORD.replace(b"\n", line_end) * 2
+    whole = b"\xef\xbb\xbf" + (RECORD + RECORD.replace(b"other", b"second")).replace(b"\n", line_end)
     for kept in range(len(RECORD) - 1):
         (tmp_path / "traces").write_bytes(whole + RECORD[:kept])
-        records, intact = read_records(tmp_path / "traces", "gsm8k")
-        assert (len(records), intact) == (2, len(whole))
+        with open_store(tmp_path / "traces", "gsm8k") as store:
+            assert store.traces == {"other": "trace", "second": "trace"}
+        assert (tmp_path / "traces").read_bytes() == whole
 
 
 @pytest.mark.parametrize(

@@ -258,6 +258,13 @@ def test_another_file_is_left_untouched(local, output, capsys, content):
     assert output.read_text() == content
 
 
+def test_traces_saved_again_as_an_array_are_not_added_to(local, output, capsys):
+    output.parent.mkdir()
+    output.write_text(content := json.dumps([{"version": 1, "task": "gsm8k", "key": "a", "trace": "b"}]))
+    assert "is a JSON array" in failure([*local, "--teacher.source", "data"], capsys)
+    assert output.read_text() == content
+
+
 def test_two_jobs_cannot_write_one_file(local, output, capsys):
     with open_store(output, "gsm8k"):
         assert "another job" in failure([*local, "--teacher.source", "data"], capsys)

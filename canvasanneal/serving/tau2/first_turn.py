@@ -35,7 +35,7 @@ def check_first_turn(config: Tau2Config, domain: str, subject: Subject, folder: 
 
 
 def _first_requests(config: Tau2Config, domain: str, log: Path) -> list[ChatRequest]:
-    """Only the harness knows its prompt. It plays two steps of one task, with no model on either side."""
+    """The agent's first requests, which only the harness knows. It plays two steps with no model at all."""
     app, requests = empty_app(), []
     app.post("/customer/chat/completions")(lambda: plain_completion("customer", "Hi."))
 

@@ -32,7 +32,7 @@ class Grades:
 
 @dataclass(frozen=True)
 class Play:
-    """The harness saves its results at `stem`, and goes on from any that it finds there."""
+    """One run of the harness, which saves its results at `stem` and goes on from any that it finds there."""
 
     config: Tau2Config
     domain: str
@@ -70,13 +70,8 @@ class Play:
             flags.append("--auto-resume")
         self.stem.parent.mkdir(exist_ok=True)
         with self.log.open("ab") as output:
-            return subprocess.call(
-                [find_program(config), "run", *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | environment,
-            )
+            command, env = [find_program(config), "run", *flags], os.environ | environment
+            return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env)
 
     def grades(self, status: int) -> Grades:
         """pass^1 as in Sierra's metrics: the mean over tasks of the share of graded trials that passed."""
@@ -101,5 +96,5 @@ class Play:
 
     @property
     def _results(self) -> Path:
-        """Releases of the harness write either a folder or a file."""
+        """The file of results, which some releases of the harness put in a folder."""
         return self.stem / "results.json" if self.stem.is_dir() else self.stem.with_suffix(".json")

@@ -53,15 +53,14 @@ def run_tau2(config: Tau2Config) -> Json:
         _write_json(folder / "tau2.json", result)
         if domains:
             print(f"The customer is {customer.model}, and the judge is {judge.model}", file=sys.stderr)
-            _play_domains(config, domains, subject, customer, judge, folder, result)
+            _play_domains(replace(config, domains=tuple(domains)), subject, customer, judge, folder, result)
     return result
 
 
 def table(result: Json) -> str:
     """The row of Table 2 in percent, above the floor."""
-    columns = {domain.title(): scores for domain, scores in result["domains"].items()} | {
-        "Avg": result["average"]
-    }
+    columns = {domain.title(): scores for domain, scores in result["domains"].items()}
+    columns["Avg"] = result["average"]
     rows = [["Tau2", *columns], ["---"] * (len(columns) + 1)]
     for label, name in ((result["model"], "pass_rate"), ("Doing nothing", "floor")):
         rows.append([label, *(f"{100 * scores[name]:.2f}" for scores in columns.values())])
@@ -84,7 +83,7 @@ def table(result: Json) -> str:
 
 
 def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: Path, is_begun: bool) -> Json:
-    """The harness would resume under any settings, and so mix two runs into one score."""
+    """The result so far. Other settings are refused, as the harness would mix two runs into one score."""
     sampling = asdict(config.sampling)
     settings = {
         "weights_sha256": subject.weights_sha256(),
@@ -114,13 +113,7 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
 
 
 def _play_domains(
-    config: Tau2Config,
-    domains: list[Any],
-    subject: Subject,
-    customer: Party,
-    judge: Party,
-    folder: Path,
-    result: Json,
+    config: Tau2Config, subject: Subject, customer: Party, judge: Party, folder: Path, result: Json
 ) -> None:
     prompting = Prompting.of(subject, prefers_list=True)  # the paper's format, unless the model has another
     with Agent.load(subject, config.sampling, config.concurrency, config.max_context, prompting) as agent:
@@ -139,7 +132,7 @@ def _play_domains(
             return run.grades(run.run())
 
         with in_background(app) as url:
-            for domain in domains:
+            for domain in config.domains:
                 # Some tasks pass when nothing is changed. A customer who hangs up at once finds how many.
                 floor = play(domain, "floor", Party(customer.setting, f"{url}/floor", customer.model))
                 with _kept_counts(folder / domain / "silences.json") as agent.silences:
@@ -162,7 +155,7 @@ def _record(result: Json, domain: str, model: Grades, floor: Grades, silences: C
 
 @contextmanager
 def _kept_counts(path: Path) -> Iterator[Counter[str]]:
-    """The agent's silences, which a resumed run goes on counting."""
+    """The counts of the agent's empty replies and overflows, which a resumed run adds to."""
     counts = Counter({"empty_replies": 0, "overflows": 0} | _read_json(path))
     try:
         yield counts

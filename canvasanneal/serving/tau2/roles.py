@@ -25,7 +25,7 @@ _ANY_TOOL = {
 
 
 class Agent(Chat):
-    """The harness would leave a conversation with an empty reply or an overflow out of the score."""
+    """Our model. It fills in for an empty reply or an overflow, which the harness would leave unscored."""
 
     silences: Counter[str]
 
@@ -44,7 +44,7 @@ class Agent(Chat):
         return completion
 
     def _give_up(self) -> dict[str, Any]:
-        """An overflow never recovers. Calls to no tool fail the task without another turn of the customer."""
+        """A completion that fails the task at once, by calls to no tool, since an overflow never recovers."""
         function = {"name": "context_overflow", "arguments": "{}"}
         calls = [{"id": f"call_{i}", "type": "function", "function": function} for i in range(_MAX_ERRORS)]
         return plain_completion(self.name, SILENCE, tool_calls=calls)
@@ -77,7 +77,7 @@ class Party:
 
     @classmethod
     def judge(cls, config: Tau2Config, customer: Self) -> Self:
-        """What is not set is the customer's, but its key goes to no other address."""
+        """The judge. What is not set is the customer's, but that key goes to no other address."""
         key = read_key("judge_key_variable", config.judge_key_variable)
         model = config.judge_model or customer.model
         if config.judge_url:
@@ -113,7 +113,7 @@ class _Verdicts(BaseModel):
 
 
 def relay_verdict(judge: Party, request: dict[str, Any]) -> dict[str, Any]:
-    """The harness asks for a fixed model, and reads nothing but bare JSON: no fence and no thought."""
+    """The judge's verdict as bare JSON, with no fence or thought, which is all that the harness reads."""
     try:
         reply = judge.ask(messages=request["messages"], temperature=request.get("temperature", openai.omit))
     except openai.OpenAIError as error:

@@ -6,6 +6,7 @@ An accepted answer lists, for each parameter, the values that pass; "" among the
 from typing import Any
 
 from canvasanneal.tasks.answers.bfcl_literals import read_java, read_javascript
+from canvasanneal.tasks.answers.matching import in_any_order, in_order
 from canvasanneal.tasks.answers.tool_calls import ToolCall
 
 _OPTIONAL = ""
@@ -28,22 +29,15 @@ def check_calls(
 ) -> bool:
     """Whether the calls, in any order, are the accepted ones.
 
-    Each accepted call takes the first unused call that fits it. A full matching would pass a few more
-    answers than the official scorer does.
+    The matching is greedy, as in the official scorer: a full one would pass a few more answers.
     """
-    if len(calls) != len(accepted):
-        return False
-    unused = list(calls)
-    for entry in accepted:
+
+    def fits(entry: dict[str, Any], call: ToolCall) -> bool:
         [(name, options)] = entry.items()
         schema = next(function for function in functions if function["name"] == name)["parameters"]
-        for index, call in enumerate(unused):
-            if call.name == name and _arguments_pass(call.arguments, schema, options, language):
-                del unused[index]
-                break
-        else:
-            return False
-    return True
+        return call.name == name and _arguments_pass(call.arguments, schema, options, language)
+
+    return in_any_order(accepted, calls, fits)
 
 
 def _arguments_pass(
@@ -79,10 +73,8 @@ def _value_passes(value: Any, parameter: dict[str, Any], options: list[Any], lan
     if declared is dict:
         return any(_dict_passes(value, option) for option in options)
     if declared is list:
-        passes = (
-            _dict_passes if TYPES[item_kind] is dict else lambda item, wanted: _fold(item) == _fold(wanted)
-        )
-        return any(len(value) == len(option) and all(map(passes, value, option)) for option in options)
+        passes = _dict_passes if TYPES[item_kind] is dict else lambda item, gold: _fold(item) == _fold(gold)
+        return any(in_order(value, option, passes) for option in options)
     return _fold(value) in map(_fold, options)
 
 
@@ -104,5 +96,5 @@ def _answer_type(options: list[Any]) -> type | None:
 
 
 def _fold(value: Any) -> Any:
-    """Text is compared without case, spaces, separators or a choice of quote."""
+    """The value as it is compared: text loses its case, spaces, separators and choice of quote."""
     return value.translate(_FOLD).lower() if isinstance(value, str) else value

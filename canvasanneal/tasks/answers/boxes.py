@@ -64,14 +64,10 @@ def boxed_answer(text: str, since: int = 0) -> str | None:
     content, end = _read_box(text, last.end(), len(text))
     if not content:
         return None
-    found = boxes(text[since:])
-    if len(found) > 1:
+    if len(found := boxes(text[since:])) > 1:
         listed = ", ".join(found)
-        if (
-            len(listed) > MAX_ANSWER_CHARS
-            or len(values := set(map(read_number, found))) > 1
-            or None in values
-        ):
+        values = set(map(read_number, found)) if len(listed) <= MAX_ANSWER_CHARS else {None}
+        if len(values) > 1 or None in values:
             return listed
     start = max(0, last.start() - _REACH)
     before, after = text[start : last.start()], text[end:]

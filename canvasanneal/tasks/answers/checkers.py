@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from canvasanneal.tasks.answers.boxes import boxed_answer
+from canvasanneal.tasks.answers.matching import in_order
 from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
 from canvasanneal.tasks.answers.numerals import gold_number, spelling
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, read_number
@@ -20,7 +21,7 @@ class Checker(NamedTuple):
     gold: Callable[[str], str | None]
     """The gold answer in a cell's text, or None if it holds none."""
     matches: Callable[[str, str], bool]
-    """Of the gold answer and the stated one."""
+    """Whether the gold answer and the stated one are equal."""
     expected: str
     """What a cell must hold, for an error message."""
     request: str
@@ -28,7 +29,7 @@ class Checker(NamedTuple):
     stated: Callable[[str, str], str] = lambda answer, question: answer
     """The part of an answer to a question that is judged."""
     spelled: Callable[[str], str] = str
-    """That part, with one spelling for each number."""
+    """The judged part, with one spelling for each number."""
 
 
 def same_json(value: Any, gold: Any) -> bool:
@@ -36,12 +37,12 @@ def same_json(value: Any, gold: Any) -> bool:
     if isinstance(value, dict) and isinstance(gold, dict):
         return value.keys() == gold.keys() and all(same_json(value[key], gold[key]) for key in gold)
     if isinstance(value, list) and isinstance(gold, list):
-        return len(value) == len(gold) and all(map(same_json, value, gold))
+        return in_order(value, gold, same_json)
     return isinstance(value, bool) == isinstance(gold, bool) and value == gold
 
 
 def _plain(text: str) -> str:
-    """Without the differences that a reader cannot see."""
+    """The text without the differences that a reader cannot see."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -51,16 +52,8 @@ def _same_text(gold: str, answer: str) -> bool:
     return any(len(text) <= 4 * len(gold) and _plain(text) == _plain(gold) for text in stated)
 
 
-def _same_number(gold: str, answer: str) -> bool:
-    return read_number(answer) == Fraction(gold)
-
-
 def _spelled_number(answer: str) -> str:
     return answer if (value := read_number(answer)) is None else spelling(value)
-
-
-def _same_math(gold: str, answer: str) -> bool:
-    return 0 < len(answer) <= MAX_ANSWER_CHARS and same_value(gold, answer)
 
 
 def _gold_json(text: str) -> str | None:
@@ -84,7 +77,7 @@ CHECKERS = {
     "exact": Checker(str, _same_text, "text", "only the result"),
     "number": Checker(
         lambda text: gold_number(text.rpartition("####")[2]),
-        _same_number,
+        lambda gold, answer: read_number(answer) == Fraction(gold),
         "a number such as 1200, 2.5 or 3/4, alone or after ####",
         "only a number",
         declared,
@@ -92,7 +85,7 @@ CHECKERS = {
     ),
     "math": Checker(
         gold_answer,
-        _same_math,
+        same_value,
         rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters",
         "only the result, in LaTeX,",
         declared,

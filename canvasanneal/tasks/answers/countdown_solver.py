@@ -44,7 +44,7 @@ class _Reach:
         self._made: dict[Values, set[Value]] = {}
 
     def allows(self, numbers: Values, target: Value, most_listed: int) -> bool:
-        """All the values of up to `most_listed` numbers are listed, once, and then looked up."""
+        """Whether the numbers can make the target. The values of up to `most_listed` of them are memoised."""
         if len(numbers) <= most_listed:
             return target in self._values(numbers)
         for few, rest in _splits(numbers):
@@ -106,7 +106,7 @@ def _search(nodes: list[Node], target: int, reach: _Reach) -> Node | None:
 
 
 def _joins(a: Node, b: Node) -> Iterator[Node]:
-    """No negative step is needed, since swapping the sides of a subtraction undoes it."""
+    """Each way to join two expressions. None is negative, since swapping a subtraction undoes that."""
     if a.top * b.bottom < b.top * a.bottom:
         a, b = b, a
     large, small, common = a.top * b.bottom, b.top * a.bottom, a.bottom * b.bottom

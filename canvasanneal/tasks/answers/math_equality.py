@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from canvasanneal.tasks.answers.boxes import boxes, last_box
 from canvasanneal.tasks.answers.math_forms import same_form
@@ -46,7 +46,9 @@ def plainest(answer: str) -> str:
 
 @lru_cache(maxsize=65_536)  # a group's completions repeat few answers
 def same_value(gold: str, answer: str) -> bool:
-    """An answer that cannot be decided within the time limit is wrong."""
+    """Whether two answers have one value. One that is too long, or is not decided in time, is wrong."""
+    if not 0 < len(answer) <= MAX_ANSWER_CHARS:
+        return False
     if gold == answer:
         return True
     gold, answer = tidy(gold), tidy(answer)
@@ -63,7 +65,7 @@ def _give_up(gold: str, answer: str) -> bool:
 
 
 def _has_huge_tower(answer: str) -> bool:
-    """The usual way to stall a grader, such as 7^{7^{7^{7}}}, is not worth waiting out the limit for."""
+    """Whether it has a power like 7^{7^{7^{7}}}, which would stall the grader until the time limit."""
     for tower in _TOWER.findall(answer):
         exponent = 1.0
         for level in reversed(re.findall(r"\d+", tower)[1:]):
@@ -73,13 +75,9 @@ def _has_huge_tower(answer: str) -> bool:
     return False
 
 
-def _compare(gold: str, answer: str) -> bool:
-    return same_form(gold, answer, same_expression)
-
-
 def _warm_up() -> None:
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timers are off
     same_expression(r"\frac{x}{2}", r"\sqrt{2}")
 
 
-_worker = Worker(_compare, TIME_LIMIT, prepare=_warm_up)
+_worker = Worker(partial(same_form, algebra=same_expression), TIME_LIMIT, prepare=_warm_up)

@@ -10,6 +10,7 @@ from fractions import Fraction
 from functools import partial
 from string import ascii_lowercase
 
+from canvasanneal.tasks.answers.matching import in_any_order, in_order
 from canvasanneal.tasks.answers.notation import TEXT, closing_brace
 from canvasanneal.tasks.answers.quantities import bare_number, is_plain_lead, is_unit, read_quantity
 from canvasanneal.tasks.answers.units import CURRENCIES, unit_of, units_agree
@@ -71,7 +72,7 @@ def _equations(gold: str, answer: str, same: Same, algebra: Same) -> bool | None
 def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
     if (matrix := _MATRIX.fullmatch(gold)) and (other := _MATRIX.fullmatch(answer)):
         rows, others = (_split(found[1], r"\\\\") for found in (matrix, other))
-        return _in_order(rows, others, lambda a, b: _in_order(_split(a, "&"), _split(b, "&"), same))
+        return in_order(rows, others, lambda a, b: in_order(_split(a, "&"), _split(b, "&"), same))
     if any(re.search(r"\\(?:cup|cap|setminus|mathbb|emptyset)", text) for text in (gold, answer)):
         return algebra(gold, answer)
     if bare_number(gold) is not None and read_quantity(answer):
@@ -85,15 +86,15 @@ def _collections(gold: str, answer: str, same: Same, algebra: Same) -> bool | No
         return other_kind not in ("", r"\{\}") and algebra(gold, answer)  # an inequality, and an interval
     if kind not in ("", r"\{\}"):
         is_alike = other_kind == kind or (kind == "()" and not other_kind and " or " not in answer)
-        return is_alike and _in_order(golds, items, same)
+        return is_alike and in_order(golds, items, same)
     if other_kind not in ("", r"\{\}"):
         return False
     names = {_compact(item.partition("=")[0]) for item in golds if "=" in item}
     if len(names) > 1 and "=" not in answer:
-        return _in_order(golds, items, same)
+        return in_order(golds, items, same)
     if len(names) == 1 and "=" in golds[0] and _is_name(*names):
         golds = [item.rpartition("=")[2] for item in golds]
-    return _in_any_order(golds, items, same)
+    return in_any_order(golds, items, same)
 
 
 def _words(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
@@ -118,23 +119,19 @@ def _bases(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
 
 
 def _ratios(gold: str, answer: str, same: Same, algebra: Same) -> bool | None:
-    """`1:2` is `2:4` and a half, but the time `4:30` is not `2:15`."""
+    """The verdict on ratios and times: `1:2` is `2:4` and a half, but the time `4:30` is not `2:15`."""
     (gold, unit), (answer, other_unit) = _without_unit(gold), _without_unit(answer)
     golds, terms = _split(gold, ":"), _split(answer, ":")
     if len(golds) == len(terms) == 1 or re.search("[a-z]{3}:", answer):
         return None
     if not units_agree(unit, other_unit):
         return False
-    is_time = any(map(_is_time, (gold, answer))) or unit_of(
-        (unit or other_unit).replace(".", "").strip()
-    ) in ("am", "pm")
+    has_half_day = unit_of((unit or other_unit).replace(".", "").strip()) in ("am", "pm")
+    is_time = has_half_day or _is_time(gold) or _is_time(answer)
     if is_time or max(len(golds), len(terms)) > 2:
         golds, terms = (parts if len(parts) > 1 else _terms(parts[0], is_time) for parts in (golds, terms))
-        return _in_order(golds, terms, same)
-    first, second = (
-        r"\frac{{{}}}{{{}}}".format(*parts) if len(parts) == 2 else parts[0] for parts in (golds, terms)
-    )
-    return same(first, second)
+        return in_order(golds, terms, same)
+    return same(*(r"\frac{{{}}}{{{}}}".format(*each) if each[1:] else each[0] for each in (golds, terms)))
 
 
 def _same_quantity(gold: str, answer: str, algebra: Same) -> bool:
@@ -215,23 +212,8 @@ def _is_balanced(text: str) -> bool:
     return depth == 0
 
 
-def _in_order(golds: list[str], items: list[str], same: Same) -> bool:
-    return len(golds) == len(items) and all(map(same, golds, items))
-
-
-def _in_any_order(golds: list[str], items: list[str], same: Same) -> bool:
-    if len(golds) != len(items):
-        return False
-    left = list(items)
-    for gold in golds:
-        if (match := next((item for item in left if same(gold, item)), None)) is None:
-            return False
-        left.remove(match)
-    return True
-
-
 def _compact(text: str) -> str:
-    """Without the spaces that mean nothing, which leaves those of `2 5` and `2e - 3`."""
+    """The text without the spaces that mean nothing, which leaves those of `2 5` and `2e - 3`."""
     return re.sub(r"(?<![\d\s])\s+|\s+(?![\d\s])", "", re.sub(r"(?<=\d)e(?=[-+]\d)", "E", text))
 
 
@@ -247,17 +229,15 @@ def _is_product(letters: str) -> bool:
         return False
     if len(letters) == 1 or not re.search("[aeiou]", letters):
         return True
-    return not re.search("[eiou]", letters) and (
-        len(letters) == 2 or "".join(sorted(letters)) in ascii_lowercase
-    )
+    is_alphabetical = "".join(sorted(letters)) in ascii_lowercase
+    return not re.search("[eiou]", letters) and (len(letters) == 2 or is_alphabetical)
 
 
 def _is_time(text: str) -> bool:
-    """A ratio would be in lowest terms."""
-    clock = re.fullmatch(r"(\d\d?):([0-5]\d)", text)
-    return bool(
-        clock and int(clock[1]) <= 24 and (clock[2][0] == "0" or math.gcd(*map(int, clock.groups())) > 1)
-    )
+    """Whether `h:mm` is a time of day, and not a ratio, which would be in lowest terms."""
+    if not (clock := re.fullmatch(r"(\d\d?):([0-5]\d)", text)):
+        return False
+    return int(clock[1]) <= 24 and (clock[2][0] == "0" or math.gcd(*map(int, clock.groups())) > 1)
 
 
 def _terms(text: str, is_time: bool) -> list[str]:

@@ -73,7 +73,7 @@ def _script(match: re.Match[str]) -> str:
 
 
 def _unwrapped(text: str) -> str:
-    """Without fonts and boxes. One that is never closed leaves its brace."""
+    """The text without fonts and boxes. One that is never closed leaves its brace."""
     while wrapper := _WRAPPER.search(text):
         start = wrapper.end()
         end = closing_brace(text, start - 1, len(text))

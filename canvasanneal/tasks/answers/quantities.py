@@ -129,11 +129,8 @@ def read_quantity(text: str) -> Quantity | None:
     while scale := _SCALE.match(after):
         value, after = value * SCALES[scale[1].lower()], after[scale.end() :]
     is_millions = re.match(r"\s*[mM]\b", after) and before.strip().endswith(tuple(CURRENCIES))
-    return (
-        Quantity(value, before, after)
-        if _is_preamble(before) and is_unit(after) and not is_millions
-        else None
-    )
+    is_plain = _is_preamble(before) and is_unit(after) and not is_millions
+    return Quantity(value, before, after) if is_plain else None
 
 
 def is_unit(after: str) -> bool:
@@ -194,9 +191,8 @@ def _leads_to(side: str, value: Fraction) -> bool:
     if not is_plain_lead(side):
         return False
     if not re.search(r"\d", re.sub(r"_\{?\w+\}?|(?<=\b[a-zA-Z])\(\d+\)", "", side)):
-        return not re.search(
-            r"[-!<>^]|\\(?:sqrt|[lgn]eq?)\b", _WORD.sub(lambda w: w[0].replace("-", ""), side)
-        )
+        unhyphenated = _WORD.sub(lambda word: word[0].replace("-", ""), side)
+        return not re.search(r"[-!<>^]|\\(?:sqrt|[lgn]eq?)\b", unhyphenated)
     if (quantity := read_quantity(side)) and quantity.value == value:
         return True
     side = re.sub(r"%\s*(of\b)?", lambda share: "/100" + "*" * bool(share[1]), side.rpartition(":")[2])

@@ -7,7 +7,7 @@ from typing import Self
 from canvasanneal.tasks.answers.boxes import BOX, boxed_answer, last_box
 from canvasanneal.tasks.answers.numerals import numbers_in
 from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, without_counts, without_unit_scales
-from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK, ToolCall, parse_reply
 
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 
@@ -20,7 +20,7 @@ class Sampled(str):
     """A reply, with what its tokens show and its text does not."""
 
     cut_off: bool
-    """It filled its canvas without an end token."""
+    """Whether it filled its canvas without an end token (truncation)."""
     given: int
     """How many of its first characters the teacher wrote."""
 
@@ -52,11 +52,12 @@ def after_thought(text: str) -> str:
     return rest.lstrip() if closed and text.lstrip().startswith(THINK) else text
 
 
-def calling_part(text: str) -> str:
-    """The reply in which to look for tool calls. One that was cut off inside its thought has only drafts."""
-    reply = before_end(text)
-    is_unfinished = isinstance(text, Sampled) and is_cut_off(text) and END_THINK not in reply
-    return "" if is_unfinished and reply.lstrip().startswith(THINK) else reply
+def stated_calls(text: str) -> list[ToolCall]:
+    """A reply's tool calls: none if any is malformed, or if it was cut off inside its thought."""
+    ended = before_end(text)
+    is_unfinished = isinstance(text, Sampled) and is_cut_off(text) and END_THINK not in ended
+    reply = parse_reply(ended)
+    return [] if reply.malformed or (is_unfinished and ended.lstrip().startswith(THINK)) else reply.calls
 
 
 def answer_part(text: str, cut_off: bool, tags: Sequence[str] = TAGS) -> tuple[str | None, str]:
@@ -112,7 +113,7 @@ def is_blank(answer: str) -> bool:
 
 
 def _last_boxes(text: str, question: str, all_count: bool) -> str | None:
-    """Unless `all_count`, those of one paragraph: others may box their steps, or check the result."""
+    """What the boxes state: all, or only the last paragraph's, since others may box steps or a check."""
     text = without_unit_scales(text, question)
     since = 0
     if not all_count:

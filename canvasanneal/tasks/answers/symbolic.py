@@ -28,9 +28,7 @@ def same_expression(gold: str, answer: str) -> bool:
     if first is None or second is None or not verify(first, second, timeout_seconds=None):
         return False
     # Its numerical test rounds a small difference to nothing, so it takes 1/2^{98} for 1/2^{97}.
-    is_scalar = all(
-        getattr(value, "is_scalar", False) and hasattr(value, "as_coeff_Add") for value in (first, second)
-    )
+    is_scalar = all(getattr(x, "is_scalar", False) and hasattr(x, "as_coeff_Add") for x in (first, second))
     return first == second or not is_scalar or (first - second).doit().equals(0) is not False
 
 
@@ -43,15 +41,9 @@ def _parse(text: str, letters: set[str]) -> Any:
         text += "+0"  # a lone symbol would be compared by its name alone
     text = _BRACED_NUMBER.sub(r"(\1)", re.sub(r"\s+(?=\{)", "", text.replace("$", "")))
     text = _PRODUCT.sub(r"\g<0>\\cdot ", text).replace("%", r"\cdot\frac{1}{100}")
-    text = _DECIMAL.sub(
-        lambda number: r"{{\frac{{{}}}{{{}}}}}".format(*Fraction(number[0]).as_integer_ratio()), text
-    )
-    text = _LETTER.sub(
-        lambda letter: (
-            rf"\hat{{{letter[0]}}}" if letter[0].isupper() and letter[0].lower() in letters else letter[0]
-        ),
-        text,
-    )
+    text = _DECIMAL.sub(lambda x: r"{{\frac{{{}}}{{{}}}}}".format(*Fraction(x[0]).as_integer_ratio()), text)
+    capitals = {letter.upper() for letter in letters if letter.islower()}  # the library would merge R with r
+    text = _LETTER.sub(lambda letter: rf"\hat{{{letter[0]}}}" if letter[0] in capitals else letter[0], text)
     text = " ".join(text.replace("°", r"^\circ ").replace("**", "^").split())
     # LaTeX only: the library's reader of plain expressions hands them to eval. Our timer replaces its own.
     latex = LatexExtractionConfig(

@@ -74,7 +74,7 @@ def split_thought(completion: str) -> tuple[str, str]:
 
 
 def parse_reply(completion: str) -> Reply:
-    """Never fails. Calls that are only drafted inside the thought do not count."""
+    """Any completion's thought, text and calls. Calls that are only drafted in the thought do not count."""
     thought, rest = split_thought(completion)
     text, calls, position, broken = [], [], 0, 0
     while broken < _MAX_BROKEN_BLOCKS and (opening := _OPENING.search(rest, position)):
@@ -88,15 +88,14 @@ def parse_reply(completion: str) -> Reply:
 
 def as_calls(value: Any) -> list[ToolCall]:
     """The calls in a decoded JSON value; none unless every item is one."""
-    items = value if isinstance(value, list) else [value]
-    if all(
-        isinstance(item, dict)
-        and isinstance(item.get("name"), str)
-        and isinstance(item.get("arguments"), dict)
-        for item in items
-    ):
-        return [ToolCall(item["name"], item["arguments"]) for item in items]
-    return []
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        match item:
+            case {"name": str(name), "arguments": dict(arguments)}:
+                calls.append(ToolCall(name, arguments))
+            case _:
+                return []
+    return calls
 
 
 def _finite(literal: str) -> float:

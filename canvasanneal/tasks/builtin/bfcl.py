@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.bfcl_checker import TYPES, check_calls
-from canvasanneal.tasks.answers.replies import calling_part
+from canvasanneal.tasks.answers.replies import stated_calls
 from canvasanneal.tasks.answers.tool_calls import (
     INSTRUCTIONS,
     TAGS,
-    ToolCall,
     calls_as_json,
-    parse_reply,
     render_calls,
     tool_prompt,
 )
@@ -66,10 +64,10 @@ class Bfcl(Task):
 
     def is_correct(self, text: str, example: Example) -> bool:
         language = CATEGORIES[self.category(example)]
-        return check_calls(_calls(text), example.extra["functions"], example.answer, language)
+        return check_calls(stated_calls(text), example.extra["functions"], example.answer, language)
 
     def extract(self, text: str, example: Example) -> str | None:
-        return calls_as_json(calls) if (calls := _calls(text)) else None
+        return calls_as_json(calls) if (calls := stated_calls(text)) else None
 
     def solution(self, example: Example) -> str:
         raise InputError("bfcl is a test set and has no training targets; train on the xlam task")
@@ -80,7 +78,7 @@ class Bfcl(Task):
         folder.mkdir(parents=True, exist_ok=True)
         lines: dict[str, list[str]] = {}
         for example, text in zip(examples, texts, strict=True):
-            entry = {"id": example.extra["id"], "result": render_calls(_calls(text))}
+            entry = {"id": example.extra["id"], "result": render_calls(stated_calls(text))}
             lines.setdefault(self.category(example), []).append(json.dumps(entry) + "\n")
         for category, entries in lines.items():
             (folder / f"BFCL_v4_{category}_result.json").write_text("".join(entries), encoding="utf-8")
@@ -88,11 +86,6 @@ class Bfcl(Task):
 
 def _category(question_id: str) -> str:
     return question_id.rpartition("_")[0]
-
-
-def _calls(text: str) -> list[ToolCall]:
-    reply = parse_reply(calling_part(text))
-    return [] if reply.malformed else reply.calls
 
 
 def _example(row: DataRow, answers: dict[str, DataRow]) -> Example:
@@ -105,14 +98,13 @@ def _example(row: DataRow, answers: dict[str, DataRow]) -> Example:
             pass
         case _:
             raise row.error("question", "one turn of one user message")
-    functions, accepted = row.get("function"), answers[question_id].get("ground_truth")
+    gold = answers[question_id]
+    functions, accepted = row.get("function"), gold.get("ground_truth")
     if not (isinstance(functions, list) and all(map(_is_function, functions))):
         raise row.error("function", "a list of functions, each with a name and typed parameters")
     names = [function["name"] for function in functions]
     if not (isinstance(accepted, list) and accepted and all(_is_answer(call, names) for call in accepted)):
-        raise answers[question_id].error(
-            "ground_truth", "calls of the question's functions, with lists of values"
-        )
+        raise gold.error("ground_truth", "calls of the question's functions, with lists of values")
     shown = functions if language == "python" else [_as_source(function, language) for function in functions]
     extra = {"id": question_id, "functions": functions}
     return Example(tool_prompt(shown, request), accepted, source=row.source, extra=extra)
@@ -141,7 +133,7 @@ def _is_answer(call: Any, names: list[str]) -> bool:
 
 
 def _as_source(function: dict[str, Any], language: str) -> dict[str, Any]:
-    """The scorer wants every Java or JavaScript argument as source text, so the model is told that."""
+    """The function as the model sees it: the scorer wants Java and JavaScript arguments as source text."""
     properties = {
         name: {**parameter, "type": "string", f"{language}_type": parameter["type"]}
         for name, parameter in function["parameters"]["properties"].items()

@@ -14,6 +14,7 @@ from canvasanneal.tasks.data.row import DataRow
 
 MAX_NUMBERS = 6
 
+_NUMBERS = ("nums", "numbers", "input")
 _GENERATED = {"train": 20_000, "eval": 256}
 _WHOLE = re.compile(r"\d{1,9}(?:\.0+)?")
 _ARITHMETIC_RUN = re.compile(r"(?:[\d\s+*/()×÷−-]|\\(?:times|cdot|div))++")
@@ -24,7 +25,7 @@ class Countdown(Task):
 
     name = "countdown"
     numbers = 3
-    """In each problem that is generated, or taken from the default data. The paper trains on three."""
+    """How many numbers each generated or default problem has. The paper trains on three."""
     has_brief_form = True
     hub: ClassVar = {"train": "Jiayi-Pan/Countdown-Tasks-3to4::train"}
     instructions = (
@@ -39,13 +40,11 @@ class Countdown(Task):
     )
 
     def parse(self, row: DataRow) -> Example:
-        listed = row.get("nums", "numbers", "input")
+        listed = row.get(*_NUMBERS)
         words = map(str, listed) if isinstance(listed, list) else re.findall(r"[^\s,;\[\]]+", str(listed))
         numbers = [_whole(word) for word in words]
         if None in numbers or not 2 <= len(numbers) <= MAX_NUMBERS:
-            raise row.error(
-                ("nums", "numbers", "input"), f"2 to {MAX_NUMBERS} whole numbers, such as 30,100,93"
-            )
+            raise row.error(_NUMBERS, f"2 to {MAX_NUMBERS} whole numbers, such as 30,100,93")
         if (target := _whole(row.numeral("target", "output"))) is None:
             raise row.error(("target", "output"), "a whole number of up to 9 digits, such as 23")
         return _example([number or 0 for number in numbers], target, row.source, self.own_trace(row))
@@ -56,7 +55,7 @@ class Countdown(Task):
         return examples
 
     def generate(self, split: Split) -> list[Example]:
-        """Numbers and a target, all from 1 to 100. A checksum assigns each problem to one split."""
+        """Problems with numbers and a target from 1 to 100. A checksum assigns each problem to one split."""
         rng = random.Random(f"countdown {split}")
         examples: dict[Hashable, Example] = {}
         while len(examples) < _GENERATED[split]:
@@ -127,15 +126,14 @@ def _random_value(numbers: list[int], rng: random.Random) -> int:
     value, *rest = sorted(numbers, key=lambda _: rng.random())
     for number in rest:
         quotient = 0 if value % number else value // number
-        if not (
-            value := (value + number, abs(value - number), value * number, quotient)[int(4 * rng.random())]
-        ):
+        value = (value + number, abs(value - number), value * number, quotient)[int(4 * rng.random())]
+        if not value:
             break
     return value
 
 
 def _steps(node: Node) -> list[str]:
-    """One operation a line, innermost first, which leaves the student to assemble the expression."""
+    """A line for each operation, innermost first, which leaves the student to assemble the expression."""
     if node.left is None or node.right is None:
         return []
     left, right = (f"({side.value})" if side.bottom != 1 else side.value for side in (node.left, node.right))

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Custom(Task):
-    """Unlike a built-in task, it reads on past the spelling of an end token, which may be data."""
+    """The user's own task. Unlike the others, it reads on past a spelled end token, which may be data."""
 
     name = CUSTOM
 
@@ -52,7 +52,10 @@ class Custom(Task):
                 raise InputError(
                     f"{example.source}: prompts must be all text or all messages, and {first.source} differs"
                 )
-        self._warn_of_padded_numbers(examples)
+        exact = examples if self.checker == "exact" else []
+        if padded := next((each for each in exact if _PADDED_NUMBER.fullmatch(each.answer)), None):
+            message = "%s: only the spelling %s counts as right; for equal values, set task.checker to number"
+            logger.warning(message, padded.source, padded.answer)
         # Reward functions find every column in every batch, as they would in a table.
         blank = dict.fromkeys(name for example in examples for name in example.columns or ())
         if not any(example.columns is not None and len(example.columns) < len(blank) for example in examples):
@@ -72,18 +75,10 @@ class Custom(Task):
         gold, trace = self._gold(row, reply), self._trace(row, reply)
         column = self.settings.answer_column or "answer"
         cell = row.get(column) if self.checker == "math" and row.has(column) else None
-        keyed = last_box(cell) if isinstance(cell, str) else None
+        keyed_answer = last_box(cell) if isinstance(cell, str) else None
         keyed_prompt = prompt.lstrip() if isinstance(prompt, str) else None
-        return Example(
-            prompt,
-            gold,
-            trace,
-            row.source,
-            extra or None,
-            columns,
-            keyed_answer=keyed,
-            keyed_prompt=keyed_prompt,
-        )
+        content = prompt, gold, trace, row.source, extra or None, columns
+        return Example(*content, keyed_answer=keyed_answer, keyed_prompt=keyed_prompt)
 
     def tools(self, example: Example) -> list[dict[str, Any]] | None:
         return (example.extra or {}).get("tools")
@@ -165,7 +160,7 @@ class Custom(Task):
         return CHECKERS[self.checker].stated(answer, "" if has_scale(gold) else self.teacher_prompt(example))
 
     def _is_begun(self, row: DataRow, name: str, reply: Message) -> bool:
-        """As in TRL, an assistant's words at the end of `prompt` go on, unless they answer it."""
+        """Whether the assistant's words that end `prompt` are a prefill, as in TRL, and not its answer."""
         if name != "prompt" or reply.get("tool_calls") or self.settings.data_version == 1:
             return False
         if not row.has(column := self.settings.answer_column or "answer"):
@@ -219,22 +214,12 @@ class Custom(Task):
             return trace
         if self.words[1] in reply["content"]:
             return self.as_trace(reply["content"])
-        if (
-            not (thought := thought_of(reply))
-            or END_THINK in reply["content"]
-            or self.settings.data_version == 1
-        ):
+        thought = thought_of(reply)
+        if not thought or END_THINK in reply["content"] or self.settings.data_version == 1:
             return None
         # Such a reply is not asked for the checker's layout, so its thought has the tags that servers know.
         is_chosen = self.settings.trace_tag != TaskConfig.trace_tag
         return self.as_trace(thought) if is_chosen else f"{THINK}\n{thought}\n{END_THINK}"
-
-    def _warn_of_padded_numbers(self, examples: list[Example]) -> None:
-        if self.checker == "exact" and (
-            padded := next((each for each in examples if _PADDED_NUMBER.fullmatch(each.answer)), None)
-        ):
-            message = "%s: only the spelling %s counts as right; for equal values, set task.checker to number"
-            logger.warning(message, padded.source, padded.answer)
 
 
 def _holds(text: str, answer: str) -> bool:

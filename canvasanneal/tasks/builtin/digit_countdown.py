@@ -27,13 +27,13 @@ class DigitCountdown(Task):
         return list(_splits()[split])
 
     def identity(self, example: Example) -> Hashable:
-        return _identity(example)
+        return *sorted(example.prompt[:3]), example.answer
 
     def solve(self, example: Example) -> str:
         return f"({example.prompt[0]}{example.extra[0]}{example.prompt[1]})"
 
     def as_trace(self, reasoning: str) -> str:
-        """Untagged and part of the answer: a model this small never learns to copy from its reasoning."""
+        """The trace without tags, as part of the answer: so small a model never learns to copy from it."""
         return reasoning
 
     def solution(self, example: Example) -> str:
@@ -54,25 +54,20 @@ class DigitCountdown(Task):
         return self.reward(text, example)["correct"] > 0
 
 
-def _identity(example: Example) -> Hashable:
-    return *sorted(example.prompt[:3]), example.answer
-
-
 @functools.cache
 def _splits() -> dict[str, list[Example]]:
     """Every problem, with the first pair of operations that solves it as its `extra`."""
     problems: dict[str, Example] = {}
-    for (a, b, c), (first, second) in product(
-        product(range(1, 10), repeat=3), product(_OPERATIONS, repeat=2)
-    ):
+    for (a, b, c), first, second in product(product(range(1, 10), repeat=3), _OPERATIONS, _OPERATIONS):
         step = _OPERATIONS[first](a, b)
         if step > 0 and 0 < (target := _OPERATIONS[second](step, c)) < 100:
             prompt = f"{a}{b}{c}={target:02d}"
             problems.setdefault(prompt, Example(prompt, target, None, f"generated:{prompt}", first + second))
     rng = random.Random(DigitCountdown.name)  # only random() is stable across Pythons
     examples = sorted(problems.values(), key=lambda _: rng.random())
-    held_out = {key: rng.random() < _HELD_OUT_SHARE for key in dict.fromkeys(map(_identity, examples))}
+    identity = DigitCountdown().identity
+    held_out = {key: rng.random() < _HELD_OUT_SHARE for key in dict.fromkeys(map(identity, examples))}
     return {
-        "train": [example for example in examples if not held_out[_identity(example)]],
-        "eval": [example for example in examples if held_out[_identity(example)]],
+        "train": [example for example in examples if not held_out[identity(example)]],
+        "eval": [example for example in examples if held_out[identity(example)]],
     }

@@ -81,7 +81,7 @@ class Gsm8k(Task):
 
 
 def _judged_value(text: str, question: str) -> Fraction | None:
-    """A reply that marks nothing as its answer is judged by its last number, as is usual on GSM8K.
+    """The reply's number. If it marks no answer, that is its last number, as is usual on GSM8K.
 
     The reward does not allow this, since that number may be the teacher's.
     """

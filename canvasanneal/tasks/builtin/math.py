@@ -5,8 +5,9 @@ import re
 from typing import ClassVar
 
 from canvasanneal.tasks.answers.boxes import last_box
+from canvasanneal.tasks.answers.checkers import CHECKERS
 from canvasanneal.tasks.answers.math_equality import gold_answer, plainest, same_value
-from canvasanneal.tasks.answers.quantities import MAX_ANSWER_CHARS, has_scale
+from canvasanneal.tasks.answers.quantities import has_scale
 from canvasanneal.tasks.answers.replies import before_end, judged_answer, stated_answer
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.row import DataRow
@@ -43,9 +44,7 @@ class Math(Task):
             return None
         is_stated = field == "answer" or last_box(row.text(field))
         if not is_stated or (answer := gold_answer(row.numeral(field))) is None:
-            raise row.error(
-                field, rf"a final answer, alone or in \boxed{{}}, of up to {MAX_ANSWER_CHARS} characters"
-            )
+            raise row.error(field, CHECKERS["math"].expected)
         trace, last = self.own_trace(row), last_box(row.text(field)) or answer
         if trace is None and (steps := _before_answer(row.optional_text("solution") or "", last)):
             trace = self.as_trace(steps)
@@ -55,12 +54,12 @@ class Math(Task):
     def reward(self, text: str, example: Example) -> dict[str, float]:
         tagged, closed, _ = before_end(text).partition("<answer>")[2].partition("</answer>")
         return {
-            "correct": 2.0 * _is_gold(stated_answer(text, _question(example)), example),
+            "correct": 2.0 * same_value(example.answer, stated_answer(text, _question(example)) or ""),
             "format": 0.5 * bool(closed and last_box(tagged)),
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        return _is_gold(judged_answer(text, _question(example)), example)
+        return same_value(example.answer, judged_answer(text, _question(example)) or "")
 
     def extract(self, text: str, example: Example) -> str | None:
         return plainest(judged_answer(text, _question(example)) or "") or None
@@ -74,12 +73,8 @@ class Math(Task):
 
 
 def _question(example: Example) -> str:
-    """A gold that spells out its scale word has not taken it for a unit."""
+    """The question, whose scale words count as units, or nothing if the gold spells out its own."""
     return "" if has_scale(example.answer) else example.prompt
-
-
-def _is_gold(answer: str | None, example: Example) -> bool:
-    return answer is not None and len(answer) <= MAX_ANSWER_CHARS and same_value(example.answer, answer)
 
 
 def _states(text: str, answer: str) -> bool:

@@ -34,9 +34,7 @@ class Sorting(Task):
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
         order, _, median = before_end(text).removeprefix(self.words[0]).partition(self.words[1])
-        in_place = sum(
-            written == digit for written, digit in zip(order, sorted(example.prompt), strict=False)
-        )
+        in_place = sum(map(str.__eq__, order, sorted(example.prompt)))
         return {
             "correct": float(self.is_correct(text, example)),
             "order": in_place / max(_DIGITS, len(order)),
@@ -51,7 +49,7 @@ class Sorting(Task):
         return f"{order} {median}" if closed else None
 
     def is_correct(self, text: str, example: Example) -> bool:
-        """The working counts too: a median alone is often guessed."""
+        """Whether the order and the median are both right, since a median alone is often guessed."""
         return before_end(text) == f"{self.solve(example)}{example.answer}"
 
 

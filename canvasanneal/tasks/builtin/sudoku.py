@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
+from operator import eq
 
 from canvasanneal.tasks.answers.replies import stated_answer
 from canvasanneal.tasks.base import Example, Split, Task
@@ -13,14 +14,8 @@ from canvasanneal.tasks.data.row import DataRow
 _GENERATED = {"train": 20_000, "eval": 256}
 _BLANKS = 8  # as in d1's test set
 _PUZZLE = re.compile(r"[0-4]{16}")
-_PEERS = [
-    [
-        j
-        for j in range(16)
-        if i // 4 == j // 4 or i % 4 == j % 4 or (i // 8, i % 4 // 2) == (j // 8, j % 4 // 2)
-    ]
-    for i in range(16)
-]
+_UNITS = [(i // 4, i % 4, (i // 8, i % 4 // 2)) for i in range(16)]  # each cell's row, column and box
+_PEERS = [[j for j, other in enumerate(_UNITS) if any(map(eq, own, other))] for own in _UNITS]
 
 
 class Sudoku(Task):
@@ -48,7 +43,7 @@ class Sudoku(Task):
         return Example(puzzle, answer, self.own_trace(row), row.source)
 
     def generate(self, split: Split) -> list[Example]:
-        """A checksum assigns each puzzle to one split."""
+        """Puzzles with eight blanks. A checksum assigns each to one split."""
         rng = random.Random(f"sudoku {split}")
         examples: dict[str, Example] = {}
         while len(examples) < _GENERATED[split]:
@@ -56,9 +51,8 @@ class Sudoku(Task):
             blanks = sorted(range(16), key=lambda _: rng.random())[:_BLANKS]
             puzzle = "".join("0" if i in blanks else digit for i, digit in enumerate(grid))
             if (zlib.crc32(puzzle.encode()) % 11 == 0) == (split == "eval"):
-                examples.setdefault(
-                    puzzle, Example(puzzle, grid, None, f"generated {split}:{len(examples) + 1}")
-                )
+                source = f"generated {split}:{len(examples) + 1}"
+                examples.setdefault(puzzle, Example(puzzle, grid, source=source))
         return list(examples.values())
 
     def identity(self, example: Example) -> Hashable:
@@ -79,17 +73,14 @@ class Sudoku(Task):
         return _stated_grid(text) or None
 
     def solve(self, example: Example) -> str:
-        """Fills the most constrained blank first, and stops before the last."""
+        """A trace that fills the most constrained blank first, and stops before the last."""
         grid, steps = example.prompt, []
         while grid.count("0") > 1:
             options = {i: _candidates(grid, i) for i in range(16) if grid[i] == "0"}
             i = min(options, key=lambda i: len(options[i]))
             digit = example.answer[i]
-            verdict = (
-                f"must be {digit}"
-                if options[i] == [digit]
-                else f"can be {' or '.join(options[i])}: take {digit}"
-            )
+            choice = f"can be {' or '.join(options[i])}: take {digit}"
+            verdict = f"must be {digit}" if options[i] == [digit] else choice
             steps.append(f"Row {i // 4 + 1}, column {i % 4 + 1} {verdict}.")
             grid = grid[:i] + digit + grid[i + 1 :]
         return self.as_trace("\n".join([*steps, "The last blank takes the digit that its row lacks."]))

@@ -4,7 +4,8 @@ import json
 from typing import Any, ClassVar
 
 from canvasanneal.tasks.answers.checkers import same_json
-from canvasanneal.tasks.answers.replies import before_end, calling_part, tag_reward
+from canvasanneal.tasks.answers.matching import in_any_order
+from canvasanneal.tasks.answers.replies import before_end, stated_calls, tag_reward
 from canvasanneal.tasks.answers.tool_calls import (
     CALL,
     END_CALL,
@@ -43,10 +44,8 @@ class Xlam(Task):
             raise row.error("tools", "a JSON list of objects, one a tool")
         if not (calls := as_calls(_decoded(row, "answers"))):
             raise row.error("answers", 'a JSON list of calls such as {"name": "add", "arguments": {"a": 1}}')
-        trace = self.own_trace(row, "trace", "think")
-        return Example(
-            tool_prompt(tools, row.text("query")), [vars(call) for call in calls], trace, row.source
-        )
+        trace, prompt = self.own_trace(row, "trace", "think"), tool_prompt(tools, row.text("query"))
+        return Example(prompt, [vars(call) for call in calls], trace, row.source)
 
     def reward(self, text: str, example: Example) -> dict[str, float]:
         is_right, text = self.is_correct(text, example), before_end(text).strip()
@@ -59,21 +58,13 @@ class Xlam(Task):
         }
 
     def is_correct(self, text: str, example: Example) -> bool:
-        reply = parse_reply(calling_part(text))
-        missing = list(example.answer)
-        for call in reply.calls:
-            index = next((i for i, gold in enumerate(missing) if same_json(vars(call), gold)), None)
-            if index is None:
-                return False
-            del missing[index]
-        return not missing and not reply.malformed
+        return in_any_order(example.answer, list(map(vars, stated_calls(text))), same_json)
 
     def gold(self, example: Example) -> str:
         return calls_as_json(ToolCall(**call) for call in example.answer)
 
     def extract(self, text: str, example: Example) -> str | None:
-        reply = parse_reply(calling_part(text))
-        return calls_as_json(reply.calls) if reply.calls and not reply.malformed else None
+        return calls_as_json(calls) if (calls := stated_calls(text)) else None
 
     def leaks(self, trace: str, example: Example) -> bool:
         # Reasoning has to name the tools and their values; only a written-out call is the answer.
@@ -85,7 +76,7 @@ class Xlam(Task):
 
 
 def _decoded(row: DataRow, name: str) -> Any:
-    """The hub's copy keeps JSON inside strings; a user's file may hold it plainly."""
+    """A field's JSON value, which the hub's copy keeps in a string and a user's file may hold plainly."""
     if not isinstance(value := row.structure(name), str):
         return value
     text = row.text(name)

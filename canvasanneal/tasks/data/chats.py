@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +24,7 @@ _TOOLS = 'a JSON list of tools such as [{"type": "function", "function": {"name"
 
 
 def read_messages(row: DataRow, name: str) -> list[Message] | None:
-    """None if the field holds plain text."""
+    """A field's chat messages, or None if it holds plain text."""
     value = _listed(row, name, _LIKE_MESSAGES, _MESSAGES)
     if not isinstance(value, list | dict):
         return None
@@ -35,7 +36,7 @@ def read_messages(row: DataRow, name: str) -> list[Message] | None:
 
 
 def read_tools(row: DataRow) -> list[dict[str, Any]] | None:
-    """A `tools` column that holds no objects is an ordinary one."""
+    """The row's tools, if it has any. A `tools` column that holds no objects is an ordinary one."""
     value = _listed(row, "tools", _LIKE_TOOLS, _TOOLS) if row.has("tools") else None
     if not (isinstance(value, list) and any(isinstance(tool, dict) for tool in value)):
         return None
@@ -53,6 +54,12 @@ def spelled(message: Message) -> str:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = render_calls(ToolCall(function["name"], function["arguments"]) for function in functions)
     return "\n".join(filter(None, (message["content"], calls)))
+
+
+def template_call(identity: str | None, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A tool call in the form that chat templates expect."""
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": identity, **call} if identity else call
 
 
 def thought_of(message: Message) -> str:
@@ -83,7 +90,7 @@ def uses_tools(messages: Sequence[Message]) -> bool:
 
 
 def with_instructions(messages: Sequence[Message], instructions: str) -> list[Message]:
-    """They go before the user's last words."""
+    """The messages, with the instructions before the user's last words."""
     last = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=None)
     return [
         {**message, "content": instructed(instructions, message["content"])} if place == last else message
@@ -92,7 +99,7 @@ def with_instructions(messages: Sequence[Message], instructions: str) -> list[Me
 
 
 def with_system_prompt(messages: Sequence[Message], text: str) -> list[Message]:
-    """It joins a system message that is already there, since many templates allow only one."""
+    """The messages after a system prompt, which joins any other, since many templates allow only one."""
     first, *rest = messages
     if first["role"] == "system":
         return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
@@ -146,7 +153,7 @@ def _from_sharegpt(turn: Message, row: DataRow, name: str) -> Message:
 
 
 def _without_other_parts(message: Message, row: DataRow, name: str) -> Message:
-    """LlamaFactory's parts hold a `value`, which may be a thought or a call."""
+    """The message, with LlamaFactory's thoughts and calls moved from its parts to their own fields."""
     parts, found = [], dict(message)
     for part in message["content"]:
         kind = part.get("type") if isinstance(part, dict) and "value" in part else None
@@ -168,21 +175,14 @@ def _calls_in(value: Any, row: DataRow, name: str) -> list[Any]:
 
 
 def _call(call: Any, row: DataRow, name: str) -> dict[str, Any]:
-    """OpenAI keeps the arguments as JSON text; templates expect the object."""
-    try:
+    """A tool call whose arguments are an object, as templates expect. OpenAI keeps them as JSON text."""
+    with suppress(AttributeError, KeyError, ValueError, RecursionError):
         function = call.get("function", call)
         arguments = function.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(function["name"], str) and isinstance(arguments, dict):
             DataRow({name: arguments}, row.source)  # which limits their depth
-            identity = {"id": call["id"]} if call.get("id") else {}
-            return {
-                **identity,
-                "type": "function",
-                "function": {"name": function["name"], "arguments": arguments},
-            }
-    except (AttributeError, KeyError, ValueError, RecursionError):
-        pass
+            return template_call(call.get("id"), function["name"], arguments)
     raise row.error(name, _CALLS)
 
 

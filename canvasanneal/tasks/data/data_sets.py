@@ -1,11 +1,11 @@
 """Rows of a folder or a hub data set. No data file of a folder is passed over in silence."""
 
+import glob
 import json
 import logging
-import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,14 @@ _BESIDE_DATA = re.compile(
     r"(?i)(?:readme|licen[cs]e|notice|citation|requirements).*"
     r"|.*\.(?:md|rst|pdf|html|png|jpe?g|svg|py|ipynb|sh|ya?ml|toml|log|lock|bib)"
 )
+_READING_OPTIONS = ("field", "names", "column_names", "skiprows")  # which only the library applies
 _USUAL_SPLITS = ("train", "test", "validation")
 
 logger = logging.getLogger(__name__)
 
 
 def data_set_rows(location: str, split: str, every_file: bool = True) -> Iterator[DataRow]:
-    """Of "folder or hub id[:config[:split]]". Without `every_file`, the library's choice of files stands."""
+    """The rows of "folder or hub id[:config[:split]]". Without `every_file`, the library picks the files."""
     name, configs, named_split = [*location.split(":", 2), "", ""][:3]
     is_folder = Path(name).is_dir()
     require(is_folder or _HUB_ID.fullmatch(name), f"{name}: no such file or folder, and not a hub id")
@@ -49,7 +50,7 @@ def data_set_rows(location: str, split: str, every_file: bool = True) -> Iterato
 
 
 def held_out_split(location: str) -> str | None:
-    """Where a folder that is given for training, with no split named, keeps problems to score."""
+    """The location of the test or validation split of a training folder that is given with none named."""
     folder = Path(location).expanduser()
     splits = _folder_splits(str(folder), None) if ":" not in location and folder.is_dir() else {}
     found = [name for name in _USUAL_SPLITS[1:] if name in splits and "train" in splits]
@@ -80,28 +81,21 @@ def _folder_splits(folder: str, config: str | None, every_file: bool = True) -> 
     if every_file and (root / _SAVED_SPLITS).is_file():
         with _explaining(folder):
             return {name: [root / name] for name in json.loads(read_text(root / _SAVED_SPLITS))["splits"]}
-    has_card = (root / "README.md").is_file() and b"\nconfigs:" in (root / "README.md").read_bytes()
-    files = [] if config or has_card or not every_file else _data_files(root)
+    has_configs = (root / "README.md").is_file() and b"\nconfigs:" in (root / "README.md").read_bytes()
+    files = [] if config or has_configs or not every_file else _data_files(root)
     if files:
         return _by_their_names(root, files)
     with _explaining(folder):
         settings = datasets.load_dataset_builder(folder, config).config
-    has_options = any(
-        getattr(settings, each, None) for each in ("field", "names", "column_names", "skiprows")
-    )
+    has_options = any(getattr(settings, each, None) for each in _READING_OPTIONS)
     listed = {str(name): list(map(Path, paths)) for name, paths in (settings.data_files or {}).items()}
     return {name: paths * (not has_options and all(map(kind_of, paths))) for name, paths in listed.items()}
 
 
 def _data_files(root: Path) -> list[Path]:
-    visible = [
-        path
-        for path in sorted(
-            Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names
-        )
-        if path.name not in _NOT_DATA
-        and not any(part.startswith((".", "__", "~$")) for part in path.relative_to(root).parts)
-    ]
+    found = sorted(map(Path, glob.glob("**", root_dir=root, recursive=True)))  # noqa: PTH207 (follows links)
+    shown = (root / path for path in found if not any(part.startswith(("__", "~$")) for part in path.parts))
+    visible = [path for path in shown if path.name not in _NOT_DATA and not path.is_dir()]
     files = [path for path in visible if kind_of(path)]
     others = [path for path in visible if not kind_of(path) and not _BESIDE_DATA.fullmatch(path.name)]
     require(
@@ -112,7 +106,7 @@ def _data_files(root: Path) -> list[Path]:
 
 
 def _by_their_names(root: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """As the library assigns files to splits, where it leaves none out."""
+    """Each split's files, as the library assigns them by name. A file that it leaves out is refused."""
     from datasets.data_files import get_data_patterns, resolve_pattern
 
     base, splits = str(root.resolve()), {}
@@ -121,10 +115,8 @@ def _by_their_names(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     for name, own in patterns.items():
         matched = set()
         for pattern in own:
-            try:
+            with suppress(FileNotFoundError):
                 matched.update(resolve_pattern(pattern, base))
-            except FileNotFoundError:
-                continue
         if found := [path for path in files if f"{base}/{path.relative_to(root)}" in matched]:
             splits[str(name)] = found
     left_out = sorted(set(files).difference(*splits.values()))

@@ -23,6 +23,7 @@ def kind_of(path: Path) -> str | None:
 
 
 def file_rows(path: Path) -> Iterator[DataRow]:
+    require(path.exists(), f"{path}: No such file or directory")
     kind = kind_of(path)
     if kind in _BINARY:
         yield from (_parquet_rows if kind == ".parquet" else workbook_rows)(path)
@@ -58,7 +59,6 @@ def _as_typed(value: Any, kind: Any) -> Any:
 def _parquet_rows(path: Path) -> Iterator[DataRow]:
     import pyarrow.parquet
 
-    require(path.exists(), f"{path}: No such file or directory")
     try:
         file = pyarrow.parquet.ParquetFile(path)
         rows: Iterable[dict[str, Any]]

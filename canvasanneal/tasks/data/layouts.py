@@ -15,9 +15,8 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message]
     columns = _columns(row, settings)
     name = next((each for each in columns if each in _PARTS), columns[0])
     has_gold = settings.rewards or row.lists(settings.answer_column or "answer")
-    replies = (
-        [] if has_gold else list(filter(row.has, ["completion", *["output", "response"] * (name == _ALPACA)]))
-    )
+    reply_columns = ["completion", "output", "response"] if name == _ALPACA else ["completion"]
+    replies = [] if has_gold else list(filter(row.has, reply_columns))
     if not has_gold and not replies and row.has("messages") and not settings.prompt_column:
         columns, name = ["messages"], "messages"  # beside a prompt, they hold the reply too
 
@@ -37,7 +36,7 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message]
 
 
 def _columns(row: DataRow, settings: TaskConfig) -> list[str]:
-    """Those that make up the prompt, in order."""
+    """The columns that make up the prompt, in order."""
     named = settings.prompt_column
     if named and not row.lists(named) and row.lists(named.partition("+")[0]):
         return named.split("+")

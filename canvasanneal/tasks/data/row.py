@@ -106,7 +106,7 @@ class DataRow:
         return indent + text if "\n" in text else text
 
     def optional_text(self, *names: str) -> str | None:
-        """None too where a table program has marked the value as missing."""
+        """The field's text, or None if it is absent, empty or marked as missing by a table program."""
         for name in filter(self.has, names):
             text = str(self.get(name)).strip()
             if text.lower() not in _NO_VALUE and not _ERROR_VALUE.fullmatch(text):
@@ -143,7 +143,8 @@ class DataRow:
 
     def structure(self, name: str) -> Any:
         """A field that may hold objects, unless a table has left their keys in doubt."""
-        if self.is_padded(name) and _has_null_entry(self.get(name)):
+        objects = (item for _, items in _levels(self.get(name)) for item in items if isinstance(item, dict))
+        if self.is_padded(name) and any(None in each.values() for each in objects):
             raise self.error(
                 name, "JSON as text, since a table gives each object the keys of all the others, as nulls"
             )
@@ -197,14 +198,14 @@ def field_key(name: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    """With every number as it was written."""
+    """The value as JSON text, with every number as it was written."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(as_json, value)) + "]"
-    return (
-        value.spelling if isinstance(value, Spelled) else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    if isinstance(value, Spelled):
+        return value.spelling
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -236,9 +237,3 @@ def _holds_values(value: Any) -> bool:
 
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _has_null_entry(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(item is None or _has_null_entry(item) for item in value.values())
-    return isinstance(value, list) and any(map(_has_null_entry, value))

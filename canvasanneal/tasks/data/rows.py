@@ -11,13 +11,12 @@ from canvasanneal.tasks.data.row import DataRow
 
 
 def read_rows(location: str | Path, split: str = "train", every_file: bool = True) -> Iterator[DataRow]:
-    """`split` is the one to read of a data set whose location names none."""
+    """The rows at a location. `split` is the one to read of a data set whose location names none."""
     if isinstance(location, Given):
-        if isinstance(location.value, list):
-            return (
-                DataRow(fields, f"{location}:{number}") for number, fields in enumerate(location.value, 1)
-            )
-        return arrow_rows(location.value, location.value.data.schema, location)  # a datasets.Dataset
+        rows = location.value
+        if isinstance(rows, list):
+            return (DataRow(fields, f"{location}:{number}") for number, fields in enumerate(rows, 1))
+        return arrow_rows(rows, rows.data.schema, location)  # a datasets.Dataset
     require(not str(location).startswith("<"), f"{location} was passed from Python; pass it again, or a file")
     path = Path(location).expanduser()
     if kind_of(path) and not path.is_dir():

@@ -12,17 +12,8 @@ from canvasanneal.tasks.data.row import WORKBOOK, DataRow, field_key
 Records = Sequence[tuple[int, list[Any]]]
 """The first line and the cells of each row that is not blank."""
 
-_USUAL_NAMES = {
-    "prompt",
-    "question",
-    "problem",
-    "answer",
-    "solution",
-    "trace",
-    "instruction",
-    "input",
-    "output",
-}
+_PROMPT_NAMES = {"prompt", "question", "problem", "instruction", "input"}
+_USUAL_NAMES = _PROMPT_NAMES | {"answer", "solution", "trace", "output"}
 _NAME = re.compile(r"[^\W\d][\w .-]{0,39}")
 _TOTAL = re.compile(r"(?i)(?:grand |sub)?(?:totals?|sum|average|mean):?")
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+)?:?")
@@ -53,10 +44,9 @@ def table_rows(
 
 
 def workbook_rows(path: Path) -> Iterator[DataRow]:
-    """Those of every visible sheet. A formula gives the value that was saved with it."""
+    """The rows of every visible sheet. A formula gives the value that was saved with it."""
     import openpyxl
 
-    require(path.exists(), f"{path}: No such file or directory")
     try:
         book = openpyxl.load_workbook(path, data_only=True)
     except Exception as error:  # from the archive, its XML or the library's own checks
@@ -79,7 +69,7 @@ def _is_header(names: list[str], known: list[str]) -> bool:
 
 
 def _shown(cell: Any) -> Any:
-    """Text, as in a CSV file. A date stays one, and so is refused: it may have been typed as 1/2."""
+    """A cell's text, as in a CSV file. A date stays one, and so is refused: it may have been typed as 1/2."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
@@ -95,7 +85,7 @@ def _shown(cell: Any) -> Any:
 
 
 def _is_total(cells: list[Any], above: list[list[Any]]) -> bool:
-    """A label beside numbers. It says "Total" or, in the last row, one of them sums those `above`."""
+    """Whether a row is a label beside numbers, and says "Total" or sums a column of the rows `above`."""
     filled = {place: str(cell).strip() for place, cell in enumerate(cells) if str(cell).strip()}
     labels = [filled.pop(place) for place in list(filled) if math.isnan(_number(filled[place]))]
     if not filled or len(labels) != 1:

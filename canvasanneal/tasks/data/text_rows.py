@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def json_rows(text: str, path: str | Path, fault: str = "this row is not valid JSON") -> Iterator[DataRow]:
-    """One array of objects, or objects one after another: published files use both under either suffix."""
+    """The rows of a JSON array, or of objects one after another: files use both under either suffix."""
     text = text.rstrip()
     if text.lstrip().startswith("["):
         require(text.endswith("]"), f"{path}: the list of rows is not closed; is the file cut short?")
@@ -42,7 +42,7 @@ def json_rows(text: str, path: str | Path, fault: str = "this row is not valid J
 
 
 def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
-    """Every cell stays text, since guessing types would drop a Sudoku's leading zeros."""
+    """The rows of a table. Cells stay text, since guessing types would drop a Sudoku's leading zeros."""
     text = _SEPARATOR_LINE.sub("", text).replace("\n\ufeff", "\n")
     delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
     delimiter = max(delimiters, key=text.lstrip().partition("\n")[0].count)
@@ -56,11 +56,8 @@ def csv_rows(text: str, path: Path) -> Iterator[DataRow]:
     for line, header, cells in rows:
         last_name = max(place for place, name in enumerate(header) if name)
         fits = len(cells) <= len(header) or ends_with_delimiter
-        spills = (
-            delimiter == ","
-            and len(cells) > last_name + 1
-            and _SPLIT_NUMBER.fullmatch(",".join(cells[last_name : last_name + 2]))
-        )
+        last_two = cells[last_name : last_name + 2]
+        spills = delimiter == "," and len(last_two) == 2 and _SPLIT_NUMBER.fullmatch(",".join(last_two))
         require(
             fits and not spills,
             f"{path}:{line}: {len(cells)} cells under {sum(map(bool, header))} column names; "
@@ -81,7 +78,7 @@ def _has_prose_comma(lines: list[str], number: int) -> bool:
 
 
 def _has_even_surplus(rows: list[list[str]], width: int, delimiter: str) -> bool:
-    """Some programs end every row with a delimiter. In only some rows, a further cell is a split one."""
+    """Whether every row ends with a delimiter, as some programs write. Otherwise a cell has been split."""
     return (
         len({len(cells) for cells in rows}) == 1
         and not any(cell.strip() for cells in rows for cell in cells[width:])
@@ -105,7 +102,7 @@ def _records(text: str, path: Path, delimiter: str, quoting: Any = csv.QUOTE_MIN
 
 
 def _tab_records(text: str, path: Path) -> Records:
-    """Spreadsheets quote cells as in CSV. In plain TSV a line is a row, and a quote is a character."""
+    """The records of a TSV file: quoted as in CSV, or plain, where a line is a row and a quote is text."""
     plain = _records(text, path, "\t", csv.QUOTE_NONE)
     width = len(plain[0][1]) if plain else 0
     is_plain = all(min(2, width) <= len(cells) <= width and cells[0].strip() for _, cells in plain)

@@ -35,10 +35,10 @@ class Completion(NamedTuple):
 
 @dataclass
 class Verdict:
-    """What the functions say of one completion."""
+    """The reward functions' values for one completion, and what they logged."""
 
     values: dict[str, float | None] = field(default_factory=dict)
-    """Unweighted, by function. None where one does not apply."""
+    """Each function's unweighted value, or None where it does not apply."""
     logged: dict[str, Any] = field(default_factory=dict)
 
 
@@ -116,7 +116,7 @@ class RewardFunctions:
 
 
 def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """A function without **kwargs gets only what it names."""
+    """The function's output. One without **kwargs gets only the arguments that it names."""
     signature = inspect.signature(function)
     taken = arguments
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
@@ -144,14 +144,14 @@ async def _together(pending: dict[str, Awaitable[Any]]) -> dict[str, Any]:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since clients bind to it; on its own thread, since a notebook runs another."""
+    """One lasting event loop, since clients bind to it; on its own thread, since a notebook runs another."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
     return loop
 
 
 def _values(name: str, output: Any, count: int) -> list[float | None]:
-    """NaN means the same as None, as in TRL."""
+    """A function's output as checked rewards. NaN means the same as None, as in TRL."""
     try:
         # These can be iterated too, but give keys, characters or no order.
         listed = () if isinstance(output, Mapping | Set | str | bytes) else output

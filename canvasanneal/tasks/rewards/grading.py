@@ -41,7 +41,7 @@ class Grade:
     extracted: str | None = field(default=None, compare=False)
     """The answer that was found in the completion."""
     judged: bool = True
-    """False where whatever gives the verdict has failed, so that `correct` means nothing."""
+    """Whether `correct` means anything, which it does not where whatever gives the verdict has failed."""
 
     @property
     def total(self) -> float:
@@ -87,7 +87,7 @@ class Grader:
         ids: Sequence[list[int]] | None = None,
         state: TrainerState = TrainerState(),  # noqa: B008
     ) -> Future[list[Grade]]:
-        """`examples[i]` is the problem that `texts[i]` answers; a group's completions are adjacent.
+        """The future grades. `texts[i]` answers `examples[i]`, and a group's completions are adjacent.
 
         `ids` and `state` are for reward functions. Returns at once, unless those run on this thread.
         """
@@ -160,7 +160,7 @@ class _Scorer:
         ]
 
     def judge(self, batch: list[Completion], state: TrainerState) -> Sequence[Verdict | Failure]:
-        """A batch that fails is tried again a group at a time, so that a fault costs only its own group."""
+        """The functions' verdicts. A batch that fails is retried by groups, so a fault costs only its own."""
         if not isinstance(whole := self.call(batch, state), Failure):
             return whole
         groups = [list(group) for _, group in groupby(batch, lambda completion: id(completion.example))]

@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from canvasanneal.errors import InputError, RunError, one_line
+from canvasanneal.plugins import describe
 from canvasanneal.tasks.rewards import warden
 
 _TICK = 0.05  # seconds between looks at the process's progress
@@ -159,23 +160,17 @@ def serve(connection_handle: int, position_handle: int) -> None:
             if prepare:
                 prepare()
         except Exception as error:
-            connection.send(error if isinstance(error, InputError) else _describe(error))
+            connection.send(error if isinstance(error, InputError) else describe(error))
             return
         connection.send(None)
         while True:
-            connection.send(_run_batch(function, connection.recv(), position))
+            results = []
+            for index, call in enumerate(connection.recv()):
+                position[0] = index
+                results.append(attempt(function, *call))
+            connection.send(results)
     except (EOFError, ConnectionError):
         return
-
-
-def _run_batch(
-    function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], position: memoryview
-) -> list[Any]:
-    results = []
-    for index, call in enumerate(calls):
-        position[0] = index
-        results.append(attempt(function, *call))
-    return results
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -185,8 +180,4 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     except InputError as error:
         return Failure(one_line(error)[:1000])
     except (Exception, SystemExit) as error:
-        return Failure(_describe(error))
-
-
-def _describe(error: BaseException) -> str:
-    return one_line(f"{type(error).__name__}: {error}")[:300]
+        return Failure(describe(error))

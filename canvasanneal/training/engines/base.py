@@ -19,7 +19,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Engine(ABC):
-    """Owns fp32 masters of the trained weights, and AdamW's state. All ranks call each method together."""
+    """Owns the fp32 master weights and AdamW's state. All ranks call each method together."""
 
     description: str
     optimizer: torch.optim.AdamW
@@ -55,7 +55,7 @@ class Engine(ABC):
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """One tensor at a time, in a form that any engine on any number of ranks restores."""
+        """The state, a tensor at a time, in a form that any engine on any number of ranks restores."""
         yield "applied_updates", torch.tensor(self.applied_updates)
         for kind in (WEIGHTS, *MOMENTS):
             for name in self.trained:

@@ -24,7 +24,7 @@ class EnginePlan(NamedTuple):
 
 
 def plan_engine(config: RunConfig, device: torch.device, dtype: torch.dtype) -> EnginePlan:
-    """Checks the engine's settings before any weights are loaded."""
+    """The engine to start. Its settings are checked here, before any weights are loaded."""
     wanted = config.engine.needs_deepspeed or distributed.launched()
     if config.engine.name == "torch" or (config.engine.name == "auto" and not wanted):
         require(distributed.size() == 1, f"engine.name torch is for one process, not {distributed.size()}")

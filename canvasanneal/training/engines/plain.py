@@ -34,10 +34,8 @@ class TorchEngine(Engine):
         for loss in losses:
             loss(self._policy).backward()
             for master, weight in zip(masters, self.trained.values(), strict=True):
-                if weight.grad is not None:  # summed in fp32, whatever the model's dtype
-                    master.grad = (
-                        weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-                    )
+                if (grad := weight.grad) is not None:  # summed in fp32, whatever the model's dtype
+                    master.grad = grad.float() if master.grad is None else master.grad.add_(grad)
                     weight.grad = None
         for master in masters:
             if master.grad is None:

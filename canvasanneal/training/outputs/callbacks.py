@@ -19,7 +19,7 @@ Callback = Callable[[int, dict[str, Any], Policy], bool | None]
 
 
 def own_callbacks(config: RunConfig) -> list[Callback]:
-    """Also refuses a built-in one that is not installed."""
+    """The user's callbacks. Also refuses TensorBoard or Weights & Biases if it is not installed."""
     for package in ("tensorboard", "wandb"):
         require(
             not getattr(config, package) or find_spec(package), f"--{package} needs: pip install {package}"
@@ -56,7 +56,7 @@ def _plain(value: Any) -> Any:
 
 @contextmanager
 def built_in_callbacks(config: RunConfig, folder: Path, run_id: str, done: int) -> Iterator[list[Callback]]:
-    """A resumed run continues the same curves after step `done`."""
+    """The callbacks that log metrics. A resumed run continues the same curves after step `done`."""
     callbacks: list[Callback] = []
     with ExitStack() as stack:
         if config.tensorboard:
@@ -72,21 +72,9 @@ def built_in_callbacks(config: RunConfig, folder: Path, run_id: str, done: int) 
         if config.wandb:
             import wandb
 
-            tracker = stack.enter_context(
-                wandb.init(
-                    project=config.wandb,
-                    name=folder.name,
-                    id=run_id,
-                    resume="allow",
-                    dir=folder,
-                    config=asdict(config),
-                )
-            )
-
-            def send(step: int, metrics: dict[str, Any], _: Policy) -> None:
-                tracker.log(_numbers(metrics), step=step)
-
-            callbacks.append(send)
+            place: dict[str, Any] = {"project": config.wandb, "name": folder.name, "dir": folder}
+            run = stack.enter_context(wandb.init(id=run_id, resume="allow", config=asdict(config), **place))
+            callbacks.append(lambda step, metrics, _: run.log(_numbers(metrics), step=step))
         try:
             yield callbacks
         except Stopped:

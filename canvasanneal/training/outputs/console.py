@@ -45,7 +45,7 @@ def _accuracy(score: dict[str, Any], remark: str = "") -> str:
 
 
 class Pace:
-    """Time left. A round's first step pays for all its sampling and scoring, so it is counted apart."""
+    """An estimate of the time left. A round's first step does all its sampling, so it is counted apart."""
 
     def __init__(self, steps: int, steps_per_round: int) -> None:
         self._steps, self._steps_per_round = steps, steps_per_round

@@ -26,10 +26,9 @@ def save_result(engine: Engine, config: RunConfig, folder: Path, writes_model: b
 
 
 def save_best(engine: Engine, config: RunConfig, target: AbstractContextManager[Path]) -> None:
-    """In the form of the main result."""
-    _save(
-        engine, config, write_adapter if is_adapter(config.finetune, engine.origin) else write_model, target
-    )
+    """Write best/, in the form of the main result."""
+    write = write_adapter if is_adapter(config.finetune, engine.origin) else write_model
+    _save(engine, config, write, target)
 
 
 def _save(

@@ -59,7 +59,7 @@ class Setup(Generic[Config]):
     held_out: list[Problem]
     callbacks: list[Callback]
     record: RunRecord
-    """That of the run so far, with what is known before any weights are read."""
+    """The run's record so far, with what is known before any weights are read."""
     trained_on: TrainedOn
 
     def load_policy(self) -> Policy:
@@ -84,7 +84,7 @@ class Setup(Generic[Config]):
         return record
 
     def data_hashes(self) -> dict[str, str]:
-        """By the setting that chose the data: a resumed run must see the same prompts, answers and traces."""
+        """The data's hashes, by setting: a resumed run must see the same prompts, answers and traces."""
         return {
             "task.train_data": examples_sha256(each.example for each in self.training + self.validation),
             "task.eval_data": examples_sha256(each.example for each in self.held_out),
@@ -93,7 +93,7 @@ class Setup(Generic[Config]):
 
 
 def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ignore[misc]
-    """With `convert`, an autoregressive checkpoint becomes a block model."""
+    """A run's checked set-up. Under `convert`, an autoregressive checkpoint becomes a block model."""
     # A dry run for a named GPU needs none.
     device = torch.device("cpu") if config.card_gb else resolve_device(config.model)
     dtype = resolve_dtype(config.model, torch.device("cuda") if config.card_gb else device)

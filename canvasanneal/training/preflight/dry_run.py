@@ -44,7 +44,8 @@ def rehearse(
     }
     if blocks := describe_blocks(setup.skeleton):
         findings["Model"] = blocks
-    if gb := setup.config.card_gb or _own_gpu_gb(setup.device):
+    if setup.config.card_gb or setup.device.type == "cuda":
+        gb = setup.config.card_gb or torch.cuda.get_device_properties(setup.device).total_memory / 2**30
         findings["Time"] = describe_duration(setup, stages, gb)
     for heading, text in findings.items():
         _show(heading, text)
@@ -57,10 +58,6 @@ def rehearse(
 def describe_blocks(model: Policy) -> str | None:
     size = model.block_size
     return f"A block model, with blocks of {size} by {model.origin.block_source}" if size else None
-
-
-def _own_gpu_gb(device: torch.device) -> float | None:
-    return torch.cuda.get_device_properties(device).total_memory / 2**30 if device.type == "cuda" else None
 
 
 def _show(heading: str, text: str) -> None:
@@ -102,7 +99,7 @@ def _canvas(setup: Setup[RunConfig], problem: Problem) -> str:
 
 
 def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem) -> str:
-    """An empty reply is graded too: a reward that cannot tell it from the gold one will teach nothing."""
+    """The rewards of gold replies and of an empty one: if they are alike, the reward teaches nothing."""
     subsets = by_subset([shown, *(problem for problem in setup.training if problem is not shown)])
     examples = [problem.example for subset in subsets.values() for problem in subset[:_GRADED]]
     solved = [(text, example) for example in examples if (text := gold_reply(setup.task, example))]

@@ -24,7 +24,7 @@ class Gpu(NamedTuple):
     name: str
     gb: int
     bf16_flops: float
-    """Dense, with sums in fp32."""
+    """The peak FLOP/s of dense products, with sums in fp32."""
     fp32_flops: float
     bytes_per_second: float
 
@@ -35,7 +35,7 @@ GPUS = (
     Gpu("A100", 80, 312e12, 19.5e12, 2.0e12),
     Gpu("H100", 80, 989e12, 67e12, 3.35e12),
 )
-_SHARES_OF_PEAK = 0.55, 0.35
+_SHARES_OF_PEAK = 0.55, 0.35  # the range of model FLOPs utilisation (MFU) that is assumed
 _INT8_GAIN = 1.5  # in rollouts: the products' rate doubles, and the work between them stays
 
 
@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
     held_out: int = 0
     validation: int = 0
     group: float = 0
-    """What scoring one group of completions costs."""
+    """The tokens that scoring one group of completions takes."""
     supervised: float = 0
     """The tokens of all supervised updates together."""
 
@@ -83,17 +83,15 @@ def span(seconds: float) -> str:
 def seconds_at_peak(
     skeleton: Policy, config: RunConfig, sizes: Sizes, gpu: Gpu, ranks: int
 ) -> dict[str, float]:
-    """Of the busiest rank, by use."""
+    """The busiest rank's seconds at the GPU's peak, by use."""
     costs = _Costs(skeleton, gpu, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
     length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None, causal=False)
     # A backward pass through frozen weights costs one forward, and through trained weights two.
     passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
     rollouts, tokens = 0.0, passes * sizes.supervised / ranks
     if isinstance(config, TrainConfig):
-        rounds, rows = (
-            math.ceil(sizes.steps / config.updates_per_round),
-            config.batch_size * config.group_size,
-        )
+        rounds = math.ceil(sizes.steps / config.updates_per_round)
+        rows = config.batch_size * config.group_size
         rollouts = rounds * costs.sampling(math.ceil(rows / ranks), config.sampling)
         passes += config.objective.kl_weight > 0
         passes += get_objective(config.objective.name).has_ratio * (1 - 1 / config.updates_per_round)
@@ -121,14 +119,14 @@ class _Costs:
     sampling_gain: float
 
     def forward(self, tokens: float, reads: float, length: int) -> float:
-        """Only the tokens that the head reads go through the last layer."""
+        """The seconds of a forward pass. Only the tokens that the head reads go through the last layer."""
         model, layers = self.skeleton, self.skeleton.num_layers
         layer = 2 * weights_met(model) / layers + 4 * (self.prompt + length) * model.hidden_size
         flops = tokens * (layers - 1) * layer + reads * (layer + 2 * model.hidden_size * model.vocab_size)
         return flops / (self.gpu.fp32_flops if model.dtype == torch.float32 else self.gpu.bf16_flops)
 
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
-        """A step takes at least as long as reading the weights does."""
+        """The seconds of sampling. A step takes at least as long as reading the weights (the roofline)."""
         settings = settings.fitted(self.skeleton.block_size)
         size, length, each = settings.block_length, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length

@@ -12,7 +12,7 @@ _MOST_WORDS = 20
 
 
 def gold_reply(task: Task, example: Example) -> str | None:
-    """None where the example has no answer to write."""
+    """The reply that earns the full reward, or None where the example has no answer to write."""
     try:
         return task.of(example).solution(example)
     except InputError:

@@ -28,7 +28,7 @@ _IN_USE_BY_ONE_BACKWARD = 3.0
 @dataclass(frozen=True)
 class Workload:
     tokens: int
-    """In this rank's largest micro-batch."""
+    """The tokens in this rank's largest micro-batch."""
     has_reference: bool
 
 
@@ -105,7 +105,7 @@ def _gradients(skeleton: Policy, zero_stage: int, ranks: int) -> float:
 
 
 def _activations(skeleton: Policy, config: RunConfig, tokens: int) -> float:
-    outputs = _outputs_per_token(skeleton)
+    outputs = weights_met(skeleton) / skeleton.num_layers / skeleton.hidden_size  # for a token, in one layer
     frozen_mlp = config.finetune == "lora" and config.lora.targets == "attention"
     kept = outputs * (_KEPT_WITH_A_FROZEN_MLP if frozen_mlp else _KEPT_BY_A_LAYER)
     if config.engine.checkpoint_activations:
@@ -114,7 +114,7 @@ def _activations(skeleton: Policy, config: RunConfig, tokens: int) -> float:
 
 
 def _dequantised(skeleton: Policy) -> int:
-    """A backward pass through int8 weights makes a float copy of one module's at a time."""
+    """The bytes of the float copy of one module's int8 weights, which a backward pass makes in turn."""
     return skeleton.dtype.itemsize * max(
         sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dtype == torch.int8)
         for module in skeleton.modules()
@@ -150,20 +150,13 @@ def _trained(skeleton: Policy) -> int:
     return sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
 
 
-def _outputs_per_token(skeleton: Policy) -> float:
-    """In one layer: the weights that a token meets there, over the hidden size."""
-    return weights_met(skeleton) / skeleton.num_layers / skeleton.hidden_size
-
-
 def weight_bytes(skeleton: Policy) -> int:
     return sum(tensor.nbytes for tensor in (*skeleton.parameters(), *skeleton.buffers()))
 
 
 def weights_met(skeleton: Policy) -> float:
-    """By one token, between the embedding and the head."""
-    met = float(
-        sum(weight.numel() for weight in skeleton.parameters() if skeleton.vocab_size not in weight.shape)
-    )
+    """The active parameters: those that one token meets between the embedding and the head."""
+    met: float = sum(each.numel() for each in skeleton.parameters() if skeleton.vocab_size not in each.shape)
     for mlp in skeleton.modules():
         if isinstance(mlp, SparseMlp):
             met -= sum(map(torch.numel, mlp.experts.parameters())) * (1 - mlp.top_k / mlp.experts.count)
