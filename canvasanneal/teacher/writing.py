@@ -1,5 +1,6 @@
 """Write a trace for each training example that has none yet."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +54,7 @@ def write_traces(config: TracesConfig) -> str:
                     f"stopped after {PATIENCE} examples in a row got no trace{_last_problem(outcome)}"
                 )
 
-        with progress("Traces", len(missing), shown=bool(missing)) as advance:
+        with progress("Traces", len(missing), shown=sys.stderr.isatty()) as advance:
             teacher(missing, receive)
     if not any(example.key in store.traces for example in examples):
         raise RunError(f"no example got a trace{_last_problem(outcomes[-1])}")
