@@ -27,9 +27,10 @@ struct Normaliser {
   float peak = -FLT_MAX;
   double mass = 0;
 
-  void add(float other_peak, float other_mass) {
-    if (other_peak > peak) mass *= std::exp(peak - other_peak), peak = other_peak;
-    mass += other_mass * std::exp(other_peak - peak);
+  // With a `scale`, one over the temperature, each mass is Σ exp((z − peak)·scale).
+  void add(float other_peak, float other_mass, float scale = 1) {
+    if (other_peak > peak) mass *= std::exp((peak - other_peak) * scale), peak = other_peak;
+    mass += other_mass * std::exp((other_peak - peak) * scale);
   }
 };
 

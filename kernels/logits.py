@@ -1,6 +1,6 @@
 """Reading [A, B, V] logits of any strides as R = A·B rows of N spans.
 
-A program takes one span, so that a few rows still fill the card; a second kernel merges a row's spans.
+A program takes one span, so that a few rows still fill the GPU; a second kernel merges a row's spans.
 """
 
 import triton
@@ -40,13 +40,13 @@ def load_logits(row_ptr, columns, stride, inside):
 
 
 @triton.jit
-def reduce_span(z):
-    """The peak of z and its mass, Σ exp(z − peak)."""
+def reduce_span(z, scale=1.0):
+    """The peak of z and its mass, Σ exp((z − peak)·scale)."""
     peak = tl.maximum(tl.max(z, 0), LOWEST)
-    return peak, tl.sum(tl.exp(z - peak), 0)
+    return peak, tl.sum(tl.exp((z - peak) * scale), 0)
 
 
 @triton.jit
-def merge_spans(peaks, masses):
+def merge_spans(peaks, masses, scale=1.0):
     peak = tl.max(peaks, 0)
-    return peak, tl.sum(masses * tl.exp(peaks - peak), 0)
+    return peak, tl.sum(masses * tl.exp((peaks - peak) * scale), 0)

@@ -28,13 +28,15 @@ def _load_targets(targets_ptr, row, G: tl.constexpr, BLOCK_G: tl.constexpr):
 
 @triton.jit(do_not_specialize=["inner"])
 def _reduce_spans_kernel(
-    logits_ptr, inner, outer_stride, inner_stride, stride, size, targets_ptr, peaks_ptr, masses_ptr,
+    logits_ptr, inner, outer_stride, inner_stride, stride, size, targets_ptr,
+    scale_ptr, peaks_ptr, masses_ptr,
     G: tl.constexpr, BLOCK_G: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     row, columns = locate_span(size, SPAN)
     _, live = _load_targets(targets_ptr, row, G, BLOCK_G)
     row_ptr = row_start(logits_ptr, row, inner, outer_stride, inner_stride)
-    peak, mass = reduce_span(load_logits(row_ptr, columns, stride, (columns < size) & live))
+    z = load_logits(row_ptr, columns, stride, (columns < size) & live)
+    peak, mass = reduce_span(z, tl.load(scale_ptr + row))
     tl.store(peaks_ptr + tl.program_id(0), peak)
     tl.store(masses_ptr + tl.program_id(0), tl.where(live, mass, 1.0))
 
@@ -42,12 +44,13 @@ def _reduce_spans_kernel(
 @triton.jit(do_not_specialize=["inner", "first", "spans"])
 def _merge_and_pick_kernel(
     logits_ptr, inner, outer_stride, inner_stride, stride, size, targets_ptr, first,
-    peaks_ptr, masses_ptr, spans, picked_ptr, peak_ptr, mass_ptr,
+    scale_ptr, peaks_ptr, masses_ptr, spans, picked_ptr, peak_ptr, mass_ptr,
     G: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     row, lanes, slots = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_G)
     peaks = tl.load(peaks_ptr + row * spans + lanes, lanes < spans, LOWEST)
-    peak, mass = merge_spans(peaks, tl.load(masses_ptr + row * spans + lanes, lanes < spans, 0.0))
+    masses = tl.load(masses_ptr + row * spans + lanes, lanes < spans, 0.0)
+    peak, mass = merge_spans(peaks, masses, tl.load(scale_ptr + row))
     tl.store(peak_ptr + row, peak)
     tl.store(mass_ptr + row, mass)
 
@@ -63,7 +66,7 @@ def _merge_and_pick_kernel(
 @triton.jit(do_not_specialize=["inner", "first"])
 def _logit_gradient_kernel(
     logits_ptr, inner, outer_stride, inner_stride, stride, size, targets_ptr, first,
-    peak_ptr, mass_ptr, grad_ptr, out_ptr,
+    scale_ptr, peak_ptr, mass_ptr, grad_ptr, out_ptr,
     G: tl.constexpr, BLOCK_G: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     row, columns = locate_span(size, SPAN)
@@ -72,7 +75,7 @@ def _logit_gradient_kernel(
     row_ptr = row_start(logits_ptr, row, inner, outer_stride, inner_stride)
     z = load_logits(row_ptr, columns, stride, (columns < size) & live)
     total = tl.sum(tl.load(grad_ptr + row * G + slots, slots < G, 0.0), 0)
-    dz = tl.exp(z - tl.load(peak_ptr + row)) * (-total / tl.load(mass_ptr + row))
+    dz = tl.exp((z - tl.load(peak_ptr + row)) * tl.load(scale_ptr + row)) * (-total / tl.load(mass_ptr + row))
     # Repeated targets nearly cancel, so their terms meet in fp32 and are rounded once.
     for g in range(G):
         column = (tl.load(targets_ptr + row * G + g) - first).to(tl.int32)
@@ -84,25 +87,28 @@ def _group_tile(targets_RG: Tensor) -> dict[str, int]:
     return {"G": targets_RG.shape[1], "BLOCK_G": triton.next_power_of_2(max(targets_RG.shape[1], 1))}
 
 
-def reduce_rows(logits_ABC: Tensor, targets_RG: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+def reduce_logits(
+    logits_ABC: Tensor, targets_RG: Tensor, first: int, scale_R: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     rows, (spans, span), tile = len(targets_RG), span_tile(logits_ABC.shape[2]), _group_tile(targets_RG)
     picked_RG = torch.empty_like(targets_RG, dtype=torch.float32)
     peaks_RN, masses_RN = picked_RG.new_empty(rows, spans), picked_RG.new_empty(rows, spans)
     peak_R, mass_R = picked_RG.new_empty(rows), picked_RG.new_empty(rows)
     inputs = logits_ABC, *layout(logits_ABC), targets_RG
     with on_device(logits_ABC):
-        _reduce_spans_kernel[(rows * spans,)](*inputs, peaks_RN, masses_RN, SPAN=span, **tile)
+        _reduce_spans_kernel[(rows * spans,)](*inputs, scale_R, peaks_RN, masses_RN, SPAN=span, **tile)
         _merge_and_pick_kernel[(rows,)](
-            *inputs, first, peaks_RN, masses_RN, spans, picked_RG, peak_R, mass_R,
+            *inputs, first, scale_R, peaks_RN, masses_RN, spans, picked_RG, peak_R, mass_R,
             BLOCK_N=triton.next_power_of_2(spans), num_warps=1, **tile,
         )  # fmt: skip
     return picked_RG, peak_R, mass_R
 
 
-def write_gradient(
+def write_logit_gradient(
     logits_ABC: Tensor,
     targets_RG: Tensor,
     first: int,
+    scale_R: Tensor,
     peak_R: Tensor,
     mass_R: Tensor,
     grad_RG: Tensor,
@@ -111,6 +117,6 @@ def write_gradient(
     spans, span = span_tile(logits_ABC.shape[2])
     with on_device(logits_ABC):
         _logit_gradient_kernel[(len(targets_RG) * spans,)](
-            logits_ABC, *layout(logits_ABC), targets_RG, first, peak_R, mass_R, grad_RG, out_ABC,
+            logits_ABC, *layout(logits_ABC), targets_RG, first, scale_R, peak_R, mass_R, grad_RG, out_ABC,
             SPAN=span, **_group_tile(targets_RG),
         )  # fmt: skip

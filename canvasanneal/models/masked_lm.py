@@ -22,8 +22,6 @@ from canvasanneal.models.packing import Batch, Packed
 from canvasanneal.models.policy import Origin, Policy, tempered
 from canvasanneal.ops.sampling import draw
 
-_BIAS_COLUMNS = 16  # one would do, but matrix products want aligned rows
-
 
 class MaskedLM(Policy):
     ignores_padding: bool
@@ -90,13 +88,8 @@ class MaskedLM(Policy):
         head = self.model.get_output_embeddings()
 
         def logprobs(hidden_1RD: Tensor) -> Tensor:
-            hidden_RD, weight_VD = hidden_1RD[0], head.weight
-            if head.bias is not None:  # a bias is a weight on a constant input
-                hidden_RD = nn.functional.pad(hidden_RD, (0, _BIAS_COLUMNS), value=1.0)
-                weight_VD = torch.cat(
-                    [weight_VD, nn.functional.pad(head.bias[:, None], (0, _BIAS_COLUMNS - 1))], 1
-                )
-            return ops.linear_logprobs(tempered(hidden_RD, temperature_R), weight_VD, targets)[None]
+            temperature = 1.0 if temperature_R is None else temperature_R
+            return ops.linear_logprobs(hidden_1RD[0], head.weight, targets, head.bias, temperature)[None]
 
         with _running(head, logprobs):
             return self.predict(batch)

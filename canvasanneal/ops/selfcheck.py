@@ -126,7 +126,8 @@ def _cases(dtype: torch.dtype, widths: Widths, int8: bool) -> Iterator[tuple[str
     vocabulary = widths.vocabulary
     targets = integers(vocabulary, 12, 3).index_fill_(0, torch.tensor(5), -100)
     yield "token_logprobs", ops.token_logprobs, (normal(12, vocabulary, scale=3), targets[:, 0])
-    yield "linear_logprobs", ops.linear_logprobs, (normal(12, 64), normal(vocabulary, 64, scale=0.1), targets)
+    head_inputs = normal(12, 64), normal(vocabulary, 64, scale=0.1), targets, normal(vocabulary)
+    yield "linear_logprobs", partial(ops.linear_logprobs, temperature=1.3), head_inputs
     # With few likely tokens, rounding cannot move a draw to its neighbour.
     logits = (
         normal(12, vocabulary).detach().scatter_(1, integers(vocabulary, 12, 8), normal(12, 8).detach() + 40)

@@ -25,7 +25,7 @@ RULES = {
     "int8_linear": "llll",
     "int8_grouped_linear": "l",
     "int8_moe": "lf",
-    "linear_logprobs": "ll",
+    "linear_logprobs": "lll",
     "head_draw": "ll",
     "rms_norm": "ww",
     "add_rms_norm": "www",
@@ -47,8 +47,9 @@ def call_of(name, device):
     for plain, weights in ("linear", 1), ("grouped_linear", 1), ("moe", 2):
         x, *rest = every[plain]
         every[f"int8_{plain}"] = x, *map(ops.quantize, rest[:weights]), *rest[weights:]
-    every |= dict.fromkeys(("linear_logprobs", "head_draw"), (*every["linear"][:2], ids))
     every |= {
+        "linear_logprobs": (*every["linear"][:2], ids, every["linear"][2], 0.7),
+        "head_draw": (*every["linear"][:2], ids),
         "token_logprobs": (make.normal(5, 7), ids),
         "unmask_topk": (make.normal(1, 5, 7), ids[None] % 2, 2),
         "quantize": (make.normal(5, 24),),

@@ -140,6 +140,43 @@ def test_linear_values_and_gradients(device, dtype, chunk_bytes):
             assert (got_grad.cpu() - want_grad).norm() < tolerance * want_grad.norm()
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    ("vocab", "chunk_bytes", "temperature"),
+    [(4200, None, torch.tensor([0.05, 9, 1, 9, 3, 9])[::2]), (300, 1, 0.7)],
+    ids=["kept", "chunked"],
+)
+def test_linear_with_a_bias_and_a_temperature(device, dtype, vocab, chunk_bytes, temperature):
+    bias = (integers(9, 2 * vocab, seed=2) / 4).index_fill(
+        0, torch.arange(2, 520), -math.inf
+    )  # a whole chunk
+    inputs = [*head(device, dtype, 3, vocab), bias.to(device, dtype)[::2].requires_grad_()]
+    targets, upstream = torch.tensor([[0, vocab - 1], [-100, -100], [270, 270]]), normal(3, 2, scale=1)
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    want = naive(torch.nn.functional.linear(*exact) / torch.as_tensor(temperature).view(-1, 1), targets)
+    temperature = temperature.to(device) if torch.is_tensor(temperature) else temperature
+    got = ops.linear_logprobs(
+        *inputs[:2], targets.to(device), inputs[2], temperature, chunk_bytes=chunk_bytes
+    )
+    torch.testing.assert_close(got.cpu(), want.float(), rtol=2e-6, atol=2e-6)
+
+    got_grads = torch.autograd.grad(got, inputs, upstream.to(device))
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    for got_grad, want_grad in zip(
+        got_grads, torch.autograd.grad(want, exact, upstream.double()), strict=True
+    ):
+        assert got_grad.dtype == dtype
+        assert (got_grad.cpu() - want_grad).norm() < tolerance * want_grad.norm()
+
+
+def test_a_low_temperature_does_not_overflow_half_precision(device):
+    hidden, weight = head(device, torch.float16)
+    targets = integers(700, 5, 1)
+    want = naive((hidden.cpu().double() @ weight.cpu().double().T) / 1e-5, targets)
+    got = ops.linear_logprobs(hidden, weight, targets.to(device), temperature=1e-5)
+    torch.testing.assert_close(got.cpu(), want.float())
+
+
 def test_repeated_targets_cancel_before_rounding(device):
     hidden, weight = head(device, torch.bfloat16, rows=1)
     logprobs = ops.linear_logprobs(hidden, weight, torch.full((1, 3), 9, device=device))
@@ -150,13 +187,14 @@ def test_repeated_targets_cancel_before_rounding(device):
     torch.testing.assert_close(got, want)
 
 
-@pytest.mark.parametrize("trained", [0, 1], ids=["hidden", "weight"])
+@pytest.mark.parametrize("trained", [0, 1, 2], ids=["hidden", "weight", "bias"])
 def test_linear_with_one_frozen_and_strided_input(device, trained):
     inputs = [normal(24, 5).to(device).T, normal(300, 48, seed=1, scale=0.1).to(device)[:, ::2]]
+    inputs.append(normal(300, seed=2).to(device))
     inputs[trained].requires_grad_()
     targets = integers(300, 10).int().to(device)[::2]
-    got = ops.linear_logprobs(*inputs, targets, chunk_bytes=1)
-    want = naive(inputs[0] @ inputs[1].T, targets[:, None].long())[:, 0]
+    got = ops.linear_logprobs(*inputs[:2], targets, inputs[2], chunk_bytes=1)
+    want = naive(inputs[0] @ inputs[1].T + inputs[2], targets[:, None].long())[:, 0]
     torch.testing.assert_close(got, want)
     grads = [torch.autograd.grad(logprobs.sum(), inputs[trained]) for logprobs in (got, want)]
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
@@ -212,8 +250,29 @@ def test_targets_out_of_range_are_refused(target):
         (ops.linear_logprobs, (normal(2, 4), normal(5, 4), integers(5, 3)), "T = 2"),
         (ops.linear_logprobs, (normal(2, 4), normal(0, 4), integers(5, 2)), "no rows"),
         (ops.linear_logprobs, (normal(2, 4), normal(5, 4).half(), integers(5, 2)), "one dtype"),
+        (ops.linear_logprobs, (normal(2, 4), normal(5, 4), integers(5, 2), normal(4)), "V = 5"),
+        (ops.linear_logprobs, (normal(2, 4), normal(5, 4), integers(5, 2), normal(5).half()), "one dtype"),
     ],
 )
 def test_bad_arguments_are_named(op, arguments, message):
     with pytest.raises(InputError, match=message):
         op(*arguments)
+
+
+@pytest.mark.parametrize(
+    "temperature",
+    [
+        0,
+        -1.0,
+        math.nan,
+        math.inf,
+        "1",
+        torch.tensor([1.0, 0]),
+        torch.ones(3),
+        torch.ones(2, requires_grad=True),
+    ],
+    ids=str,
+)
+def test_a_bad_temperature_is_refused(temperature):
+    with pytest.raises(InputError, match="temperature"):
+        ops.linear_logprobs(normal(2, 4), normal(5, 4), integers(5, 2), temperature=temperature)

@@ -12,6 +12,7 @@ from canvasanneal.ops.native.library import isa, use_isa
 from tests.ops.vocabulary import integers, normal
 
 HIDDEN, WEIGHT = normal(4, 8).requires_grad_(), normal(300, 8, seed=1).requires_grad_()
+BIAS = normal(300, seed=2).requires_grad_()
 LOGITS, CANVAS, K = normal(2, 3, 300)[:, 1:], integers(2, 2, 2), torch.tensor([1, 2])
 PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.full((4,), 0.9), torch.arange(4)
 
@@ -20,8 +21,8 @@ PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.full((4,), 0.9), torch.a
     ("name", "arguments"),
     [
         ("token_logprobs", (LOGITS.clone().requires_grad_(), integers(300, 4, 1))),
-        ("linear_logprobs", (HIDDEN, WEIGHT, integers(300, 3, 4).T, 384)),
-        ("linear_logprobs", (HIDDEN, WEIGHT.detach(), integers(300, 4, 3), 128)),
+        ("linear_logprobs", (HIDDEN, WEIGHT, None, integers(300, 3, 4).T, PER_ROW[1], 384)),
+        ("linear_logprobs", (HIDDEN, WEIGHT.detach(), BIAS, integers(300, 4, 3), PER_ROW[1], 128)),
         ("unmask_topk", (LOGITS, CANVAS.T, K, 1, 0.7, 5, 0.9, 3, "margin")),
         ("draw", (LOGITS, *PER_ROW, 1, "entropy")),
         ("head_draw", (HIDDEN.detach(), WEIGHT.detach(), *PER_ROW, 1, "random", 2)),
@@ -39,7 +40,7 @@ def test_one_compiled_graph_serves_every_size_and_seed():
         logits = hidden @ weight.T
         loss = (
             ops.token_logprobs(logits, targets[:, 0]).sum()
-            + ops.linear_logprobs(hidden, weight, targets).sum()
+            + ops.linear_logprobs(hidden, weight, targets, weight[:, 0], 0.8).sum()
         )
         return loss, ops.unmask_topk(
             logits[None],

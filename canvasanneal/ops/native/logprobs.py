@@ -7,22 +7,25 @@ from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.logits import Logits
 
 
-def reduce_rows(logits_ABC: Tensor, targets_RG: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+def reduce_logits(
+    logits_ABC: Tensor, targets_RG: Tensor, first: int, scale_R: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     rows, group = targets_RG.shape
     picked_RG = targets_RG.new_empty(rows, group, dtype=torch.float32)
     peak_R, mass_R = picked_RG.new_empty(rows), picked_RG.new_empty(rows)
-    call("reduce_rows", Logits(logits_ABC), targets_RG, group, first, picked_RG, peak_R, mass_R)
+    call("reduce_logits", Logits(logits_ABC), targets_RG, group, first, scale_R, picked_RG, peak_R, mass_R)
     return picked_RG, peak_R, mass_R
 
 
-def write_gradient(
+def write_logit_gradient(
     logits_ABC: Tensor,
     targets_RG: Tensor,
     first: int,
+    scale_R: Tensor,
     peak_R: Tensor,
     mass_R: Tensor,
     grad_RG: Tensor,
     out_ABC: Tensor,
 ) -> None:
-    group = targets_RG.shape[1]
-    call("write_gradient", Logits(logits_ABC), targets_RG, group, first, peak_R, mass_R, grad_RG, out_ABC)
+    rows = Logits(logits_ABC), targets_RG, targets_RG.shape[1], first, scale_R
+    call("write_logit_gradient", *rows, peak_R, mass_R, grad_RG, out_ABC)

@@ -1,32 +1,41 @@
 """Shapes: R = A·B rows, C logits for the tokens from `first` on, G targets a row.
 
 Targets count from the start of the vocabulary. A row whose targets are all negative is ignored.
+A row's scale is one over its temperature.
 """
 
 import torch
 from torch import Tensor
 
 
-def reduce_rows(logits_ABC: Tensor, targets_RG: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The targets' logits (0 outside the chunk), each row's peak, and its mass Σ exp(z − peak)."""
+def reduce_logits(
+    logits_ABC: Tensor, targets_RG: Tensor, first: int, scale_R: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The targets' logits (0 outside the chunk), each row's peak, and its mass Σ exp((z − peak)·scale)."""
     logits_RC, columns_RG, inside_RG = _rows(logits_ABC, targets_RG, first)
     peak_R = logits_RC.amax(1).clamp_min(torch.finfo(torch.float32).min)  # so a chunk of -inf has mass 0
-    mass_R = (logits_RC - peak_R[:, None]).exp().sum(1)
+    mass_R = ((logits_RC - peak_R[:, None]) * scale_R[:, None]).exp().sum(1)
     return logits_RC.gather(1, columns_RG).where(inside_RG, 0), peak_R, mass_R
 
 
-def write_gradient(
+def write_logit_gradient(
     logits_ABC: Tensor,
     targets_RG: Tensor,
     first: int,
+    scale_R: Tensor,
     peak_R: Tensor,
     mass_R: Tensor,
     grad_RG: Tensor,
     out_ABC: Tensor,
 ) -> None:
-    """Σ_g u_g·onehot(y_g) − (Σ_g u_g)·softmax(z), rounded once. `out` is contiguous and may be the logits."""
+    """Σ_g u_g·onehot(y_g) − (Σ_g u_g)·softmax(z·scale), rounded once.
+
+    `out` is contiguous and may be the logits.
+    """
     logits_RC, columns_RG, inside_RG = _rows(logits_ABC, targets_RG, first)
-    d_logits_RC = (logits_RC - peak_R[:, None]).exp() * (-grad_RG.sum(1) / mass_R)[:, None]
+    d_logits_RC = ((logits_RC - peak_R[:, None]) * scale_R[:, None]).exp() * (-grad_RG.sum(1) / mass_R)[
+        :, None
+    ]
     out_ABC.copy_(d_logits_RC.scatter_add_(1, columns_RG, grad_RG.where(inside_RG, 0)).view_as(out_ABC))
 
 
