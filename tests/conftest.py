@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,14 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
 GPU_FOLDERS = ("ops", "kernels", "sampling", "examples", "benches")
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # the default of 700 spends a tenth of the suite's time on collecting
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests live to the end, so no collection needs to visit them
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,14 +1,9 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
-
-ROOT = Path(__file__).parents[2]
 
 
 def digit_model(seed):
@@ -48,12 +43,3 @@ def write_bfcl(folder, counts):
             folder / "possible_answer" / name, ({"id": id, "ground_truth": [{"f": {"x": [1]}}]} for id in ids)
         )
     return folder
-
-
-def torchrun(ranks, module, flags):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--local-addr", "127.0.0.1"]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    words = [sys.executable, *launcher, "-m", module, *flags]
-    job = subprocess.run(list(map(str, words)), cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert job.returncode == 0, job.stderr
-    return job.stdout

@@ -22,7 +22,8 @@ from canvasanneal.settings.files import read_settings
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks import Example
 from canvasanneal.tasks.answers.replies import Sampled
-from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
+from tests.evaluation.support import digit_model, generations, write_bfcl, write_rows
+from tests.processes import torchrun
 
 QUESTIONS = [f"Question {'x' * 3 * number}{number}?" for number in range(8)]
 CANVAS = ["--sampling.length", 8, "--sampling.steps", 4, "--sampling.block_length", 4]
@@ -263,8 +264,9 @@ def test_nothing_is_appended_to_a_line_that_a_full_disk_cut_short(flags, greedy,
 def test_three_ranks_finish_a_job_that_has_work_for_two(flags, drawn, tmp_path):
     with interrupted_after(14):
         run(*flags, *DRAWN, "--output", tmp_path)
-    printed = torchrun(3, "canvasanneal.evaluate", ["--output", tmp_path])
-    assert printed.count("95% interval") == 1
+    job = torchrun(3, "canvasanneal.evaluate", "--output", tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("95% interval") == 1
     assert (record(tmp_path)["results"], generations(tmp_path)) == (
         record(drawn)["results"],
         generations(drawn),

@@ -15,7 +15,8 @@ from canvasanneal.settings import recipes
 from canvasanneal.settings.files import read_settings
 from canvasanneal.tasks import Example
 from canvasanneal.training.preflight.checks import Setup
-from tests.evaluation.support import digit_model, generations, torchrun, write_bfcl, write_rows
+from tests.evaluation.support import digit_model, generations, write_bfcl, write_rows
+from tests.processes import torchrun
 
 ROWS = {
     "gsm8k": lambda n: {"question": f"{n} + 1?", "answer": f"Add one to {n}.\n#### {n + 1}"},
@@ -166,8 +167,9 @@ def test_a_rerun_loads_no_weights_and_refuses_other_settings(small, capsys):
 
 def test_two_ranks_give_the_same_completions_and_free_each_model(small, tmp_path):
     flags, folder = small
-    printed = torchrun(2, "tests.experiments.on_ranks", [*flags, "--output", tmp_path])
-    assert printed.count("## Table 1") == 1
+    job = torchrun(2, "tests.experiments.on_ranks", *flags, "--output", tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("## Table 1") == 1
     for system in ("base", "sft+canvasanneal"):
         assert generations(tmp_path / "gsm8k" / system / "eval-gsm8k") == generations(
             folder / "gsm8k" / system / "eval-gsm8k"

@@ -5,7 +5,6 @@ The long form is `python -m tests.training.kills 20`.
 
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,7 +12,8 @@ from pathlib import Path
 
 from canvasanneal.settings.files import dump
 from canvasanneal.training.runs import train
-from tests.training.support import ROOT, assert_identical, rows, settings
+from tests.processes import started
+from tests.training.support import assert_identical, rows, settings
 
 
 def survive_kills(folder, kills, seed=0):
@@ -29,23 +29,21 @@ def survive_kills(folder, kills, seed=0):
     config = settings(None, folder / "whole", changes)
     train(config)
     (folder / "config.yaml").write_text(dump(config))
-    command = [sys.executable, "-m", "canvasanneal.train", "--config", folder / "config.yaml"]
-    command += ["--output", broken, "--resume"]
+    flags = ["--config", folder / "config.yaml", "--output", broken, "--resume"]
 
     def logged():
         return sum(path.read_bytes().count(b"\n") for path in broken.glob("[mw]*.jsonl"))
 
     for kill in range(kills):
         goal = logged() + rng.randint(1, 6)
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as job:
-            while job.poll() is None and logged() < goal:
+        with started("canvasanneal.train", *flags) as job:
+            while job.is_alive() and logged() < goal:
                 time.sleep(0.002)
             if kill % 2:
                 time.sleep(rng.uniform(0, 0.03))
-            while kill % 2 == 0 and job.poll() is None and not any(broken.glob("checkpoints/.*.partial")):
+            while kill % 2 == 0 and job.is_alive() and not any(broken.glob("checkpoints/.*.partial")):
                 time.sleep(0.0002)
-            job.kill()
-        assert job.returncode == -signal.SIGKILL, "the run ended before it could be killed"
+        assert job.exitcode == -signal.SIGKILL, "the run ended before it could be killed"
         torn += any(broken.glob("checkpoints/.*.partial"))
 
     train(settings(None, broken, changes, resume=True))

@@ -3,6 +3,7 @@
 One launch runs many scenarios, since starting DeepSpeed costs more than any of them.
 """
 
+import gc
 import json
 import sys
 from itertools import chain, product
@@ -186,6 +187,7 @@ def fail(model, folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # DeepSpeed collects garbage several times for each engine
     model, folder, *names = sys.argv[1:]
     for name in names:
         globals()[name](model, Path(folder))

@@ -2,9 +2,8 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -14,11 +13,11 @@ from canvasanneal import load_model
 from canvasanneal.distributed import deal, deal_rows
 from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
+from tests.processes import run_module, torchrun
 from tests.training.scenarios import BLOCKS, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
-from tests.training.support import ROOT, assert_identical, assert_same_training, flat, rows, run, state
+from tests.training.support import assert_identical, assert_same_training, flat, rows, run, state
 from tests.training.test_objectives import by_checksum, graded_by
 
-LOOPBACK = ["--master-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 SCENARIOS = {
     1: ["stages", "equation"],
     2: [
@@ -47,33 +46,10 @@ def jobs(warm, tmp_path_factory):
     for ranks, names in SCENARIOS.items():
         folder = root / str(ranks)
         folder.mkdir()
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            str(ranks),
-            "--local-addr",
-            "127.0.0.1",
-            *LOOPBACK,
-        ]
-        command = [
-            sys.executable,
-            *launcher * (ranks > 1),
-            "-m",
-            "tests.training.scenarios",
-            warm,
-            folder,
-            *names,
-        ]
-        environment = os.environ | {
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "TEST_JOB": str(folder),
-        }
-        finished[ranks] = (
-            folder,
-            subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600),
-        )
+        job = "tests.training.scenarios", warm, folder, *names
+        with patch.dict(os.environ, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"):
+            launch = partial(torchrun, ranks, fresh=ranks == 2) if ranks > 1 else run_module
+            finished[ranks] = folder, launch(*job, cwd=folder)
         (folder / "ended").touch()
     return finished
 
@@ -159,8 +135,7 @@ def test_an_error_on_one_rank_ends_the_whole_job(jobs):
     folder, process = after(jobs, 2, "stop"), jobs[2][1]
     assert process.returncode != 0 and "ZeroDivisionError: only this rank failed" in process.stderr
     assert (folder / "ended").stat().st_mtime - (folder / "raised").stat().st_mtime < 60
-    environments = (other.info["environ"] or {} for other in psutil.process_iter(["environ"]))
-    assert not any(Path(environment.get("TEST_JOB", "")) == folder for environment in environments)
+    assert str(folder) not in [other.info["cwd"] for other in psutil.process_iter(["cwd"])]
 
 
 def test_groups_are_dealt_by_expected_work():
