@@ -5,15 +5,15 @@ CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-# Beside an NVIDIA card, `===` rules out a +cpu build that pip would otherwise prefer or keep.
+# Beside an NVIDIA GPU, `===` rules out a +cpu build that pip would otherwise prefer or keep.
 # A build for another CUDA, which an older driver needs, is left in place.
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
 TORCH := $(if $(wildcard $(VENV)/lib/*/site-packages/torch-*+cu*),$(TORCH),$(subst ==,===,$(TORCH)))
 endif
 INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) "$(TORCH)"
-# pip would write bytecode on one core. Like pip, go on past files that are meant for newer Pythons.
-BYTECODE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib canvasanneal || true
+# Few of the installed modules are ever imported, so each is compiled when it first is, and must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES := pyproject.toml setup.py $(CONSTRAINTS) $(wildcard csrc/*)
 
 .PHONY: train test lint pytest test-oldest check-install bench gpu-check asan
@@ -30,7 +30,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 pytest: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
@@ -56,10 +56,8 @@ $(BIN)/python:
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	$(INSTALL) --editable .
-	$(BYTECODE)
 	@touch $@
 
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
-	$(BYTECODE)
 	@touch $@ $(VENV)/.installed

@@ -1,12 +1,14 @@
 """Builds csrc/ into `canvasanneal._native`, without torch. Metadata is in pyproject.toml.
 
 After editing a kernel, `python setup.py -q build_ext --inplace` compiles only what changed.
+With CANVASANNEAL_THIS_CPU_ONLY=1, on Linux, the builds that this processor cannot run are left unoptimised:
+they still have to compile and link, in a fraction of the time.
 """
 
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from os import cpu_count
+from os import cpu_count, environ
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -26,6 +28,15 @@ FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns abou
 MODULE = "csrc/module.cpp"
 
 
+def flags_for(isa: str) -> list[str]:
+    flags = [*FLAGS, *ISAS[isa], f"-DISA={isa}"]
+    if environ.get("CANVASANNEAL_THIS_CPU_ONLY") == "1":
+        features = Path("/proc/cpuinfo").read_text().replace("_", "").split()
+        if not all(flag.removeprefix("-m") in features for flag in ISAS[isa]):
+            flags.append("-O0")
+    return flags
+
+
 class BuildForEachIsa(build_ext):
     def build_extension(self, extension: Extension) -> None:
         shared_change = max(Path(path).stat().st_mtime for path in extension.depends)
@@ -35,8 +46,7 @@ class BuildForEachIsa(build_ext):
             (built,) = self.compiler.object_filenames([source], output_dir=folder)
             change = max(shared_change, Path(source).stat().st_mtime)
             if self.force or not Path(built).exists() or Path(built).stat().st_mtime < change:
-                flags = [*FLAGS, *ISAS[isa], f"-DISA={isa}"]
-                self.compiler.compile([source], output_dir=folder, extra_postargs=flags)
+                self.compiler.compile([source], output_dir=folder, extra_postargs=flags_for(isa))
             return built
 
         jobs = [(MODULE, "portable")]

@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # pip's torch for Linux is a CUDA build. It runs without a card, but needs about 8 GB to install.
+      # pip's torch for Linux is a CUDA build. It runs without a GPU, but needs about 8 GB to install.
       - name: Make room for torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: .ci/run
