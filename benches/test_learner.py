@@ -14,7 +14,7 @@ from benches.learner_baseline import BaselineLearner
 from benches.rollout_model import llada_moe_config, random_policy
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import init_adapter, lora_parameters
-from canvasanneal.rl.config import ObjectiveConfig
+from canvasanneal.rl.config import RatioConfig
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import twin
 from canvasanneal.training.engines.plain import TorchEngine
@@ -31,7 +31,8 @@ def random_rollouts(policy, groups, prompt, length):
     prompts_BP = torch.randint(policy.eos_id, (groups, prompt), generator=generator)
     tokens_BGN = torch.randint(policy.eos_id, (groups, GROUP, length), generator=generator)
     rewards_BG = torch.linspace(-1, 1, GROUP).repeat(groups, 1)
-    return rollouts_of(prompts_BP, tokens_BGN, rewards_BG=rewards_BG, advantages_BG=rewards_BG)
+    advantages = {"advantages_BG": rewards_BG, "advantages_BGN": rewards_BG[..., None].expand_as(tokens_BGN)}
+    return rollouts_of(prompts_BP, tokens_BGN, rewards_BG=rewards_BG, verdicts_BG=rewards_BG, **advantages)
 
 
 def rows_of(rollouts, device):
@@ -47,18 +48,18 @@ class OurLearner:
         self.config, self.engine = config, TorchEngine(policy, config.optimizer)
         blank = {name: torch.zeros_like(factor) for name, factor in self.engine.trained.items()}
         self.learner = Learner(config, policy)
-        self.learner.reference = twin(policy, blank)
+        self.learner.scorer.reference = twin(policy, blank)
 
     def learn(self, rollouts):
         with self.engine.whole_policy() as policy:
-            rollouts = self.learner.with_frozen_scores(policy, rollouts)
+            rollouts = self.learner.scorer.with_frozen_scores(policy, rollouts)
         for step in self.config.steps_of(0):
             self.learner.update(self.engine, step, rollouts)
 
 
 @pytest.mark.parametrize("experts", BASELINES.values())
 def test_baseline_makes_the_same_update(experts):
-    objective = ObjectiveConfig(kl_weight=0.5, prompt_mask_rate=0)
+    objective = RatioConfig(kl_weight=0.5, prompt_mask_rate=0)
     config = TrainConfig(
         batch_size=2, updates_per_round=1, lora=LoraConfig(rank=4, alpha=8), objective=objective
     )

@@ -128,7 +128,7 @@ def test_updates_cost_at_most_a_third_of_the_rollouts(report):
         # Reference, current and backward passes, and the old policy's once the weights have moved.
         passes = 3 + (step > 1)
         for group in range(config.batch_size):
-            (view,) = learner.views(rollouts, group, step)
+            (view,) = learner.scorer.views(rollouts, group, step)
             body, head = (
                 view.tokens(None) * shape.layers * layer,
                 int(view.scored_GN.sum()) * shape.vocab_size,

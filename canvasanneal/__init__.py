@@ -16,9 +16,9 @@ if "OMP_WAIT_POLICY" not in os.environ:
 _HOMES = {
     "Curriculum": "rl.curriculum",
     "Example": "tasks",
-    "Guidance": "training.grpo.guidance.base",
-    "Masking": "rl.objectives.parts",
-    "Objective": "rl.objectives.parts",
+    "Guidance": "rl.guidance",
+    "Masking": "rl.objective",
+    "Objective": "rl.objective",
     "Task": "tasks",
     "add_lora": "models.lora",
     "get_task": "tasks",

@@ -11,7 +11,8 @@ from canvasanneal.errors import InputError, RunError, Stopped, one_line
 from canvasanneal.settings.files import dump
 from canvasanneal.settings.flags import split_flags
 from canvasanneal.settings.layers import gather
-from canvasanneal.settings.parsing import Config, resolve, settle, show_help
+from canvasanneal.settings.options import with_method_options
+from canvasanneal.settings.parsing import Config, resolve, show_help
 
 _EXIT_CODES = {InputError: 2, RunError: 1, Stopped: 143}
 
@@ -35,9 +36,9 @@ def run(
         flags.pop("local_rank", None)  # the `deepspeed` launcher passes it beside LOCAL_RANK, which we read
         is_printed = str(flags.pop("print_config", False)).lower() != "false"
         pages = [name for name in list(flags) if name.rpartition(".")[2] == "help" and flags.pop(name)]
-        layers = gather(config_type, command, flags, quick_start=command == "train")
+        layers = gather(config_type, command, flags, quick_start=command == "train" and not pages)
         if pages:
-            show_help(settle(config_type, *layers[:3])[0], command, description, f"--{pages[0]}")
+            show_help(with_method_options(config_type, *layers[:3])[0], command, description, f"--{pages[0]}")
         config = resolve(config_type, *layers)
         if is_printed:
             print(dump(config), end="")

@@ -2,7 +2,7 @@
 
 import heapq
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -72,6 +72,16 @@ def merge(mine: dict[int, Item]) -> list[Item]:
     """The items that the ranks made for their shares, in index order, on every rank."""
     items = {index: item for part in gather(mine) for index, item in part.items()}
     return [items[index] for index in sorted(items)]
+
+
+def my_turns(count: int) -> range:
+    """The indices that fall to this rank when items of like cost go round the ranks."""
+    return range(rank(), count, size())
+
+
+def in_turn_order(mine: Iterable[Item]) -> list[Item]:
+    """The items that the ranks made for their turns, in index order, on every rank."""
+    return merge({rank() + turn * size(): item for turn, item in enumerate(mine)})
 
 
 def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:

@@ -24,8 +24,8 @@ from canvasanneal.sampling.budget import default_batch_tokens
 class _State(NamedTuple):
     """One input of the model, and what each continuation that leads to it wants scored."""
 
-    sequence: Tensor
-    clean: Tensor
+    sequence: np.ndarray
+    clean: np.ndarray
     positions_R: np.ndarray
     readers: list[tuple[int, np.ndarray, np.ndarray]]
     """A pair's index, its targets and their weights."""
@@ -53,16 +53,16 @@ def log_likelihoods(
         context_P, continuation_L = context.numpy(force=True), continuation.numpy(force=True)
         clean = as_sampled(model, context_P, continuation_L)
         # Options that differ only where they are masked, as single letters do, share one forward.
-        seen = clean[: len(clean) - model.block_size].numpy().tobytes() if model.block_size else b""
+        seen = clean[: len(clean) - model.block_size].tobytes() if model.block_size else b""
         for weights_L in _weights(model, context_P, len(continuation_L), samples, seed):
             sequence = as_sampled(model, context_P, np.where(weights_L > 0, model.mask_id, continuation_L))
             # The length counts too, since the masks that fill a last block look like a longer option's.
-            if (key := (sequence.numpy().tobytes(), seen, len(context_P) + len(weights_L))) not in batch:
+            if (key := (sequence.tobytes(), seen, len(context_P) + len(weights_L))) not in batch:
                 if batch and tokens + len(sequence) > budget:
                     _score(model, list(batch.values()), totals)
                     batch, tokens = {}, 0
                 positions_R = len(context_P) + np.arange(len(continuation_L))
-                is_masked_L = sequence.numpy()[positions_R] == model.mask_id
+                is_masked_L = sequence[positions_R] == model.mask_id
                 batch[key] = _State(sequence, clean, positions_R[is_masked_L], [])
                 tokens += len(sequence)
             read_R = batch[key].positions_R - len(context_P)
@@ -104,8 +104,8 @@ def _score(model: Policy, states: list[_State], totals: np.ndarray) -> None:
             targets_RG[row, column] = targets_R
     logprobs_RG = model(
         [state.sequence for state in states],
-        [torch.from_numpy(state.positions_R) for state in states],
-        torch.from_numpy(targets_RG),
+        [state.positions_R for state in states],
+        targets_RG,
         [state.clean for state in states] if model.block_size else None,
     ).numpy(force=True)
     for state, row in zip(states, rows, strict=True):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ class Ranges:
     """Consecutive ranges of rows, any of which may be empty."""
 
     bounds: Tensor
-    """int32 cumulative lengths, from 0."""
+    """int32 cumulative lengths, from 0: flash attention's cu_seqlens."""
     longest: int
     """No range is longer."""
 
@@ -74,22 +75,21 @@ class Spanned:
 
 
 Batch = Packed | Spanned
+Ids = Tensor | np.ndarray
 
 
 def pack(
-    sequences: Sequence[Tensor], positions: Sequence[Tensor], shift: int, device: torch.device
+    sequences: list[np.ndarray], positions: list[np.ndarray], shift: int, device: torch.device
 ) -> Packed:
     """A pass over whole sequences that reads the outputs which predict `positions` of each."""
-    lengths, counts = [ids.shape[0] for ids in sequences], [wanted.shape[0] for wanted in positions]
-    length_B, count_B = torch.tensor(lengths), torch.tensor(counts)
-    start_B = length_B.cumsum(0) - length_B
-    wanted_R = torch.cat(list(positions)).long().cpu()
-    tokens = Ranges.of(lengths, device)
+    lengths, counts = list(map(len, sequences)), list(map(len, positions))
+    start_B, tokens = np.cumsum(lengths) - lengths, Ranges.of(lengths, device)
+    read_R = (np.concatenate(positions) - shift).clip(min=0) + start_B.repeat(counts)
     return Packed(
-        ids_T=torch.cat(list(sequences)).to(device, torch.int64),
-        positions_T=(torch.arange(sum(lengths)) - start_B.repeat_interleave(length_B)).to(device),
+        ids_T=torch.as_tensor(np.concatenate(sequences), device=device),
+        positions_T=torch.as_tensor(np.arange(sum(lengths)) - start_B.repeat(lengths), device=device),
         tokens=tokens,
-        read_R=((wanted_R - shift).clamp(min=0) + start_B.repeat_interleave(count_B)).to(device),
+        read_R=torch.as_tensor(read_R, device=device),
         reads=Ranges.of(counts, device),
         keys=tokens,
     )

@@ -6,6 +6,7 @@ Shapes: L positions of a sequence, R positions that are predicted, G targets for
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import Layout, lay_out_blocks, share_reads
-from canvasanneal.models.packing import Batch, Spanned, pack
+from canvasanneal.models.packing import Batch, Ids, Spanned, pack
 from canvasanneal.models.shards import Stored
 from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
 from canvasanneal.ops.logprobs import IGNORED
@@ -81,11 +82,11 @@ class Policy(nn.Module, ABC):
 
     def forward(
         self,
-        sequences: Sequence[Tensor],
-        positions: Sequence[Tensor],
-        targets: Tensor,
-        clean: Sequence[Tensor] | None = None,
-        temperature_R: Tensor | None = None,
+        sequences: Sequence[Ids],
+        positions: Sequence[Ids],
+        targets: Ids,
+        clean: Sequence[Ids] | None = None,
+        temperature_R: np.ndarray | None = None,
         causal: Sequence[bool] | None = None,
     ) -> Tensor:
         """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
@@ -94,29 +95,26 @@ class Policy(nn.Module, ABC):
         the finished sequences, if those are given. Of a sequence that is `causal`, a model with causal text
         reads all the clean tokens before the position instead.
         """
-        device = self.device
-        if not self.block_size or not targets.numel():
-            batch, targets = self.pack(sequences, positions, clean, causal), targets.to(device, torch.int64)
-            return self.score(batch, targets, None if temperature_R is None else temperature_R.to(device))
+        moved, targets = partial(torch.as_tensor, device=self.device), _array(targets)
+        if not self.block_size or not targets.size:
+            batch = self.pack(sequences, positions, clean, causal)
+            return self.score(batch, moved(targets), None if temperature_R is None else moved(temperature_R))
         layout = self._lay_out(sequences, positions, clean, causal)
         require(len(targets) == len(layout.read_R), "give a row of targets for each position")
-        self.check_ids([targets[targets != IGNORED]], "target")
-        tempers_R = np.ones(len(targets)) if temperature_R is None else temperature_R.numpy(force=True)
-        targets_RG = targets.numpy(force=True).astype(np.int64).reshape(len(targets), -1)
+        self._check_vocabulary(targets[targets != IGNORED], "target")
+        tempers_R = np.ones(len(targets)) if temperature_R is None else temperature_R
+        targets_RG = targets.reshape(len(targets), -1)
         first_U, targets_UK, place_RG = share_reads(layout.read_R, tempers_R, targets_RG, IGNORED)
         logprobs_UK = self.score(
             self._spanned(layout._replace(read_R=layout.read_R[first_U])),
-            torch.from_numpy(targets_UK).to(device),
-            None if temperature_R is None else torch.from_numpy(tempers_R[first_U]).to(device),
+            moved(targets_UK),
+            None if temperature_R is None else moved(tempers_R[first_U]),
         )
-        return (
-            logprobs_UK.flatten()
-            .index_select(0, torch.from_numpy(place_RG.ravel()).to(device))
-            .view(targets.shape)
-        )
+        return logprobs_UK.flatten().index_select(0, moved(place_RG.ravel())).view(targets.shape)
 
     def logits(self, ids: Tensor) -> Tensor:
-        """[L] -> [L, V]; row i predicts position i."""
+        """Logits [L, V] for ids [L]; row i predicts position i."""
+        self.check_ids([ids], "sequence")
         return self.predict(self.pack([ids], [torch.arange(ids.numel())]))
 
     def check_ids(self, sequences: Sequence[Tensor], what: str) -> None:
@@ -124,8 +122,9 @@ class Policy(nn.Module, ABC):
         for index, ids in enumerate(sequences):
             if not isinstance(ids, Tensor) or ids.ndim != 1 or (ids.is_floating_point() and len(ids)):
                 raise InputError(f"{what} {index} must be a 1-D tensor of integer token ids")
-        # The sampler checks prompts one at a time, and on a few ids NumPy is several times quicker.
-        ids_T = (sequences[0] if len(sequences) == 1 else torch.cat(list(sequences))).numpy(force=True)
+        self._check_vocabulary(np.concatenate(list(map(_array, sequences))), what)
+
+    def _check_vocabulary(self, ids_T: np.ndarray, what: str) -> None:
         outside = ids_T[(ids_T < 0) | (ids_T >= self.vocab_size)]
         if len(outside):
             raise InputError(
@@ -134,52 +133,48 @@ class Policy(nn.Module, ABC):
 
     def pack(
         self,
-        sequences: Sequence[Tensor],
-        positions: Sequence[Tensor],
-        clean: Sequence[Tensor] | None = None,
+        sequences: Sequence[Ids],
+        positions: Sequence[Ids],
+        clean: Sequence[Ids] | None = None,
         causal: Sequence[bool] | None = None,
     ) -> Batch:
         """A pass that predicts what `forward` scores, laid out as this model needs it."""
         if self.block_size:
             return self._spanned(self._lay_out(sequences, positions, clean, causal))
-        self._check_pass(sequences, positions, causal)
-        return pack(sequences, positions, self.shift, self.device)
+        return pack(*self._checked(sequences, positions, causal), self.shift, self.device)
 
-    def _check_pass(
-        self, sequences: Sequence[Tensor], positions: Sequence[Tensor], causal: Sequence[bool] | None
-    ) -> None:
+    def _checked(
+        self, sequences: Sequence[Ids], positions: Sequence[Ids], causal: Sequence[bool] | None
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The sequences and the positions, as arrays."""
+        states, wanted = list(map(_array, sequences)), list(map(_array, positions))
         require(
             self.has_causal_text or not any(causal or ()),
             "causal needs a model whose finished text is causal",
         )
         require(len(sequences) == len(positions) > 0, "give at least one sequence, and positions for each")
-        self.check_ids(sequences, "sequence")
-        lengths = np.array([ids.shape[0] for ids in sequences])
+        self._check_vocabulary(np.concatenate(states), "sequence")
+        lengths = np.array(list(map(len, states)))
         for length in (lengths.min(), lengths.max()):
             if not 0 < length <= self.max_length:
                 raise InputError(f"a sequence has {length} tokens: this model takes 1 to {self.max_length}")
-        wanted_R = torch.cat(list(positions)).numpy(force=True)
-        inside_R = (wanted_R >= 0) & (wanted_R < lengths.repeat([row.shape[0] for row in positions]))
+        wanted_R = np.concatenate(wanted)
+        inside_R = (wanted_R >= 0) & (wanted_R < lengths.repeat(list(map(len, wanted))))
         require(inside_R.all(), "a position lies outside its sequence")
+        return states, wanted
 
     def _lay_out(
         self,
-        sequences: Sequence[Tensor],
-        positions: Sequence[Tensor],
-        clean: Sequence[Tensor] | None,
+        sequences: Sequence[Ids],
+        positions: Sequence[Ids],
+        clean: Sequence[Ids] | None,
         causal: Sequence[bool] | None,
     ) -> Layout:
         assert self.block_size
-        self._check_pass(sequences, positions, causal)
-        if clean is not None:
-            self.check_ids(clean, "clean sequence")
-            require(
-                list(map(len, clean)) == list(map(len, sequences)), "clean must be shaped as the sequences"
-            )
-        states, texts, wanted = (
-            [row.numpy(force=True).astype(np.int64) for row in rows]
-            for rows in (sequences, sequences if clean is None else clean, positions)
-        )
+        states, wanted = self._checked(sequences, positions, causal)
+        texts = states if clean is None else list(map(_array, clean))
+        self._check_vocabulary(np.concatenate(texts), "clean sequence")
+        require(list(map(len, texts)) == list(map(len, states)), "clean must be shaped as the sequences")
         return lay_out_blocks(
             states, texts, wanted, self.block_size, self.shift, causal or [False] * len(states)
         )
@@ -190,7 +185,7 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def predict(self, batch: Batch) -> Tensor:
-        """[R, V] logits."""
+        """Logits [R, V]."""
 
     @abstractmethod
     def score(self, batch: Batch, targets: Tensor, temperature_R: Tensor | None) -> Tensor:
@@ -211,13 +206,17 @@ class Policy(nn.Module, ABC):
         """The modules that LoRA can adapt, by name, and whether each is part of attention."""
 
     def cache_shape(self, cells: int) -> tuple[int, ...] | None:
-        """The shape of a key-value cache for that many tokens, or None if this model cannot use one."""
+        """The shape of a KV cache for that many tokens, or None if this model cannot use one."""
         return None
 
     @property
     def static(self) -> bool:
         """Whether a pass makes no host sync, so that it can be captured in a CUDA graph."""
         return False
+
+
+def _array(ids: Ids) -> np.ndarray:
+    return np.asarray(ids.numpy(force=True) if isinstance(ids, Tensor) else ids, np.int64)
 
 
 def tempered(x_RX: Tensor, temperature_R: Tensor | None) -> Tensor:

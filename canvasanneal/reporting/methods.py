@@ -13,6 +13,7 @@ import numpy as np
 from canvasanneal.errors import require
 from canvasanneal.reporting.accuracy import Evaluation, evaluations_of
 from canvasanneal.reporting.runs import Run, Series
+from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import config_type_of
 from canvasanneal.settings.files import as_stored
 from canvasanneal.settings.nested import flatten
@@ -104,7 +105,7 @@ def _deciding(run: Run) -> dict[str, Any]:
 
 @cache
 def _defaults(config_type: type) -> dict[str, Any]:
-    return flatten(as_stored(config_type()))
+    return upgrade.SHARED_OPTIONS | flatten(as_stored(config_type()))
 
 
 def _labels(groups: Sequence[Sequence[Run]]) -> list[str]:

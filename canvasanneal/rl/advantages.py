@@ -1,16 +1,39 @@
-"""Group-relative advantages. B groups, G completions a group."""
+"""Group-relative advantages. B groups, G completions a group, N canvas positions."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from canvasanneal.rl.config import ObjectiveConfig
+from canvasanneal.errors import require
+from canvasanneal.rl.losses import even_weights
+from canvasanneal.rl.objective import Config, Objective
 from canvasanneal.rl.rollouts import Rollouts
 
 _LEAST_SPREAD = 1e-4  # so that rewards which differ by rounding stay all but tied
 
 
-def round_advantages(rollouts: Rollouts, config: ObjectiveConfig) -> Tensor:
-    """[B, G], of the kind that the settings name."""
+def with_advantages(rollouts: Rollouts, objective: Objective, config: Config) -> Rollouts:
+    """The round with the objective's advantages, by token and as each completion's mean."""
+    given = torch.as_tensor((objective.advantages or default_advantages)(rollouts, config)).detach().float()
+    shape, graded_BG1 = rollouts.tokens_BGN.shape, rollouts.rewards_BG.isfinite()[..., None]
+    require(
+        given.shape in (shape[:2], shape),
+        f"the objective's advantages have shape {list(given.shape)}: give {list(shape[:2])} or {list(shape)}",
+    )
+    by_token = given.cpu().reshape(*shape[:2], -1)
+    # A failed reward is NaN, which may have spread through its group.
+    is_lost = ~graded_BG1 | (by_token.isnan() & ~graded_BG1.all(dim=1, keepdim=True))
+    by_token = by_token.masked_fill(is_lost, 0)
+    require(
+        by_token.isfinite().all(), "the objective's advantages are not finite: does a tied group divide by 0?"
+    )
+    mean_BG = by_token[..., 0] if given.ndim == 2 else (by_token * even_weights(rollouts.live_BGN)).sum(dim=2)
+    return replace(rollouts, advantages_BG=mean_BG, advantages_BGN=by_token.expand(shape))
+
+
+def default_advantages(rollouts: Rollouts, config: Config) -> Tensor:
+    """Advantages [B, G] of the kind that `objective.advantages` names."""
     if config.advantages == "maxrl":
         return maxrl_advantages(rollouts.verdicts_BG.where(rollouts.rewards_BG.isfinite(), torch.nan))
     return group_advantages(rollouts.rewards_BG, config.scale_advantages)

@@ -43,7 +43,7 @@ class View:
     order_GN: np.ndarray | None = None
     """If given, a token is scored with the tokens of lower order filled in."""
     temperature: float = 1.0
-    replayed_GN: np.ndarray | None = None
+    in_own_state_GN: np.ndarray | bool = False
     """Where the state is the sampler's own, so that the two log-probabilities should agree."""
     causal: bool = False
     """Each token is predicted from all the clean text before it, as a causal sampler drew it."""
@@ -51,6 +51,10 @@ class View:
     @cached_property
     def scored_GN(self) -> np.ndarray:
         return self.targets_GN != IGNORED
+
+    @property
+    def replayed_GN(self) -> np.ndarray:
+        return self.scored_GN & self.in_own_state_GN
 
     def only(self, rows_G: np.ndarray) -> "View":
         return (
@@ -117,7 +121,7 @@ def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int, causa
 
 
 def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
-    """[W, G, N] from one packed forward. IGNORED targets score 0."""
+    """Log-probabilities [W, G, N] from one packed forward. IGNORED targets score 0."""
     targets_WGN, (size, length) = np.stack([view.targets_GN for view in views]), views[0].targets_GN.shape
     inputs: list[tuple[View, int]] = []  # a sequence each: a state of a view
     entries = []
@@ -132,7 +136,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
             (np.full_like(state_E, place), view.states.row_S[state_E], position_E, input_S[state_E])
         )
     if not inputs:  # the kernels, and ZeRO-3's collectives, still get a row
-        nothing = model([torch.tensor([model.mask_id])], [torch.tensor([0])], torch.tensor([IGNORED]))
+        nothing = model([np.array([model.mask_id])], [np.array([0])], np.array([IGNORED]))
         return nothing.expand(targets_WGN.shape)
 
     view_E, row_E, position_E, input_E = map(np.concatenate, zip(*entries, strict=True))
@@ -146,10 +150,10 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     texts = ((view.prompt_P, view.clean_GN[view.states.row_S[state]]) for view, state in inputs)
     logprobs_RG = model(
         [as_sampled(model, view.prompt_P, view.states.canvas_SN[state]) for view, state in inputs],
-        torch.from_numpy(position_R).split(np.bincount(input_R).tolist()),
-        torch.from_numpy(targets_RG),
+        np.split(position_R, np.bincount(input_R).cumsum()[:-1]),
+        targets_RG,
         [as_sampled(model, *text) for text in texts] if model.block_size else None,
-        None if (temperature_R == 1).all() else torch.from_numpy(temperature_R),
+        None if (temperature_R == 1).all() else temperature_R,
         [view.causal for view, _ in inputs],
     )
     source_E, place_E = (
@@ -165,13 +169,13 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     )
 
 
-def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_N: np.ndarray) -> Tensor:
+def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_N: np.ndarray) -> np.ndarray:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
     length = len(prompt_P) + len(canvas_N)
     rest = (
         [np.full(whole_blocks(length, model.block_size) - length, model.mask_id)] if model.block_size else []
     )
-    return torch.from_numpy(np.concatenate([prompt_P, canvas_N, *rest]))
+    return np.concatenate([prompt_P, canvas_N, *rest])
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from canvasanneal.rl.objectives.parts import choose
-
 _MIN_MASK_RATE = 0.001
 
 
@@ -23,3 +21,9 @@ def draw_masks(
     count_B = rng.integers(1, open_BL.sum(axis=1), endpoint=True)
     rate_B = count_B / open_BL.sum(axis=1)
     return choose(open_BL, count_B, rng).flatten()[shared:], rate_B.repeat(block_size)[shared:]
+
+
+def choose(among_GN: np.ndarray, counts_G: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random subset of each row's marked positions, of the given size. All are equally likely."""
+    ranks_GN = np.where(among_GN, rng.random(among_GN.shape), 2).argsort(axis=1).argsort(axis=1)
+    return among_GN & (ranks_GN < counts_G[:, None])

@@ -4,8 +4,7 @@ Shapes: B groups, G completions a group, N canvas positions, U updates a round, 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -40,6 +39,8 @@ class Start:
     """Keys the sampler's noise."""
     progress: float
     """ρ = k / K at the round's first update."""
+    is_last: bool = False
+    """Whether the round feeds the curriculum's last step, or comes after it."""
     rng: np.random.Generator
     """The group's own draws, which are the same on every rank and after a restart."""
 
@@ -53,22 +54,23 @@ class Rollouts:
     commit_step_BGN: Tensor
     """The denoising step that filled each position; -1 where the teacher wrote."""
     logprobs_BGN: Tensor
-    """The sampler's own."""
+    """The sampler's log-probabilities."""
     live_BGN: Tensor
-    """Up to and including the first end token."""
+    """The positions up to and including the first end token."""
     counted_BGN: Tensor
     """False where the guidance or `objective.certainty` keeps a token out of the objective."""
     entropy_BGN: Tensor = _NOT_YET
-    """Of the prediction that each token was drawn from. Only for the logs, and so not checkpointed."""
-    grading: Future[list[Grade]] | None = None
-    """Rewards that are being worked out, beside the next forward passes."""
+    """The entropy of the prediction that each token was drawn from. It is not checkpointed."""
+    grading: Callable[[], list[list[Grade]]] | None = None
+    """Waits for the rewards, which are being worked out beside the next forward passes."""
     grades: list[list[Grade]] = field(default_factory=list)
-    dropped: list[list[tuple[bool, Grade]]] = field(default_factory=list)
-    """Each group's completions that the guidance did not keep: whether it had help, and its grade."""
+    attempts: list[list[tuple[bool, Grade]]] = field(default_factory=list)
+    """Every completion that was sampled for each group, kept or not: whether it had help, and its grade."""
     rewards_BG: Tensor = _NOT_YET
     """NaN where a reward failed."""
     verdicts_BG: Tensor = _NOT_YET
     """1 where a completion is right, 0 where it is wrong, and NaN where the task did not say."""
+    advantages_BGN: Tensor = _NOT_YET
     advantages_BG: Tensor = _NOT_YET
     old_BUVGN: Tensor = _NOT_YET
     """Scores under the rollout policy for every update but the first, whose own scores those are."""
@@ -83,37 +85,42 @@ class Rollouts:
     def correct_BG(self) -> Tensor:
         return self.verdicts_BG == 1
 
-    @property
-    def fills_canvas_B(self) -> Tensor:
-        """Where the teacher left a group no position to answer in."""
-        return self.teacher_BGN.flatten(1).all(dim=1)
+    def arrays(self, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """A group's prompt, tokens, commit steps and live positions, in NumPy as far as the device."""
+        tokens, steps, live = (
+            x[group].numpy() for x in (self.tokens_BGN, self.commit_step_BGN, self.live_BGN)
+        )
+        return self.starts[group].prompt.numpy(), tokens, steps, live
 
     def graded(self) -> Self:
-        """Waits for the rewards."""
-        if self.grading is None:
-            return self
-        flat, size = self.grading.result(), self.tokens_BGN.shape[1]
-        return self.with_grades([flat[first : first + size] for first in range(0, len(flat), size)])
+        """The round with its rewards, once they have come. All ranks call it together."""
+        return self if self.grading is None else self.with_grades(self.grading())
 
     def with_grades(self, grades: list[list[Grade]]) -> Self:
         totals = [[math.nan if grade.error else grade.total for grade in group] for group in grades]
         verdicts = [[grade.correct if grade.judged else math.nan for grade in group] for group in grades]
         rewards_BG, verdicts_BG = (torch.tensor(x, dtype=torch.float64) for x in (totals, verdicts))
-        return replace(self, grading=None, grades=grades, rewards_BG=rewards_BG, verdicts_BG=verdicts_BG)
+        attempts = [
+            [(start.mask_ratio < 1 or hinted, grade) for hinted, grade in zip(hinted_G, group, strict=True)]
+            for start, hinted_G, group in zip(
+                self.starts, self.teacher_BGN.any(dim=2).tolist(), grades, strict=True
+            )
+        ]
+        return replace(
+            self,
+            grading=None,
+            grades=grades,
+            attempts=attempts,
+            rewards_BG=rewards_BG,
+            verdicts_BG=verdicts_BG,
+        )
 
-    @classmethod
-    def join(cls, parts: Sequence["Rollouts"]) -> Self:
-        """The ranks' graded shares as one record, in the round's order."""
-        parts = [part for part in parts if part.starts]
-        order = np.argsort([start.slot for part in parts for start in part.starts])
-        joined: dict[str, Any] = {}
-        for name in ("starts", "grades", "dropped"):
-            groups = [group for part in parts for group in getattr(part, name)]
-            joined[name] = [groups[place] for place in order]
-        for name in _TENSORS:
-            whole = torch.cat([getattr(part, name) for part in parts])
-            joined[name] = whole[order] if len(whole) else whole
-        return cls(**joined)
+    def put(self, place: tuple[int, int], source: "Rollouts", source_place: tuple[int, int]) -> None:
+        """Replace the completion at (group, row) by one of `source`, with all its tokens counted."""
+        for name in _OF_A_ROW:
+            getattr(self, name)[place] = getattr(source, name)[source_place]
+        self.counted_BGN[place] = True
+        self.grades[place[0]][place[1]] = source.grades[source_place[0]][source_place[1]]
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((f"round/{name}", getattr(self, name)) for name in _STORED)
@@ -124,5 +131,13 @@ class Rollouts:
         return cls(starts=starts, **tensors)
 
 
-_TENSORS = [each.name for each in fields(Rollouts) if each.type is Tensor]
-_STORED = [name for name in _TENSORS if name != "entropy_BGN"]
+_STORED = [each.name for each in fields(Rollouts) if each.type is Tensor and each.name != "entropy_BGN"]
+_OF_A_ROW = [
+    "tokens_BGN",
+    "commit_step_BGN",
+    "logprobs_BGN",
+    "entropy_BGN",
+    "live_BGN",
+    "rewards_BG",
+    "verdicts_BG",
+]

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
-from canvasanneal.rl.noise import draw_masks
-from canvasanneal.rl.objectives.parts import Maskable, Objective
+from canvasanneal.rl.objective import Maskable, Objective
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.rl.trajectory import in_own_state, number_steps
 
@@ -26,14 +24,14 @@ class Viewer:
     mask_id: int
     block_length: int
     block_size: int | None
-    """Of a block model."""
+    """None unless the model is a block model."""
     temperature: float
-    """Of the sampler."""
+    """The sampling temperature."""
     causal: bool = False
     """Whether the sampler writes causally. Its states are then those of a model with blocks of one."""
 
     def covered(self, rollouts: Rollouts) -> Tensor:
-        """[B, G, N]: the live tokens that the objective covers."""
+        """The live tokens [B, G, N] that the objective covers."""
         return rollouts.live_BGN & rollouts.counted_BGN & ~(rollouts.teacher_BGN & self._shows_teacher)
 
     @property
@@ -42,15 +40,15 @@ class Viewer:
 
     def views(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> list[View]:
         """The objective's views of one group, each under its own perturbed prompt q′."""
-        prompt_P, tokens_GN = rollouts.starts[group].prompt.numpy(), rollouts.tokens_BGN[group].numpy()
-        live_GN, position_N = rollouts.live_BGN[group].numpy(), np.arange(tokens_GN.shape[1])
+        prompt_P, tokens_GN, commit_step_GN, live_GN = rollouts.arrays(group)
+        position_N = np.arange(tokens_GN.shape[1])
         counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
         size = 1 if self.causal else self.block_size
         block_N = (len(prompt_P) + position_N) // size if size else position_N // self.block_length
         replays = self.objective.replays
         # What a block model has after an end token is mostly filler, and would give the end away.
         hidden_GN = ~live_GN & bool(size) & (not replays)
-        step_GN = number_steps(rollouts.commit_step_BGN[group].numpy(), len(prompt_P), size)
+        step_GN = number_steps(commit_step_GN, len(prompt_P), size)
         open_GN = ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
         prompt_mask_rate = 0.0 if replays else self.config.prompt_mask_rate
         return [
@@ -62,39 +60,12 @@ class Viewer:
                 masking.rate,
                 masking.order_GN,
                 self.temperature if replays else 1.0,
-                in_own_state(step_GN, masking.order_GN) if replays and masking.order_GN is not None else None,
+                in_own_state(step_GN, masking.order_GN)
+                if replays and masking.order_GN is not None
+                else False,
                 self.causal,
             )
             for masking in self.objective.draw(
                 Maskable(open_GN, open_GN & live_GN, block_N, step_GN), self.config, rng
             )
         ]
-
-    def lesson(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> View:
-        """The teacher's tokens masked at a uniform rate, as in Eq. 2, on a canvas that is otherwise blank."""
-        tokens_GN, teacher_GN = (
-            rollouts.tokens_BGN[group].numpy(),
-            rollouts.commit_step_BGN[group].numpy() < 0,
-        )
-        noise_GN = np.where(teacher_GN, rng.random(tokens_GN.shape[1]), np.inf)
-        hidden_GN = teacher_GN & (noise_GN <= np.maximum(rng.random(), noise_GN.min(axis=1, keepdims=True)))
-        return View(
-            rollouts.starts[group].prompt.numpy(),
-            np.where(teacher_GN & ~hidden_GN, tokens_GN, self.mask_id),
-            np.where(hidden_GN, tokens_GN, IGNORED),
-            tokens_GN,
-            causal=self.causal,
-        )
-
-    def reply(self, rollouts: Rollouts, group: int, row: int, eos_id: int, rng: np.random.Generator) -> View:
-        """One completion, padded and masked as SFT's targets are. The teacher's tokens stay visible."""
-        prompt_P, live_GN = rollouts.starts[group].prompt.numpy(), rollouts.live_BGN[group].numpy()
-        padded_GN = np.where(live_GN, rollouts.tokens_BGN[group].numpy(), eos_id)
-        length = span = padded_GN.shape[1]
-        if self.block_size:  # its target ends with the block of its end token
-            span = whole_blocks(len(prompt_P) + int(live_GN[row].sum()), self.block_size) - len(prompt_P)
-        masked_GN = np.zeros_like(live_GN)
-        masked_GN[row, :span] = draw_masks(span, self.block_size, rng)[0][:length]
-        masked_GN &= ~rollouts.teacher_BGN[group].numpy()
-        canvas_GN = np.where(masked_GN, self.mask_id, padded_GN)
-        return View(prompt_P, canvas_GN, np.where(masked_GN, padded_GN, IGNORED), padded_GN)

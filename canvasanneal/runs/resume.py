@@ -48,6 +48,7 @@ def check_settings(run: SavedRun, config: Any) -> None:
         f"{name} was {saved.get(name)} and is now {now.get(name)}"
         for name in saved | now
         if saved.get(name) != now.get(name)
+        and (name in now or name not in upgrade.SHARED_OPTIONS)
         and not (name.startswith("lora.") and now["model.adapter"])  # the adapter's own are checked
     ]
     require(not changed, f"{run.path} cannot be resumed with other settings: {'; '.join(changed)}")

@@ -14,6 +14,8 @@ from canvasanneal.models.files import Settings, block_size_in_name, find_folder
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from canvasanneal.rl.rollouts import Rollouts
+
 Stored = dict[str, Any]
 
 RUN_VERSION = 1
@@ -24,8 +26,25 @@ CHECKPOINT_TENSORS: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
     "round/commit_step_BGN": lambda stored: -stored("round/teacher_BGN").long(),
     "round/logprobs_BGN": lambda stored: stored("round/teacher_BGN").float().zero_(),
     "round/rewards_BG": lambda stored: (ok := stored("round/graded_BG")).double().zero_().where(ok, math.nan),
-    # Version 2 kept no verdicts, which none of its settings read.
+    # Version 2 kept no verdicts, which none of its settings read, and no credit by token.
     "round/verdicts_BG": lambda stored: stored("round/rewards_BG").fill_(math.nan),
+    "round/advantages_BGN": lambda stored: stored("round/advantages_BG")[..., None].expand_as(
+        stored("round/tokens_BGN")
+    ),
+}
+# 0.1.0 stored and printed these options, here with their defaults, whichever method a run had.
+SHARED_OPTIONS: Stored = {
+    "objective.clip": 0.2,
+    "objective.clip_high": None,
+    "objective.states": 8,
+    "objective.thinning": "merge",
+    "objective.correction": 2.0,
+    "objective.draws": 2,
+    "objective.bound_power": 1.5,
+    "objective.bound_share": 0.5,
+    "guidance.fade": [0.7, 0.9],
+    "guidance.hint_share": [0.2, 0.6],
+    "guidance.hint_length": [5, 10],
 }
 _USUAL_SDAR_BLOCK = 4
 
@@ -73,6 +92,12 @@ def data_hash(settings: Stored, history: Callable[[], Stored]) -> tuple[str, str
     if settings["evaluate"]:
         return "eval", used.get("task.eval_data")
     return "train", None if settings["validation"]["every"] else used.get("task.train_data")
+
+
+def lacks_scores(rollouts: Rollouts, updates: int, has_ratio: bool, has_reference: bool) -> bool:
+    """Whether a round has frozen scores for too few updates. The first release scored only those planned."""
+    lacks_old = has_ratio and rollouts.old_BUVGN.shape[1] < updates - 1
+    return lacks_old or (has_reference and rollouts.reference_BUVGN.shape[1] < updates)
 
 
 def states_true_lora(base_sha256: str | None) -> bool:

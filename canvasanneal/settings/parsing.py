@@ -10,19 +10,13 @@ import jsonargparse
 from canvasanneal.errors import InputError, one_line, require
 from canvasanneal.settings import recipes
 from canvasanneal.settings.nested import Layer, flatten, merged
+from canvasanneal.settings.options import with_method_options
 from canvasanneal.settings.paths import with_home
 from canvasanneal.settings.traits import describe
 
 Config = TypeVar("Config")
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
-
-
-def settle(
-    config_type: type[Config], beneath: Sequence[Layer], file: Layer, typed: Layer
-) -> tuple[type[Config], Layer]:
-    """The type to parse with, and all layers as one dictionary. No parser is built before this."""
-    return config_type, merged([*beneath, file, typed])
 
 
 def resolve(
@@ -33,9 +27,9 @@ def resolve(
     file_name: str = "",
 ) -> Config:
     """The config that the layers give, the later ones winning."""
-    config_type, settings = settle(config_type, beneath, file or {}, typed or {})
+    config_type, settings = with_method_options(config_type, beneath, file or {}, typed or {})
     in_file = flatten(file or {}).keys() - flatten(typed or {}).keys()
-    parser, settings = _parser(config_type), with_home(config_type, settings)  # type: ignore[arg-type]
+    parser, settings = _parser(config_type), with_home(config_type, settings)
     _check_values(config_type, settings)
     try:
         parsed = parser.parse_object(settings, parser.get_defaults())

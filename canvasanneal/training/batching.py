@@ -29,7 +29,7 @@ def my_micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:
-    """Each view's scores [G, N], on the CPU, in as few forwards as the budget allows. Twins run once."""
+    """Each view's scores [G, N] on the CPU, in as few forwards as fit. Identical views share one."""
     keys = [
         b"".join(
             x.tobytes()

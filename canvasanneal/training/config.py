@@ -6,7 +6,7 @@ from typing import Literal
 
 from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
-from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
+from canvasanneal.rl.config import GuidanceConfig, RatioConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
@@ -201,7 +201,7 @@ class TrainConfig(RunConfig):
     """Write every group of each round to samples.jsonl, and not only one pure and one guided group."""
     curriculum: Curriculum = field(default_factory=Curriculum)
     guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
-    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    objective: RatioConfig = field(default_factory=RatioConfig)
     warmup: WarmupConfig = field(default_factory=WarmupConfig, metadata=OF_ONE_RUN)
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup, prepare
 from canvasanneal.training.preflight.memory import Workload
+from canvasanneal.training.preflight.probe import most_tokens
 from canvasanneal.training.sft import Supervised, demonstrations
 from canvasanneal.training.starting import (
     check_length,
@@ -50,7 +51,7 @@ def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:
         tokens = _sft_tokens(warmup)
     with Grader(setup.task) as grader:
         stage = Reinforcement(config, setup.training, skeleton, grader)
-        row, group = stage.learner.most_tokens(replace(stage.actor.starts(0)[0], prompt=longest))
+        row, group = most_tokens(stage, longest)
         tokens = max(tokens, _peak_tokens(row, group, math.ceil(config.batch_size / config.parts), config))
         return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
 

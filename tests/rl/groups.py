@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from canvasanneal.rl.objectives import get_objective
+from canvasanneal.methods.loading import get_objective, section_type
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.rl.views import Viewer
 from canvasanneal.tasks import Example
@@ -38,6 +38,10 @@ def group_of(live=(12, 5, 1, 9), teacher=0):
         live_BGN=places < torch.tensor(live)[:, None],
         commit_step_BGN=(places - teacher).clamp(min=-1),
     )
+
+
+def config_of(name="diffu-grpo", **settings):
+    return section_type("objective", name)(name=name, **settings)
 
 
 def viewer(config, block_size=None):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import canvasanneal as ca
+from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.models.layout import places
-from canvasanneal.rl.config import OBJECTIVES, ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View, view_logprobs
 from tests.models.checkpoints import (
     AUTOREGRESSIVE,
@@ -19,7 +19,7 @@ from tests.models.checkpoints import (
     reference_logits,
 )
 from tests.models.conftest import checkpoint
-from tests.rl.groups import MASK, group_of, viewer
+from tests.rl.groups import MASK, config_of, group_of, viewer
 from tests.rl.naive import block_by_block
 
 __all__ = ["checkpoint"]
@@ -85,7 +85,7 @@ def test_what_follows_an_end_token_is_neither_shown_nor_scored(name):
     """The sampler never wrote it, and it would give the end away."""
     group = group_of(live=(1, 5, 8, 12))
     views, live = (
-        viewer(ObjectiveConfig(name), BLOCK).views(group, 0, np.random.default_rng(0)),
+        viewer(config_of(name), BLOCK).views(group, 0, np.random.default_rng(0)),
         group.live_BGN[0].numpy(),
     )
     assert all((view.canvas_GN[~live] == MASK).all() for view in views)

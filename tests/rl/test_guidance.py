@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from canvasanneal.rl.adaptive import affordable_mask_ratio, least_mask_ratio, next_budget
+from canvasanneal.methods.guidances.adaptive import affordable_mask_ratio, least_mask_ratio, next_budget
+from canvasanneal.methods.guidances.igpo import Options, counted_tokens, hint_canvas
 from canvasanneal.rl.canvas import make_canvas
-from canvasanneal.rl.config import GuidanceConfig
-from canvasanneal.rl.inpainting import counted_tokens, hint_canvas
 
 MASK = -1
 
@@ -15,7 +14,7 @@ def test_hints_are_chunks_of_the_trace_in_order_and_keep_out_of_the_reserve(trac
     shares = []
     for seed in range(100):
         rng = np.random.default_rng(seed)
-        canvas = hint_canvas(torch.arange(trace_length), 256, 30, MASK, GuidanceConfig(), rng)
+        canvas = hint_canvas(torch.arange(trace_length), 256, 30, MASK, Options(), rng)
         places = (canvas != MASK).nonzero()[:, 0]
         hints = canvas[places]
         assert (canvas[-30:] == MASK).all() and bool(len(hints)) == bool(trace_length)

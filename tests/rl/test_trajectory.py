@@ -10,11 +10,10 @@ from scipy.stats import chisquare
 
 import canvasanneal as ca
 from canvasanneal.errors import InputError
-from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.trajectory import in_own_state, merge_steps, number_steps
 from tests.models.checkpoints import BLOCK_FAMILIES, FAMILIES, random_ids
 from tests.models.conftest import checkpoint
-from tests.rl.groups import MASK, group_of, viewer
+from tests.rl.groups import MASK, config_of, group_of, viewer
 from tests.rl.naive import replay
 
 __all__ = ["checkpoint"]
@@ -144,7 +143,7 @@ def test_steps_are_numbered_merged_and_told_apart_as_a_loop_would():
 
 
 def test_sampled_states_are_the_samplers_own_and_equally_likely():
-    config, group, counts = ObjectiveConfig("trajectory", states=3, thinning="sample"), group_of(teacher=2), 0
+    config, group, counts = config_of("trajectory", states=3, thinning="sample"), group_of(teacher=2), 0
     for seed in range(300):
         [view] = viewer(config).views(group, 0, np.random.default_rng(seed))
         assert view.scored_GN.sum(axis=1).tolist() == [3, 3, 0, 3] and view.replayed_GN[view.scored_GN].all()

@@ -31,7 +31,9 @@ def naive_loss(now, old, reference, prompts, completions, advantages, clip, beta
 
 
 def views_at(stage, step):
-    return [stage.learner.views(stage.rollouts, group, step) for group in range(stage.config.batch_size)]
+    return [
+        stage.learner.scorer.views(stage.rollouts, group, step) for group in range(stage.config.batch_size)
+    ]
 
 
 def check_update(model, output, engine_settings, beta=0.5):

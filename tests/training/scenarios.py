@@ -33,7 +33,7 @@ ONE_PROMPT = {"batch_size": 1, "evaluate": False, "sampling": {"top_p": 0.95, "r
 # A rank has no group to plan, retry or score.
 GUIDED = {
     guidance: {
-        "guidance": {"name": guidance, "hint_length": [1, 2], "hint_share": [0.6, 0.9]},
+        "guidance": test_objectives.guided_by(guidance),
         "objective": {"name": objective, "prefix": "visible", "distillation": 0.5},
         "curriculum": {"p_pure": 0},
         "batch_size": 1,
@@ -51,7 +51,7 @@ GUIDED["trajectory"] = {
 }
 GUIDED["own"] = {
     "guidance": {"name": f"{ROOT}/examples/own_guidance.py:GUIDANCE"},
-    "objective": {"name": f"{ROOT}/examples/own_objective.py:OBJECTIVE"},
+    "objective": {"name": f"{ROOT}/examples/credit_by_step.py:OBJECTIVE", "discount": 0.5},
     "callbacks": f"{Path(__file__).with_name('own_functions.py')}:weigh",
     "evaluate": False,
 }

@@ -8,12 +8,8 @@ import psutil
 import pytest
 import torch
 
-from canvasanneal import cli, distributed, train
+from canvasanneal import distributed, train
 from canvasanneal.errors import InputError
-from canvasanneal.settings import recipes
-from canvasanneal.tasks.loading import build_task
-from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.preflight.idle_settings import idle_settings
 
 ROW = {"question": "What is 2 + 3?", "answer": "2 + 3 = 5\n#### 5"}
 
@@ -150,21 +146,3 @@ def test_long_prompts_can_be_left_out_with_a_count(tmp_path, caplog):
         [*flags.split(), "--task.train_data", str(tmp_path / "rows.jsonl"), "--output", str(tmp_path / "run")]
     )
     assert "1 of 2 prompts are too long, and are left out" in caplog.text
-
-
-def test_settings_without_effect_are_named(caplog):
-    flags = (
-        "--guidance.name igpo --curriculum.p_pure 0.5 --objective.name wd1 --objective.clip 0.3 --lora.rank 2"
-    )
-    train.main([*flags.split(), "--dry_run", "--task.train_limit", "9", "--evaluate", "false"])
-    assert [message for message in caplog.messages if "no effect" in message] == [
-        "lora.rank has no effect with finetune full",
-        "curriculum.p_pure has no effect with guidance.name igpo",
-        "objective.clip has no effect with objective.name wd1",
-    ]
-
-
-@pytest.mark.parametrize("recipe", ["quickstart", "gsm8k+adaptive", "gsm8k+igpo+spg", "xlam+espo"])
-def test_a_shipped_recipe_has_no_setting_without_effect(recipe):
-    config = cli.resolve(TrainConfig, recipes.load(recipe, "train"))
-    assert idle_settings(config, build_task(config.task), block_size=None) == []

@@ -11,7 +11,7 @@ from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.config import GenerateConfig
 from canvasanneal.evaluation.live import answer
-from canvasanneal.rl.config import OBJECTIVES
+from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.settings import recipes
@@ -23,7 +23,7 @@ from tests.models.checkpoints import AUTOREGRESSIVE, BLOCK, BLOCK_FAMILIES, writ
 from tests.rl.naive import block_by_block
 from tests.serving.servers import client_of, say
 from tests.training.support import assert_identical, flat, rows, run, state, terminated_at
-from tests.training.test_objectives import SHORT_HINTS, by_checksum, graded_by
+from tests.training.test_objectives import by_checksum, graded_by, guided_by
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_bare_prompts_are_trained_on_and_saved_with_the_model(folders, tmp_path,
 def test_each_objective_and_guidance_learns_and_resumes(folders, tmp_path, name, guidance, family):
     changes = {
         "objective": {"name": name, "distillation": 0.1},
-        "guidance": {"name": guidance, **SHORT_HINTS},
+        "guidance": guided_by(guidance),
         "sampling": {"length": 14, "temperature": 2.0},
         "finetune": "full" if guidance == "adaptive" else "lora",
         "steps": 3,

@@ -6,13 +6,13 @@ import torch
 import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.display import describe_decoding
+from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.models.saving import save_model
-from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.sampling.batcher import Batcher
 from tests.models.checkpoints import BLOCK, write_checkpoint
 from tests.rl.naive import block_by_block
 from tests.training.support import assert_identical, learner, rows, run, settings, terminated_at
-from tests.training.test_objectives import SHORT_HINTS, by_checksum, graded_by
+from tests.training.test_objectives import by_checksum, graded_by, guided_by
 
 CAUSAL = {
     "sampling": {"length": 14, "temperature": 2.0, "causal": True},
@@ -37,7 +37,7 @@ def test_an_update_is_maxrl_on_the_exact_likelihood_plus_the_masked_loss(convert
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         setattr(stepwise.get_submodule(owner), leaf, weight)
-    surrogate, masked, pieces = 0, 0, list(stage.learner._pieces(rollouts, 1))
+    surrogate, masked, pieces = 0, 0, list(stage.learner.pieces(rollouts, 1))
     for group, start in enumerate(rollouts.starts):
         right = rollouts.correct_BG[group].float()
         if not right.any():
@@ -67,7 +67,7 @@ def test_an_update_is_maxrl_on_the_exact_likelihood_plus_the_masked_loss(convert
 def test_every_objective_and_guidance_resumes_inside_a_round(converted, tmp_path, name, guidance):
     changes = {
         "objective": {"name": name, "distillation": 0.1},
-        "guidance": {"name": guidance, **SHORT_HINTS},
+        "guidance": guided_by(guidance),
         "steps": 3,
         "updates_per_round": 2,
     }

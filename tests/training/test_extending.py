@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from canvasanneal import api, evaluate, sft, train
+from canvasanneal.methods import Guidance
 from canvasanneal.runs.checkpoint import Checkpoints
-from canvasanneal.training.grpo.guidance.base import Guidance
 from tests.training.support import assert_identical, command, flat, refusal, rows, run, state
 
 
@@ -34,13 +34,13 @@ def test_a_run_extended_inside_a_round_is_the_longer_run(warm, tmp_path, capsys)
 
 @pytest.mark.parametrize("guidance", ["canvasanneal", "adaptive"])
 def test_the_curriculum_never_goes_back(warm, tmp_path, monkeypatch, guidance):
-    progress, write = {}, Guidance.write
+    progress, write = {}, Guidance.canvas
 
     def watched(self, start, ratio):
         progress[start.round] = start.progress
         return write(self, start, ratio)
 
-    monkeypatch.setattr(Guidance, "write", watched)
+    monkeypatch.setattr(Guidance, "canvas", watched)
     own = {
         "guidance": {"name": guidance},
         "curriculum": {"p_pure": 0},

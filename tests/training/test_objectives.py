@@ -9,16 +9,21 @@ import pytest
 import torch
 
 from canvasanneal import load_model
+from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.models.policy import Policy
-from canvasanneal.rl.config import OBJECTIVES
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
+from canvasanneal.training.grpo.supervised import teacher_view
 from canvasanneal.training.keyed import Stream
+from canvasanneal.training.preflight.probe import most_tokens
 from tests.training import naive_objectives
 from tests.training.equation_6 import views_at
 from tests.training.support import assert_identical, learner, rows, run, settings, terminated_at
 
-SHORT_HINTS = {"hint_length": [1, 2], "hint_share": [0.6, 0.9]}
+
+def guided_by(name):
+    """IGPO's hints are cut to suit a short trace."""
+    return {"name": name} | ({"hint_length": [1, 2], "hint_share": [0.6, 0.9]} if name == "igpo" else {})
 
 
 def graded_by(grade):
@@ -65,8 +70,8 @@ def naive_distillation(stage, step, model):
     for slot, (tokens_GN, teacher_GN) in enumerate(
         zip(stage.rollouts.tokens_BGN, stage.rollouts.teacher_BGN, strict=True)
     ):
-        view = stage.learner.viewer.lesson(
-            stage.rollouts, slot, Stream.DISTILLATION.rng(stage.config.seed, step, slot)
+        view = teacher_view(
+            stage.rollouts, slot, model.mask_id, False, Stream.DISTILLATION.rng(stage.config.seed, step, slot)
         )
         for row, tokens in enumerate(tokens_GN):
             losses.append(
@@ -81,12 +86,13 @@ def naive_distillation(stage, step, model):
     [("canvasanneal", "hidden", 0.0, 8192), ("adaptive", "visible", 0.7, 1), ("igpo", "hidden", 0.7, 200)],
 )
 def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, distillation, tokens):
-    objective = {"name": name, "prefix": prefix, "distillation": distillation, "kl_weight": 0.5, "clip": 0.05}
+    objective = {"name": name, "prefix": prefix, "distillation": distillation, "kl_weight": 0.5}
+    objective |= {} if name in ("spg", "wd1") else {"clip": 0.05}
     config = settings(
         warm,
         tmp_path,
         objective=objective,
-        guidance={"name": guidance, **SHORT_HINTS},
+        guidance=guided_by(guidance),
         engine={"micro_batch_tokens": tokens},
         curriculum={"p_pure": 0.2},
         optimizer={"max_grad_norm": 1e9, "learning_rate": 3e-3},
@@ -120,7 +126,7 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert (found - expected).norm() < 1e-4 * expected.norm()
     for views in views_at(stage, 2):
-        most = stage.learner.most_tokens(stage.rollouts.starts[0])[1]
+        most = most_tokens(stage, stage.rollouts.starts[0].prompt)[1]
         assert sum(view.tokens(None) for view in views) <= most
 
 
@@ -133,7 +139,7 @@ def test_igpo_retries_only_failed_groups_and_replaces_at_most_half(warm, tmp_pat
         ]
         return [Grade({"r": float(verdict)}, verdict) for verdict in right]
 
-    config = settings(warm, tmp_path, guidance={"name": "igpo", **SHORT_HINTS})
+    config = settings(warm, tmp_path, guidance=guided_by("igpo"))
     with learner(config) as (stage, _), patch.object(Grader, "_grade", grade):
         metrics = stage.step().metrics
     hinted = stage.rollouts.teacher_BGN.any(dim=2)
@@ -171,7 +177,7 @@ def test_a_tied_group_is_still_distilled_and_only_that(warm, tmp_path):
 @pytest.mark.parametrize(("guidance", "name"), [("adaptive", "espo"), ("igpo", "spg")])
 def test_every_guidance_resumes_exactly_in_the_middle_of_a_round(warm, tmp_path, guidance, name):
     changes = {
-        "guidance": {"name": guidance, **SHORT_HINTS},
+        "guidance": guided_by(guidance),
         "objective": {"name": name, "distillation": 0.5},
         "steps": 10,
         "updates_per_round": 2,

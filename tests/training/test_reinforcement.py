@@ -12,6 +12,7 @@ from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
+from canvasanneal.training.grpo.loop import written
 from canvasanneal.training.keyed import Stream
 from tests.training.equation_6 import check_update
 from tests.training.support import before_step, flat, learner, poisoned_at, rows, run, settings, state
@@ -64,12 +65,12 @@ def test_a_group_shares_one_canvas_and_guidance_is_annealed(warm, tmp_path):
     with learner(config) as (stage, engine), engine.whole_policy() as policy:
         early, late = (
             [
-                stage.guidance.write(start, stage.guidance.mask_ratio(start))
+                written(stage.guidance, start, stage.guidance.mask_ratio(start))
                 for start in stage.actor.starts(number)
             ]
             for number in (0, 999)
         )
-        rollouts = stage.actor.sample(policy, early[:8])
+        rollouts = stage.actor.sample(policy, early[:8], config.group_size)
     assert sum(start.mask_ratio for start in early) / 200 == pytest.approx(1 / 6, abs=0.04)
     assert sum(start.mask_ratio for start in late) / 200 == pytest.approx(5 / 6, abs=0.04)
     for start, tokens_GN in zip(early, rollouts.tokens_BGN, strict=False):

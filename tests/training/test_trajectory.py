@@ -21,12 +21,12 @@ from tests.training.support import (
     settings,
     terminated_at,
 )
-from tests.training.test_objectives import SHORT_HINTS, by_checksum, graded_by
+from tests.training.test_objectives import by_checksum, graded_by, guided_by
 
 CASES = {
     "every state": ({"states": None}, {}),
     "sampled states, scaled, by tokens": ({"states": 2, "scale_advantages": True, "average": "tokens"}, {}),
-    "merged states": ({"states": 2, "thinning": "merge"}, {"guidance": {"name": "igpo", **SHORT_HINTS}}),
+    "merged states": ({"states": 2, "thinning": "merge"}, {"guidance": guided_by("igpo")}),
     "cached": ({"correction": 1.01}, {"sampling": {"cache": "dual"}, "engine": {"micro_batch_tokens": 1}}),
     "cached, uncorrected": ({"correction": None}, {"sampling": {"cache": "prefix"}}),
     "minibatches": ({"average": "tokens"}, {"minibatches": 2, "batch_size": 3}),
@@ -141,7 +141,7 @@ def test_micro_batches_and_a_restart_in_the_middle_of_a_round_change_nothing(war
     [
         ({"minibatches": 3}, "multiple of minibatches 3"),
         ({"minibatches": 24, "updates_per_round": 24}, "exceeds a round's completions"),
-        ({"objective": {"states": 0}}, "objective.states must be positive"),
+        ({"objective": {"name": "trajectory", "states": 0}}, "objective.states must be positive"),
     ],
 )
 def test_refusals(warm, tmp_path, changes, cause):

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import canvasanneal as ca
-from canvasanneal.rl.inpainting import hint_canvas
+from canvasanneal.methods.guidances.igpo import hint_canvas
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.keyed import Stream
 from tests.training.support import learner, settings
-from tests.training.test_objectives import SHORT_HINTS, by_checksum, graded_by
+from tests.training.test_objectives import by_checksum, graded_by, guided_by
 
 FROZEN = {"optimizer": {"learning_rate": 0}, "updates_per_round": 2, "steps": 8, "seed": 5}
 
@@ -67,7 +67,9 @@ def test_rounds_equal_algorithm_1_written_out_with_the_public_functions(warm, tm
 
 def test_each_update_and_group_masks_the_prompt_afresh(warm, tmp_path):
     _, stage = played(settings(warm, tmp_path, FROZEN, objective={"prompt_mask_rate": 0.5}), 1)
-    views = [stage.learner.views(stage.rollouts, group, step)[0] for group in range(5) for step in (1, 2)]
+    views = [
+        stage.learner.scorer.views(stage.rollouts, group, step)[0] for group in range(5) for step in (1, 2)
+    ]
     masks = np.array([view.prompt_P == stage.actor.skeleton.mask_id for view in views])
     assert len(np.unique(masks, axis=0)) > 8 and 0.3 < masks.mean() < 0.7
 
@@ -120,7 +122,7 @@ def test_igpo_keeps_its_retries_whole_and_counts_the_hints_of_highest_entropy(wa
         calls.append(pairs)
         return [Grade({"r": float(len(calls) == 2)}, len(calls) == 2) for _ in pairs]
 
-    calls, config = [], settings(warm, tmp_path, FROZEN, guidance={"name": "igpo", **SHORT_HINTS})
+    calls, config = [], settings(warm, tmp_path, FROZEN, guidance=guided_by("igpo"))
     with patch.object(Grader, "_grade", grade):
         [(rollouts, _)], _ = played(config, 1)
     model = ca.load_model(warm)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from canvasanneal.models.policy import Policy
-from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig
+from canvasanneal.rl.config import GuidanceConfig, RatioConfig
 from canvasanneal.rl.likelihood import view_logprobs
-from canvasanneal.rl.objectives.parts import even_weights
+from canvasanneal.rl.losses import even_weights
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
-from canvasanneal.training.grpo.learner import Learner
+from canvasanneal.training.grpo.scorer import Scorer
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import prepare
 
@@ -39,12 +39,12 @@ def measure_prefix(config: TrainConfig) -> dict[str, float]:
         next(stage.updates(engine, 0))
     rollouts = stage.rollouts
 
-    def scores(objective: ObjectiveConfig) -> Tensor:
-        learner = Learner(replace(config, objective=objective), policy)
-        return view_logprobs(policy, [learner.views(rollouts, group, 1)[0] for group in range(_GROUPS)]).cpu()
+    def scores(objective: RatioConfig) -> Tensor:
+        scorer = Scorer(replace(config, objective=objective), policy)
+        return view_logprobs(policy, [scorer.views(rollouts, group, 1)[0] for group in range(_GROUPS)]).cpu()
 
     hidden_BGN, visible_BGN = (
-        scores(ObjectiveConfig(prompt_mask_rate=0, prefix=way)) for way in ("hidden", "visible")
+        scores(RatioConfig(prompt_mask_rate=0, prefix=way)) for way in ("hidden", "visible")
     )
     weights_BGN = rollouts.advantages_BG[..., None] * even_weights(rollouts.live_BGN)
     teacher_BGN = rollouts.teacher_BGN

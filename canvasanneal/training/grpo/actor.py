@@ -1,30 +1,36 @@
-"""From problems to rollouts: each round's groups, and their completions."""
+"""From problems to rollouts: each round's groups, and their completions. All ranks call each method.
+
+Shapes: B groups, G completions a group, N canvas positions, V vocabulary.
+"""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, product
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from canvasanneal import distributed
 from canvasanneal.conversation import read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
-from canvasanneal.rl.likelihood import before_certain_end, live_positions
+from canvasanneal.rl.likelihood import IGNORED, as_sampled, before_certain_end, blank_view, live_positions
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.sampling.batcher import fit_settings, text_settings
 from canvasanneal.sampling.budget import tokens_run
-from canvasanneal.sampling.sampler import Samples, sample
+from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.rewards.functions import TrainerState
-from canvasanneal.tasks.rewards.grading import Grader
+from canvasanneal.tasks.rewards.grading import Grade, Grader
+from canvasanneal.training.batching import frozen_logprobs
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.order import Order
 
 _LONGEST_TOKEN = 256  # characters, so that no more of a trace is tokenised than a canvas could hold
+_RETRY_KEYS = 1 << 48  # beyond every group's own key
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Actor:
     skeleton: Policy
     grader: Grader
     seconds: float = 0.0
-    """Spent on sampling so far, on this rank."""
+    """The time spent on sampling so far, on this rank."""
 
     def __post_init__(self) -> None:
         subsets = (problem.example.subset for problem in self.problems)
@@ -59,64 +65,82 @@ class Actor:
                 slot=slot,
                 key=number * len(problems) + slot,
                 progress=config.progress(number),
+                is_last=config.ends_curriculum(number),
                 rng=Stream.CURRICULUM.rng(config.seed, number, slot),
             )
             for slot, (problem, trace) in enumerate(zip(problems, traces, strict=True))
         ]
 
-    def my_share(self, starts: Sequence[Start]) -> list[Start]:
-        """The groups that this rank grades and scores. They stay whole, since rewards may compare rows."""
-        lengths = [len(start.prompt) + len(start.canvas_N) for start in starts]
-        return [starts[slot] for slot in distributed.my_share(lengths)]
-
-    def sample(
-        self, policy: Policy, starts: Sequence[Start], group_size: int | None = None, together: bool = False
-    ) -> Rollouts:
-        """Completions of each start's canvas. Their grading begins at once.
-
-        With `together`, every rank must call, each with its own starts or none. They share the rows of all,
-        and each gets back its own groups.
-        """
-        assert policy.tokenizer is not None
-        config, size = self.config, group_size or self.config.group_size
-        done = starts[0].round * config.updates_per_round if starts else 0
-        if together and distributed.size() > 1:
-            samples = self._denoise_together(policy, starts, size)
-        else:
-            samples = self._denoise(policy, starts, size)
-        openings = [start.opening for start in starts for _ in range(size)]
-        given = (samples.commit_step < 0).cumprod(dim=1).sum(dim=1).tolist()
-        grading = self.grader.submit(
-            list(map(partial(read_reply, policy.tokenizer), openings, samples.tokens.tolist(), given)),
-            [start.example for start in starts for _ in range(size)],
-            list(map(policy.tokenizer.live_ids, samples.tokens)),
-            TrainerState(done, config.steps),
-        )
-        tokens_BGN = samples.tokens.view(len(starts), size, config.sampling.length)
-        logprobs_BGN, live_BGN = (
-            samples.logprobs.view_as(tokens_BGN),
-            live_positions(tokens_BGN, policy.stop_ids),
-        )
+    def sample(self, policy: Policy, starts: Sequence[Start], size: int) -> Rollouts:
+        """`size` completions of each start's canvas, on every rank. Their grading begins at once."""
+        tokens_BGN, commit_step_BGN, logprobs_BGN, entropy_BGN = self._denoise(policy, starts, size)
+        live_BGN = live_positions(tokens_BGN, policy.stop_ids)
         return Rollouts(
             starts=list(starts),
             tokens_BGN=tokens_BGN,
-            commit_step_BGN=samples.commit_step.view_as(tokens_BGN),
+            commit_step_BGN=commit_step_BGN,
             logprobs_BGN=logprobs_BGN,
-            entropy_BGN=samples.entropy.view_as(tokens_BGN),
+            entropy_BGN=entropy_BGN,
             live_BGN=live_BGN,
-            counted_BGN=before_certain_end(logprobs_BGN, live_BGN, config.objective.certainty),
-            grading=grading,
-            dropped=[[] for _ in starts],
+            counted_BGN=before_certain_end(logprobs_BGN, live_BGN, self.config.objective.certainty),
+            grading=self._grade(starts, tokens_BGN, commit_step_BGN),
         )
 
-    def gather(self, mine: Rollouts) -> Rollouts:
-        """Every rank holds the whole round, so that any number of ranks can resume from it."""
-        return Rollouts.join(distributed.gather(mine))
+    def retry(self, start: Start, attempt: int) -> Start:
+        """A start of the same group, with noise and an `rng` of its own for each attempt from 0."""
+        size = self.config.group_size
+        key = _RETRY_KEYS * (1 + attempt // size) + start.key * size + attempt % size
+        return replace(start, key=key, rng=Stream.HINTS.rng(self.config.seed, start.key, attempt))
 
-    def _denoise(
-        self, policy: Policy, starts: Sequence[Start], size: int, rows: Sequence[int] | None = None
-    ) -> Samples:
-        config, began = self.config, time.perf_counter()
+    def resample(self, policy: Policy, rollouts: Rollouts, starts: Sequence[Start]) -> Rollouts:
+        """One graded completion of each start. The round's metrics count them, kept or not."""
+        retries = self.sample(policy, starts, 1).graded()
+        for start, attempts in zip(starts, retries.attempts, strict=True):
+            rollouts.attempts[start.slot] += attempts
+        return retries
+
+    def trace_logprobs(self, policy: Policy, starts: Sequence[Start]) -> list[Tensor]:
+        """The log-probability of each token of each trace, from a blank canvas or else causally."""
+        sampling, mine = self.config.sampling, [starts[turn] for turn in distributed.my_turns(len(starts))]
+        views = [
+            blank_view(
+                start.prompt.numpy(),
+                np.pad(start.trace, (0, sampling.length - len(start.trace)), constant_values=IGNORED)[None],
+                policy.mask_id,
+                sampling.causal,
+            )
+            for start in mine
+        ]
+        scores = distributed.in_turn_order(
+            frozen_logprobs(policy, views, self.config.engine.micro_batch_tokens)
+        )
+        return [row[0, : len(start.trace)] for start, row in zip(starts, scores, strict=True)]
+
+    def entropies(
+        self, policy: Policy, starts: Sequence[Start], completions: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The entropy [N] of that same prediction at each position of a completion of each start."""
+
+        def entropy(prompt_P: np.ndarray, clean_N: np.ndarray) -> Tensor:
+            blank, clean = (
+                as_sampled(policy, prompt_P, x) for x in (np.full_like(clean_N, policy.mask_id), clean_N)
+            )
+            positions = len(prompt_P) + np.arange(len(clean_N))
+            logits_NV = policy.predict(
+                policy.pack([blank], [positions], [clean], [self.config.sampling.causal])
+            )
+            return torch.special.entr(logits_NV.float().softmax(dim=1)).sum(dim=1).cpu()
+
+        mine = distributed.my_turns(len(starts))
+        return distributed.in_turn_order(
+            entropy(starts[b].prompt.numpy(), completions[b].numpy()) for b in mine
+        )
+
+    def _denoise(self, policy: Policy, starts: Sequence[Start], size: int) -> list[Tensor]:
+        """The fields of `Samples`, each [B, G, N]. The rows are dealt to the ranks by what they cost."""
+        config, began, sampling = self.config, time.perf_counter(), fit_settings(policy, self.config.sampling)
+        costs = [tokens_run(policy, sampling, len(start.prompt), start.canvas_N) for start in starts]
+        shares = distributed.deal_rows(costs, size, distributed.size())
         try:
             samples = sample(
                 policy,
@@ -125,7 +149,7 @@ class Actor:
                 keys=[start.key for start in starts],
                 group_size=size,
                 seed=config.seed,
-                rows=rows,
+                rows=shares[distributed.rank()],
                 hints=True,
                 config=text_settings(policy, config.sampling),
             )
@@ -133,16 +157,26 @@ class Actor:
             step = starts[0].round * config.updates_per_round + 1
             raise RunError(f"the rollouts of training step {step} failed: {error}") from error
         self.seconds += time.perf_counter() - began
-        return samples
+        order, parts = np.argsort(list(chain(*shares))), distributed.gather(list(vars(samples).values()))
+        return [torch.cat(rows)[order].unflatten(0, (len(starts), size)) for rows in zip(*parts, strict=True)]
 
-    def _denoise_together(self, policy: Policy, own: Sequence[Start], size: int) -> Samples:
-        by_rank, rank = distributed.gather(list(own)), distributed.rank()
-        starts, sampling = list(chain(*by_rank)), fit_settings(policy, self.config.sampling)
-        costs = [tokens_run(policy, sampling, len(start.prompt), start.canvas_N) for start in starts]
-        shares = distributed.deal_rows(costs, size, len(by_rank))
-        parts = distributed.gather(self._denoise(policy, starts, size, shares[rank]))
-        first = size * sum(map(len, by_rank[:rank]))
-        mine = torch.tensor(list(chain(*shares))).argsort()[first : first + size * len(own)]
-        return Samples(
-            *(torch.cat([getattr(part, field.name) for part in parts])[mine] for field in fields(Samples))
+    def _grade(
+        self, starts: Sequence[Start], tokens_BGN: Tensor, commit_step_BGN: Tensor
+    ) -> Callable[[], list[list[Grade]]]:
+        """A function that waits for the grades. Groups stay whole, since rewards may compare rows."""
+        tokenizer, size = self.skeleton.tokenizer, tokens_BGN.shape[1]
+        assert tokenizer is not None
+        given_BG = (commit_step_BGN < 0).cumprod(dim=2).sum(dim=2).tolist()
+        rows = list(product(distributed.my_turns(len(starts)), range(size)))
+        grading = self.grader.submit(
+            [
+                read_reply(tokenizer, starts[b].opening, tokens_BGN[b, g].tolist(), given_BG[b][g])
+                for b, g in rows
+            ],
+            [starts[b].example for b, _ in rows],
+            [tokenizer.live_ids(tokens_BGN[row]) for row in rows],
+            TrainerState(starts[0].round * self.config.updates_per_round if starts else 0, self.config.steps),
+        )
+        return lambda: distributed.in_turn_order(
+            grading.result()[first : first + size] for first in range(0, len(rows), size)
         )

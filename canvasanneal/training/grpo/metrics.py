@@ -15,20 +15,8 @@ from canvasanneal.tasks.rewards.grading import Grade, logged_means
 from canvasanneal.training.preflight.golds import gold_reply
 
 
-def attempts(rollouts: Rollouts) -> list[list[tuple[bool, Grade]]]:
-    """Every completion that was sampled for each group, kept or not: whether it had help, and its grade."""
-    hinted_BG = rollouts.teacher_BGN.any(dim=2).tolist()
-    return [
-        [(start.mask_ratio < 1 or hinted, grade) for hinted, grade in zip(hinted_G, grades, strict=True)]
-        + dropped
-        for start, hinted_G, grades, dropped in zip(
-            rollouts.starts, hinted_BG, rollouts.grades, rollouts.dropped, strict=True
-        )
-    ]
-
-
 def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, Any]:
-    groups = attempts(rollouts)
+    groups = rollouts.attempts
     pairs = [(helped, grade) for group in groups for helped, grade in group if not grade.error]
     graded = [grade for _, grade in pairs]
     parts = dict.fromkeys(part for grade in graded for part in grade.parts)
@@ -47,7 +35,7 @@ def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, An
         "mask_ratio": fmean(start.mask_ratio for start in rollouts.starts),
         "guided_fraction": fmean(map(_had_help, groups)),
         "full_canvas_fraction": fmean(_leave_no_room(rollouts, model, task)),
-        "no_signal_fraction": fmean((rollouts.advantages_BG == 0).all(dim=1).tolist()),
+        "no_signal_fraction": fmean((rollouts.advantages_BGN == 0).flatten(1).all(dim=1).tolist()),
         "solved_fraction": _mean([any(group) for group in verdicts if group]),
         "all_right_fraction": _mean([all(group) for group in verdicts if group]),
         "completion_length": fmean(rollouts.live_BGN.sum(dim=2).flatten().tolist()),
@@ -67,7 +55,7 @@ def reward_faults(rollouts: Rollouts) -> dict[str, str | None]:
 
 def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bool) -> list[dict[str, Any]]:
     """Every completion of each group, or of one pure and one guided group of each source."""
-    tokenizer, groups = model.tokenizer, attempts(rollouts)
+    tokenizer, groups = model.tokenizer, rollouts.attempts
     assert tokenizer is not None
     kinds = [
         (start.example.subset, _had_help(group)) for start, group in zip(rollouts.starts, groups, strict=True)

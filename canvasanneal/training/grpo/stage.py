@@ -8,19 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from canvasanneal import distributed
-from canvasanneal.errors import RunError
+from canvasanneal.errors import InputError, RunError
+from canvasanneal.methods.loading import get_guidance
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
+from canvasanneal.rl.guidance import revises
 from canvasanneal.rl.rollouts import Rollouts
+from canvasanneal.runs import upgrade
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import Engine, twin
 from canvasanneal.training.grpo.actor import Actor
-from canvasanneal.training.grpo.guidance import get_guidance
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.loop import anneal
-from canvasanneal.training.grpo.metrics import attempts, reward_faults, round_metrics, round_samples
+from canvasanneal.training.grpo.metrics import reward_faults, round_metrics, round_samples
 from canvasanneal.training.stage import Logs, Stage
 
 logger = logging.getLogger(__name__)
@@ -34,12 +36,13 @@ class Reinforcement(Stage):
         self, config: TrainConfig, problems: Sequence[Problem], skeleton: Policy, grader: Grader
     ) -> None:
         self.config, self.steps, self.steps_per_round = config, config.steps, config.updates_per_round
-        self.guidance = get_guidance(config, skeleton.mask_id)
         self.actor, self.learner = Actor(config, problems, skeleton, grader), Learner(config, skeleton)
+        self.guidance = guidance = get_guidance(config.guidance.name)
+        guidance.config, guidance.mask_id, guidance.actor = config, skeleton.mask_id, self.actor
         self._reference_weights: dict[str, Tensor] = {}
         self._round_metrics: dict[str, Any] = {}
         untraced = sum(not problem.example.trace for problem in problems)
-        if untraced and (config.curriculum.p_pure < 1 or config.guidance.name == "igpo"):
+        if untraced and (config.curriculum.p_pure < 1 or revises(guidance)):
             logger.warning(
                 "%d of %d examples have no trace, and run from a blank canvas", untraced, len(problems)
             )
@@ -57,10 +60,14 @@ class Reinforcement(Stage):
                     ).to(weight.device)
                     for name, weight in engine.trained.items()
                 }
-                self.learner.reference = twin(policy, self._reference_weights)
-        if checkpoint and self.learner.lacks_scores(self.rollouts):
-            with engine.whole_policy() as policy:
-                self.rollouts = self.learner.with_frozen_scores(policy, self.rollouts)
+                self.learner.scorer.reference = twin(policy, self._reference_weights)
+        if checkpoint:
+            scorer, updates = self.learner.scorer, len(self.config.steps_of(starts[0].round))
+            if upgrade.lacks_scores(
+                self.rollouts, updates, scorer.objective.has_ratio, bool(scorer.reference)
+            ):
+                with engine.whole_policy() as policy:
+                    self.rollouts = scorer.with_frozen_scores(policy, self.rollouts)
 
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
         begun, rounds = (-(-steps // self.steps_per_round) for steps in (done, self.steps))
@@ -81,17 +88,19 @@ class Reinforcement(Stage):
 
     def _logs(self, learned: dict[str, Any], seconds: float = 0.0, samples: Sequence[dict] = ()) -> Logs:
         number = self.rollouts.starts[0].round + 1
+        for name in learned.keys() & self._round_metrics.keys():
+            raise InputError(f"the objective logs {name}, which the run logs too: rename it")
         return Logs({"round": number, **learned, **self._round_metrics, "rollout_time": seconds}, samples)
 
     def _first_logs(self, learned: dict[str, Any]) -> Logs:
-        """Those of a round's first update, which also describe the round."""
+        """The logs of a round's first update, which also describe the round."""
         skeleton, task = self.actor.skeleton, self.actor.grader.task
         rollouts, seconds, self.actor.seconds = (
             self.rollouts,
             max(distributed.gather(self.actor.seconds)),
             0.0,
         )
-        grades = [grade for group in attempts(rollouts) for _, grade in group]
+        grades = [grade for group in rollouts.attempts for _, grade in group]
         self._round_metrics = {
             **round_metrics(rollouts, skeleton, task),
             "rollouts": self._round_metrics.get("rollouts", 0) + len(grades),
@@ -106,7 +115,7 @@ class Reinforcement(Stage):
         return self._logs(learned, seconds, samples)
 
     def _guidance_numbers(self) -> dict[str, float]:
-        """Read back as a resumed run would find it, so that a state which cannot be stored fails at once."""
+        """The numbers in the guidance's state. One that a checkpoint would change fails at once."""
         try:
             stored = json.loads(json.dumps(self.guidance.state))
         except (TypeError, ValueError) as error:

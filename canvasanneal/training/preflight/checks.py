@@ -34,7 +34,6 @@ from canvasanneal.training.config import RunConfig
 from canvasanneal.training.engines.choice import EnginePlan, plan_engine
 from canvasanneal.training.outputs.callbacks import Callback, own_callbacks
 from canvasanneal.training.preflight.golds import gold_reply, worked_golds
-from canvasanneal.training.preflight.idle_settings import idle_settings
 from canvasanneal.training.preflight.problems import by_subset, choose_problems, uninstructed
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
@@ -139,8 +138,6 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     )
     if doubt := worked_golds(task, training + held_out):
         logger.warning(doubt)
-    for finding in idle_settings(config, task, skeleton.block_size):
-        logger.warning(finding)
     shapes, problems = (skeleton, skeleton.tokenizer), (training, validation, held_out)
     return Setup(
         config, folder, device, engine, task, data, *shapes, *problems, callbacks, record, trained_on

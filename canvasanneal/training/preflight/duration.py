@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from canvasanneal import distributed
+from canvasanneal.methods.loading import get_objective
 from canvasanneal.models.policy import Policy
-from canvasanneal.rl.objectives import get_objective
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.memory import weight_bytes, weights_met
+from canvasanneal.training.preflight.probe import most_tokens
 from canvasanneal.training.sft import Supervised
 from canvasanneal.training.stage import Stage
 
@@ -147,5 +148,5 @@ def _sizes(setup: Setup[RunConfig], stages: Sequence[Stage]) -> Sizes:
             supervised += stage.steps * stage.batch_size * fmean(row.tokens for row in stage.data)
         elif isinstance(stage, Reinforcement):
             typical = min((problem.prompt for problem in setup.training), key=lambda p: abs(len(p) - prompt))
-            _, group = stage.learner.most_tokens(replace(stage.actor.starts(0)[0], prompt=typical))
+            _, group = most_tokens(stage, typical)
     return Sizes(stages[-1].steps, prompt, len(setup.held_out), len(setup.validation), group, supervised)

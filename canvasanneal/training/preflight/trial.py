@@ -8,12 +8,13 @@ import torch
 
 from canvasanneal import distributed
 from canvasanneal.ops.selfcheck import check_kernels
-from canvasanneal.rl.rollouts import Rollouts, Start
+from canvasanneal.rl.advantages import with_advantages
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.outputs.console import say
 from canvasanneal.training.preflight.checks import Setup
+from canvasanneal.training.preflight.probe import made_up, most_tokens
 from canvasanneal.training.sft import Supervised
 from canvasanneal.training.stage import Stage
 
@@ -57,7 +58,7 @@ def _members(tokens_each: int, budget: int) -> int:
 
 def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, float]:
     config, starts = stage.config, stage.actor.starts(0)
-    _, group_tokens = stage.learner.most_tokens(starts[0])
+    _, group_tokens = most_tokens(stage, starts[0].prompt)
     starts = starts[: _members(group_tokens, config.engine.micro_batch_tokens * fill)]
     small = replace(
         config,
@@ -68,28 +69,11 @@ def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, fl
         optimizer=replace(config.optimizer, learning_rate=0.0),
     )
     learner = Learner(small, stage.actor.skeleton)
-    learner.reference = stage.learner.reference
-    with engine.whole_policy() as policy:
-        rollouts = learner.with_frozen_scores(policy, _made_up(starts, learner))
-    return learner.update(engine, 1, rollouts)
-
-
-def _made_up(starts: list[Start], learner: Learner) -> Rollouts:
-    """Rows that repeat their prompt, are committed from left to right, and differ in their rewards."""
-    size, sampling = learner.config.group_size, learner.sampling
-    place_GN = torch.arange(size)[:, None] + torch.arange(sampling.length)
-    tokens_BGN = torch.stack([start.prompt[place_GN % len(start.prompt)] for start in starts]).long()
-    step_N = torch.arange(sampling.length) * sampling.steps_per_block // sampling.block_length
-    every_BGN = torch.ones_like(tokens_BGN, dtype=torch.bool)
-    advantages_BG = torch.linspace(-1, 1, size).repeat(len(starts), 1)
-    return Rollouts(
-        starts=starts,
-        tokens_BGN=tokens_BGN,
-        commit_step_BGN=step_N.repeat(len(starts), size, 1),
-        logprobs_BGN=torch.zeros(tokens_BGN.shape),
-        live_BGN=every_BGN,
-        counted_BGN=every_BGN,
-        rewards_BG=advantages_BG.double(),
-        verdicts_BG=(advantages_BG > 0).double(),
-        advantages_BG=advantages_BG,
+    scorer, sampling = learner.scorer, config.sampling.fitted(stage.actor.skeleton.block_size)
+    scorer.reference = stage.learner.scorer.reference
+    rollouts = with_advantages(
+        made_up(starts, small.group_size, sampling), scorer.objective, config.objective
     )
+    with engine.whole_policy() as policy:
+        rollouts = scorer.with_frozen_scores(policy, rollouts)
+    return learner.update(engine, 1, rollouts)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives.parts import Objective, Scores
+from canvasanneal.methods import Config, Objective, Scores
 
 
-def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
+def loss(scores: Scores, config: Config) -> Tensor:
     def among_graded(values_BG: Tensor) -> Tensor:
         return values_BG.masked_fill(~scores.graded_BG, torch.finfo(values_BG.dtype).min).softmax(dim=1)
 

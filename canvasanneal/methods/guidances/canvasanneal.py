@@ -1,7 +1,6 @@
 """CanvasAnneal: each group's mask ratio is drawn from the curriculum (Eq. 10 and 11)."""
 
-from canvasanneal.rl.rollouts import Start
-from canvasanneal.training.grpo.guidance.base import Guidance
+from canvasanneal.methods import Guidance, Start
 
 
 class Annealed(Guidance):

@@ -1,24 +1,34 @@
-"""SPG: raises a lower bound on good completions' likelihood, and lowers an upper bound on bad ones'."""
+"""SPG: raises the ELBO of good completions, and lowers an upper bound on bad ones' likelihood."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from canvasanneal.rl.config import ObjectiveConfig
-from canvasanneal.rl.objectives.parts import (
-    Maskable,
-    Masking,
-    Objective,
-    Scores,
-    choose,
-    even_weights,
-    row_weights,
-)
+from canvasanneal import methods
+from canvasanneal.methods import Config, Maskable, Masking, Scores, choose, even_weights, require, row_weights
 
 
-def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> list[Masking]:
+@dataclass
+class Options:
+    draws: int = 2
+    """Random maskings over which each completion's bounds are averaged."""
+    bound_power: float = 1.5
+    """The exponent in the upper bound on the likelihood."""
+    bound_share: float = 0.5
+    """The weight on that upper bound, for completions below their group's mean."""
+
+    def __post_init__(self) -> None:
+        require(self.draws > 0, f"objective.draws must be positive, not {self.draws}")
+        require(self.bound_power > 0, f"objective.bound_power must be positive, not {self.bound_power}")
+        require(
+            0 <= self.bound_share <= 1, f"objective.bound_share must be in [0, 1], not {self.bound_share}"
+        )
+
+
+def draw(group: Maskable, config: Config, rng: np.random.Generator) -> list[Masking]:
     """States that the sampler passes through: one live block partly masked, and all of the later ones."""
     open_GN, live_GN, block_N = group.open_GN, group.live_GN, group.block_N
     size, length = open_GN.shape
@@ -34,7 +44,7 @@ def draw(group: Maskable, config: ObjectiveConfig, rng: np.random.Generator) -> 
     return maskings
 
 
-def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
+def loss(scores: Scores, config: Config) -> Tensor:
     now, scored, power = scores.now_BVGN, scores.scored_BVGN, config.bound_power
     count_BG = scores.live_BGN.sum(dim=2)
     lower_BG = (now * even_weights(scored)).sum(dim=3).mean(dim=1)
@@ -50,4 +60,4 @@ def loss(scores: Scores, config: ObjectiveConfig) -> Tensor:
     return -(row_weights(scores, config, "tokens") * scores.advantages_BG * score_BG).sum()
 
 
-OBJECTIVE = Objective(loss, draw, has_ratio=False, skips_tied_groups=True)
+OBJECTIVE = methods.Objective(loss, draw, options=Options, has_ratio=False, skips_tied_groups=True)

@@ -1,0 +1,1 @@
+"""A file here that defines GUIDANCE is a choice for `guidance.name`."""

@@ -1,0 +1,1 @@
+"""A file here that defines OBJECTIVE is a choice for `objective.name`."""
