@@ -149,7 +149,8 @@ def test_credit_by_step_has_a_setting_and_a_metric_and_resumes(warm, elsewhere, 
     flags = f"--config tiny.yaml --model.path {warm} --objective.name credit_by_step.py:OBJECTIVE"
     train.main(f"{flags} --objective.discount 0.5 --output whole".split())
     with terminated_at(2):
-        train.main(f"{flags} --objective.discount 0.5 --output cut".split())
+        objective = {"name": "credit_by_step.py:OBJECTIVE", "discount": 0.5}
+        ca.run("train", config="tiny.yaml", model={"path": warm}, objective=objective, output="cut")
     assert "discount was 0.5 and is now 0.7" in refusal(
         capsys, train, "--output cut --resume --objective.discount 0.7"
     )
