@@ -105,6 +105,14 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
     return view_logprobs(model, [blank_view(*as_arrays(model, prompt, completions), model.mask_id)])[0]
 
 
+def one_step_entropy(model: Policy, prompt: Tensor, tokens_N: Tensor, causal: bool) -> Tensor:
+    """The entropy [N] of the one-step prediction, or of the causal one, at each position of a completion."""
+    prompt_P, clean_N = prompt.numpy(), tokens_N.numpy()
+    blank, clean = (as_sampled(model, prompt_P, x) for x in (np.full_like(clean_N, model.mask_id), clean_N))
+    batch = model.pack([blank], [len(prompt_P) + np.arange(len(clean_N))], [clean], [causal])
+    return torch.special.entr(model.predict(batch).float().softmax(dim=1)).sum(dim=1).cpu()
+
+
 def as_arrays(model: Policy, prompt: Tensor, completions: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """A caller's prompt and completions, checked."""
     require(prompt.ndim == 1, f"prompt must have shape [P], not {list(prompt.shape)}")

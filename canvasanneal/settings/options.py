@@ -23,11 +23,9 @@ def with_method_options(
         if not (describe(config_type, choice).kinds and isinstance(given, dict)):
             continue
         if isinstance(name := given.get("name"), str):
-            from canvasanneal.methods.loading import (
-                section_type,  # it needs torch, which --help does not wait for
-            )
+            from canvasanneal.methods import loading  # it needs torch, which --help does not wait for
 
-            config_type = _with_section(config_type, section, section_type(section, name))
+            config_type = _with_section(config_type, section, loading.section_type(section, name))
         of_others = {key for layer in layers if layer.get(choice, name) != name for key in layer}
         for key, value in flatten({section: given}).items():
             is_default = key in SHARED_OPTIONS and SHARED_OPTIONS[key] == value
@@ -35,9 +33,7 @@ def with_method_options(
             if not describe(config_type, key).kinds and (is_default or may_go):
                 given = settings[section] = {own: given[own] for own in given if own != key.split(".")[1]}
                 if not is_default:
-                    logger.warning(
-                        "%s is left out: %s has no such option", key, name or f"the default {section}"
-                    )
+                    logger.warning("%s is left out: this run's %s has no such option", key, section)
     return config_type, settings
 
 

@@ -1,6 +1,6 @@
 """From problems to rollouts: each round's groups, and their completions. All ranks call each method.
 
-Shapes: B groups, G completions a group, N canvas positions, V vocabulary.
+Shapes: B groups, G completions a group, N canvas positions.
 """
 
 import time
@@ -17,7 +17,13 @@ from canvasanneal.conversation import read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
-from canvasanneal.rl.likelihood import IGNORED, as_sampled, before_certain_end, blank_view, live_positions
+from canvasanneal.rl.likelihood import (
+    IGNORED,
+    before_certain_end,
+    blank_view,
+    live_positions,
+    one_step_entropy,
+)
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.sampling.batcher import fit_settings, text_settings
 from canvasanneal.sampling.budget import tokens_run
@@ -101,39 +107,22 @@ class Actor:
 
     def trace_logprobs(self, policy: Policy, starts: Sequence[Start]) -> list[Tensor]:
         """The log-probability of each token of each trace, from a blank canvas or else causally."""
-        sampling, mine = self.config.sampling, [starts[turn] for turn in distributed.my_turns(len(starts))]
-        views = [
-            blank_view(
-                start.prompt.numpy(),
-                np.pad(start.trace, (0, sampling.length - len(start.trace)), constant_values=IGNORED)[None],
-                policy.mask_id,
-                sampling.causal,
+        config, views = self.config, []
+        for start in (starts[turn] for turn in distributed.my_turns(len(starts))):
+            trace_N = np.pad(
+                start.trace, (0, len(start.canvas_N) - len(start.trace)), constant_values=IGNORED
             )
-            for start in mine
-        ]
-        scores = distributed.in_turn_order(
-            frozen_logprobs(policy, views, self.config.engine.micro_batch_tokens)
-        )
+            views.append(
+                blank_view(start.prompt.numpy(), trace_N[None], policy.mask_id, config.sampling.causal)
+            )
+        scores = distributed.in_turn_order(frozen_logprobs(policy, views, config.engine.micro_batch_tokens))
         return [row[0, : len(start.trace)] for start, row in zip(starts, scores, strict=True)]
 
-    def entropies(
-        self, policy: Policy, starts: Sequence[Start], completions: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def entropies(self, policy: Policy, starts: Sequence[Start], completions_BN: Tensor) -> list[Tensor]:
         """The entropy [N] of that same prediction at each position of a completion of each start."""
-
-        def entropy(prompt_P: np.ndarray, clean_N: np.ndarray) -> Tensor:
-            blank, clean = (
-                as_sampled(policy, prompt_P, x) for x in (np.full_like(clean_N, policy.mask_id), clean_N)
-            )
-            positions = len(prompt_P) + np.arange(len(clean_N))
-            logits_NV = policy.predict(
-                policy.pack([blank], [positions], [clean], [self.config.sampling.causal])
-            )
-            return torch.special.entr(logits_NV.float().softmax(dim=1)).sum(dim=1).cpu()
-
-        mine = distributed.my_turns(len(starts))
         return distributed.in_turn_order(
-            entropy(starts[b].prompt.numpy(), completions[b].numpy()) for b in mine
+            one_step_entropy(policy, starts[b].prompt, completions_BN[b], self.config.sampling.causal)
+            for b in distributed.my_turns(len(starts))
         )
 
     def _denoise(self, policy: Policy, starts: Sequence[Start], size: int) -> list[Tensor]:
@@ -168,11 +157,9 @@ class Actor:
         assert tokenizer is not None
         given_BG = (commit_step_BGN < 0).cumprod(dim=2).sum(dim=2).tolist()
         rows = list(product(distributed.my_turns(len(starts)), range(size)))
+        tokens = tokens_BGN.tolist()
         grading = self.grader.submit(
-            [
-                read_reply(tokenizer, starts[b].opening, tokens_BGN[b, g].tolist(), given_BG[b][g])
-                for b, g in rows
-            ],
+            [read_reply(tokenizer, starts[b].opening, tokens[b][g], given_BG[b][g]) for b, g in rows],
             [starts[b].example for b, _ in rows],
             [tokenizer.live_ids(tokens_BGN[row]) for row in rows],
             TrainerState(starts[0].round * self.config.updates_per_round if starts else 0, self.config.steps),

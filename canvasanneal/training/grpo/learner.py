@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -68,13 +69,10 @@ class Learner:
         now, denoised = logprobs.tensor_split([len(logprobs) - len(supervised)])
         terms = {"loss": logprobs.new_zeros(())}
         if own:
-            scores, gaps = self.scorer.scores(
-                rollouts, step, own, now.unflatten(0, (len(own), -1)), covered_BGN
-            )
-            terms = objective_terms(self.scorer.objective, scores, config) | {
-                _GAP: gaps[0],
-                _REPLAYED: gaps[1],
-            }
+            now_BVGN = now.unflatten(0, (len(own), -1))
+            scores, gaps = self.scorer.scores(rollouts, step, own, now_BVGN, covered_BGN)
+            terms = objective_terms(self.scorer.objective, scores, config)
+            terms[_GAP], terms[_REPLAYED] = gaps
         for term, metric in supervised_terms(self.config).items() if supervised else ():
             terms[metric] = supervised_loss(term, supervised, denoised, rows)
             terms["loss"] = terms["loss"] + getattr(config, term) * terms[metric]
@@ -84,9 +82,9 @@ class Learner:
         """The sums of every rank's shares."""
         objective, has_reference = self.scorer.objective, self.scorer.reference is not None
         sums: dict[str, Any] = {"loss": 0.0, "kl": 0.0 if has_reference else None}
-        for of_rank in distributed.gather([{name: each.item() for name, each in s.items()} for s in shares]):
-            for name, value in (item for share in of_rank for item in share.items()):
-                sums[name] = (sums.get(name) or 0.0) + value
+        mine = [(name, value.item()) for share in shares for name, value in share.items()]
+        for name, value in chain(*distributed.gather(mine)):
+            sums[name] = (sums.get(name) or 0.0) + value
         if objective.has_ratio and _GAP not in sums:  # every group was tied and skipped
             sums["clip_fraction"] = 0.0
         gap, replayed = sums.pop(_GAP, 0), sums.pop(_REPLAYED, 0)

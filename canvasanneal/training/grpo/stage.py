@@ -63,9 +63,8 @@ class Reinforcement(Stage):
                 self.learner.scorer.reference = twin(policy, self._reference_weights)
         if checkpoint:
             scorer, updates = self.learner.scorer, len(self.config.steps_of(starts[0].round))
-            if upgrade.lacks_scores(
-                self.rollouts, updates, scorer.objective.has_ratio, bool(scorer.reference)
-            ):
+            has_ratio, has_reference = scorer.objective.has_ratio, scorer.reference is not None
+            if upgrade.lacks_scores(self.rollouts, updates, has_ratio, has_reference):
                 with engine.whole_policy() as policy:
                     self.rollouts = scorer.with_frozen_scores(policy, self.rollouts)
 
@@ -94,12 +93,8 @@ class Reinforcement(Stage):
 
     def _first_logs(self, learned: dict[str, Any]) -> Logs:
         """The logs of a round's first update, which also describe the round."""
-        skeleton, task = self.actor.skeleton, self.actor.grader.task
-        rollouts, seconds, self.actor.seconds = (
-            self.rollouts,
-            max(distributed.gather(self.actor.seconds)),
-            0.0,
-        )
+        skeleton, task, rollouts = self.actor.skeleton, self.actor.grader.task, self.rollouts
+        seconds, self.actor.seconds = max(distributed.gather(self.actor.seconds)), 0.0
         grades = [grade for group in rollouts.attempts for _, grade in group]
         self._round_metrics = {
             **round_metrics(rollouts, skeleton, task),
