@@ -6,8 +6,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from canvasanneal.errors import InputError, RunError, Stopped, one_line
+from canvasanneal.settings.commands import COMMANDS
 from canvasanneal.settings.files import dump
 from canvasanneal.settings.flags import split_flags
 from canvasanneal.settings.layers import gather
@@ -44,6 +46,25 @@ def run(
             print(dump(config), end="")
             sys.exit(0)
         action(config)
+
+
+def run_on_ranks(
+    command: str,
+    argv: Sequence[str] | None,
+    description: str | None,
+    show: Callable[[Any], str] | None = None,
+) -> None:
+    """Run one of `COMMANDS`. The leading rank prints what `show` makes of its result."""
+
+    def act(config: object) -> None:
+        from canvasanneal import distributed
+
+        result = COMMANDS[command].run(config)
+        if show and distributed.rank() == 0:
+            print(show(result))
+        distributed.leave()
+
+    run(COMMANDS[command].config_type, act, argv, description=description, command=command)
 
 
 @contextmanager

@@ -3,22 +3,11 @@
 from collections.abc import Sequence
 
 from canvasanneal import cli
-from canvasanneal.evaluation.config import EvaluateConfig
+from canvasanneal.evaluation.display import describe
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(EvaluateConfig, _evaluate, argv, description=__doc__, command="evaluate")
-
-
-def _evaluate(config: EvaluateConfig) -> None:
-    from canvasanneal import distributed
-    from canvasanneal.evaluation.display import describe
-    from canvasanneal.evaluation.job import evaluate
-
-    record = evaluate(config)
-    if distributed.rank() == 0:
-        print(describe(record))
-    distributed.leave()
+    cli.run_on_ranks("evaluate", argv, __doc__, describe)
 
 
 if __name__ == "__main__":

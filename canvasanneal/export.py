@@ -3,18 +3,10 @@
 from collections.abc import Sequence
 
 from canvasanneal import cli
-from canvasanneal.runs.config import ExportConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(ExportConfig, _export, argv, description=__doc__, command="export")
-
-
-def _export(config: ExportConfig) -> None:
-    from canvasanneal.runs.export import export
-
-    written = export(config)
-    print(f"Wrote the {written['result']} of step {written['step']} to {written['path']}")
+    cli.run_on_ranks("export", argv, __doc__, "Wrote the {result} of step {step} to {path}".format_map)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from canvasanneal.runs.export import trained_model
 from canvasanneal.sampling.batcher import digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
+from canvasanneal.settings.bounds import COUNT, Checked
 from canvasanneal.settings.layers import gather
 from canvasanneal.settings.parsing import resolve
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
@@ -49,19 +50,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class HarnessConfig(RunChoice):
+class HarnessConfig(RunChoice, Checked):
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
-    samples: int = 128
+    samples: int = field(default=128, metadata=COUNT)
     """The most maskings of a continuation."""
     seed: int = 0
     add_bos_token: bool | None = None
     """Whether a document begins with the start token. By default the tokenizer decides."""
     think_end_token: str = END_THINK
     """What ends a reply's thought. Only the text after it is the answer."""
-
-    def __post_init__(self) -> None:
-        require(self.samples >= 1, f"samples is {self.samples}: it must be at least 1")
 
 
 @register_model("canvasanneal")

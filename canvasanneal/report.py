@@ -6,17 +6,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from canvasanneal.errors import InputError, RunError, one_line, require
+from canvasanneal import cli
+from canvasanneal.errors import RunError, require
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    try:
-        _report(parser.parse_intermixed_args(argv))
-    except InputError as error:
-        parser.exit(2, f"error: {one_line(error)}\n")
-    except (OSError, RunError) as error:
-        parser.exit(1, f"error: the report could not be written: {error}\n")
+    with cli.errors_in_one_line():
+        try:
+            _report(_parser().parse_intermixed_args(argv))
+        except (OSError, RunError) as error:
+            raise RunError(f"the report could not be written: {error}") from error
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,19 +3,10 @@
 from collections.abc import Sequence
 
 from canvasanneal import cli
-from canvasanneal.training.config import SftConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(SftConfig, _fine_tune, argv, description=__doc__, command="sft")
-
-
-def _fine_tune(config: SftConfig) -> None:
-    from canvasanneal import distributed
-    from canvasanneal.training.runs import fine_tune
-
-    fine_tune(config)
-    distributed.leave()
+    cli.run_on_ranks("sft", argv, __doc__)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 
 from canvasanneal import cli
+from canvasanneal.settings.commands import COMMANDS
 from canvasanneal.teacher.config import TracesConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(TracesConfig, _write, argv, description=__doc__, command="traces")
-
-
-def _write(config: TracesConfig) -> None:
-    from canvasanneal.teacher.writing import write_traces
-
-    print(write_traces(config))
+    write = COMMANDS["traces"].run
+    cli.run(TracesConfig, lambda config: print(write(config)), argv, description=__doc__, command="traces")
 
 
 if __name__ == "__main__":

@@ -6,19 +6,10 @@ With no recipe or file this is the quick start, whose settings replace the defau
 from collections.abc import Sequence
 
 from canvasanneal import cli
-from canvasanneal.training.config import TrainConfig
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(TrainConfig, _train, argv, description=__doc__, command="train")
-
-
-def _train(config: TrainConfig) -> None:
-    from canvasanneal import distributed
-    from canvasanneal.training.runs import train
-
-    train(config)
-    distributed.leave()
+    cli.run_on_ranks("train", argv, __doc__)
 
 
 if __name__ == "__main__":

@@ -7,25 +7,26 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.bounds import Checked, bound
 from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
 PAPER_LENGTHS = (128, 256, 512)
-_MOST_SAMPLES = 65_536
+_SAMPLES = bound("at least 1, and at most 65536", lambda samples: 1 <= samples <= 65_536)
 
 # Only the text before the first end token is read, and stopping there leaves that text as it is.
 _SAMPLING = SamplingConfig(stop_early=True)
 
 
 @dataclass(frozen=True)
-class EvaluateConfig(RunChoice):
+class EvaluateConfig(RunChoice, Checked):
     output: str | None = field(default=None, metadata=PATH)
     """The evaluation's folder, which a rerun completes. By default eval-TASK in the run's folder, or
     eval-TASK-step-N for a checkpoint or an extended run."""
     lengths: tuple[int, ...] | None = None
     """Canvas lengths, such as [256,512], each with steps in the proportion of sampling.steps to
     sampling.length. By default the paper's three if sampling.length is 256, else that length alone."""
-    samples: int = 1
+    samples: int = field(default=1, metadata=_SAMPLES)
     """Completions for each problem. More than one gives pass@k, and needs sampling.temperature."""
     seed: int = 0
     """Fixes the draws at a temperature above 0."""
@@ -39,10 +40,7 @@ class EvaluateConfig(RunChoice):
     sampling: SamplingConfig = _SAMPLING
 
     def __post_init__(self) -> None:
-        require(
-            1 <= self.samples <= _MOST_SAMPLES,
-            f"samples is {self.samples}; it must be at least 1, and at most {_MOST_SAMPLES}",
-        )
+        super().__post_init__()
         require(
             self.samples == 1 or self.sampling.temperature > 0 or self.rescore,
             f"samples is {self.samples}, but greedy completions are all alike: set sampling.temperature",

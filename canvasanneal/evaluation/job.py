@@ -5,11 +5,9 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
-
-import yaml
 
 from canvasanneal import __version__, distributed
 from canvasanneal.errors import require
@@ -28,7 +26,7 @@ from canvasanneal.runs.lineage import keeps_its_split, trained_problems, untrain
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.settings.files import as_stored, dump
-from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.nested import describe_changes
 from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, without
 from canvasanneal.storage import sole_writer
 from canvasanneal.tasks.base import Example
@@ -103,8 +101,9 @@ class Evaluation:
                 )
             grade(groups.values(), self.examples, grader, receive=lambda _: None)
             self.store.save_groups(groups)
-            settings = stored_settings(self.store.path) | {"task": as_stored(self.config.task)}
-            self.store.write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+            self.store.write(
+                SETTINGS, dump(stored_settings(self.store.path) | {"task": asdict(self.config.task)})
+            )
             record.conditions, record.graders = record.conditions | self.grading, [_grader()]
             return self._report(record, groups)
 
@@ -113,7 +112,7 @@ class Evaluation:
         return as_run.canvases(subject.skeleton.block_size)
 
     def _problems(self, subject: Subject, longest: int) -> dict[int, Problem]:
-        """By index. A prompt has to fit the longest canvas, so that every length has the same problems."""
+        """The problems by index. Each has to fit the longest canvas, so that every length has the same."""
         indices = {id(example): index for index, example in enumerate(self.examples)}
         model, task = self.config.model, self.config.task
         trained = set() if keeps_its_split(model, task) else trained_problems(model, task)
@@ -155,7 +154,7 @@ class Evaluation:
             return record
         record = self.store.record()
         defaults = {"quantize": None, **_conditions(SamplingConfig())}
-        changes = _changes(upgrade.with_newer_settings(record.conditions, defaults), conditions)
+        changes = describe_changes(upgrade.with_newer_settings(record.conditions, defaults), conditions)
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )
@@ -223,7 +222,7 @@ class Evaluation:
         store = EvaluationStore(replace(self.config, output=folder).folder)
         record = store.record()
         self._check_questions(record, store)
-        changes = _changes(
+        changes = describe_changes(
             {name: was for name, was in record.conditions.items() if name in self.grading}, self.grading
         )
         require(not changes, f"baseline {folder} was graded otherwise ({changes}): rescore it alike")
@@ -248,18 +247,6 @@ class Evaluation:
             not self.config.baseline or set(lengths) & set(self.baseline),
             f"baseline {self.config.baseline} has finished none of the lengths {list(lengths)}",
         )
-
-
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Empty if there are none. A setting that a later release has added is no change."""
-    now = flatten(new)
-    return "; ".join(
-        f"other {name.removesuffix('_sha256')}"
-        if name.endswith("_sha256")
-        else f"{name} was {was} and is now {now.get(name)}"
-        for name, was in flatten(old).items()
-        if now.get(name) != was
-    )
 
 
 def _conditions(config: Any) -> dict[str, Any]:

@@ -1,21 +1,22 @@
 """A table as a list of runs, with every setting resolved and checked before the first one starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.experiments.config import ReproduceConfig
-from canvasanneal.experiments.tables import Column, Table
+from canvasanneal.experiments.tables import Table
 from canvasanneal.settings.commands import COMMANDS
 from canvasanneal.settings.layers import gather
 from canvasanneal.settings.nested import Layer, merged
 from canvasanneal.settings.parsing import resolve
+from canvasanneal.settings.traits import describe
 
 _COMMANDS = ("sft", "train", "evaluate")
 _TASKS = ("gsm8k", "math", "countdown", "xlam", "bfcl")
-_SET_BY_THE_TABLE = ("output", "resume", "run", "lengths", "dry_run", "task.name")
+_SET_BY_THE_TABLE = ("recipe", "config", "output", "resume", "run", "lengths", "dry_run", "task.name")
 _TRAINING = {"evaluate": False}  # the table's own evaluation follows
 
 
@@ -59,11 +60,8 @@ def plan(config: ReproduceConfig, table: Table) -> list[PlannedRun]:
             _check_start(runs[folder], runs[after] if after else None)
         return folder
 
-    by_task: dict[str, list[Column]] = {}
-    for column in table.columns:
-        by_task.setdefault(column.task, []).append(column)
-    for column, *others in by_task.values():
-        lengths = sorted({column.length, *(other.length for other in others)})
+    for task, column in {column.task: column for column in table.columns}.items():
+        lengths = sorted({each.length for each in table.columns if each.task == task})
         for row in table.rows:
             trained = None
             if row.sft:
@@ -76,21 +74,9 @@ def plan(config: ReproduceConfig, table: Table) -> list[PlannedRun]:
 
 
 def _changes_for(config: ReproduceConfig, command: str, task: str) -> list[Layer]:
-    """From the most general section to the most particular."""
-
-    def under(prefix: str) -> Layer:
-        return {
-            name.removeprefix(prefix): value
-            for name, value in config.changes.items()
-            if name.startswith(prefix)
-        }
-
-    shared = {
-        name: value
-        for name, value in under("all.").items()
-        if name.partition(".")[0] in _settings_of(command)
-    }
-    return [shared, under(f"{command}."), {"task": under(f"data.{task}.")}]
+    """The changes to one run, from the most general section to the most particular."""
+    shared = {name: each for name, each in merged([config.all]).items() if _takes(command, name)}
+    return [shared, getattr(config, command), {"task": merged([config.data]).get(task, {})}]
 
 
 def _check_changes(config: ReproduceConfig) -> None:
@@ -102,7 +88,7 @@ def _check_changes(config: ReproduceConfig) -> None:
             require(path[1:], f"{name} is a section; give one of its settings, such as {name}.traces")
             path[0] = "task"
         require(
-            section != "all" or any(path[0] in _settings_of(command) for command in _COMMANDS),
+            section != "all" or any(_takes(command, path[0]) for command in _COMMANDS),
             f"{name} is not a setting of sft, train or evaluate",
         )
         require(".".join(path) not in _SET_BY_THE_TABLE, f"{name} cannot be changed: the table sets it")
@@ -117,5 +103,5 @@ def _check_start(run: PlannedRun, before: PlannedRun | None) -> None:
         )
 
 
-def _settings_of(command: str) -> set[str]:
-    return {field.name for field in fields(COMMANDS[command].config_type)}
+def _takes(command: str, name: str) -> bool:
+    return bool(describe(COMMANDS[command].config_type, name).kinds)

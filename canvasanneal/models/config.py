@@ -1,11 +1,14 @@
 """Which model to load, and how to adapt it."""
 
-import math
-from dataclasses import asdict, dataclass, field
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
 from canvasanneal.errors import require
+from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, Checked, bound
 from canvasanneal.settings.traits import FREE, INHERITED, ON_THE_CURVE, PATH
+
+_DEVICE = bound("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
 
 
 def check_block_size(value: int | None, name: str) -> None:
@@ -18,7 +21,7 @@ def check_quantize(value: str | None, name: str) -> None:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Checked, section="model"):
     """The model to load."""
 
     path: str | None = field(default=None, metadata=PATH)
@@ -27,7 +30,7 @@ class ModelConfig:
     """A folder or hub id of a LoRA adapter in PEFT's format."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(default="auto", metadata=INHERITED)
     """The precision of the weights; auto is bfloat16 on a GPU and float32 on a CPU."""
-    device: str = field(default="auto", metadata=FREE)
+    device: str = field(default="auto", metadata=FREE | _DEVICE)
     """cpu, cuda or cuda:N; auto takes this process's GPU where there is one."""
     block_size: int | None = field(default=None, metadata=INHERITED)
     """The tokens in a block of a block model; by default as its adapter, config or name says."""
@@ -40,54 +43,40 @@ class ModelConfig:
     def __post_init__(self) -> None:
         check_quantize(self.quantize, "model.quantize")
         check_block_size(self.block_size, "model.block_size")
-        dtypes = ("auto", "float32", "bfloat16", "float16")
-        require(self.dtype in dtypes, f"model.dtype is {self.dtype!r}: choose from {', '.join(dtypes)}")
-        require(
-            self.device in ("auto", "cpu", "cuda")
-            or (self.device[:5] == "cuda:" and self.device[5:].isdigit()),
-            f"model.device is {self.device!r}: use auto, cpu, cuda or cuda:N",
-        )
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
-class LoraConfig:
+class LoraConfig(Checked, section="lora"):
     """A low-rank adapter."""
 
-    rank: int = 128
+    rank: int = field(default=128, metadata=COUNT)
     """The rank of each update."""
-    alpha: float = 64.0
+    alpha: float = field(default=64.0, metadata=FINITE_POSITIVE)
     """Updates are scaled by alpha / rank."""
     targets: Literal["attention", "all"] = "attention"
     """Adapt the attention projections, or the experts and MLPs as well."""
 
-    def __post_init__(self) -> None:
-        require(self.rank >= 1, f"lora.rank is {self.rank}: it must be at least 1")
-        require(0 < self.alpha < math.inf, f"lora.alpha is {self.alpha}: it must be positive and finite")
-        require(
-            self.targets in ("attention", "all"), f"lora.targets is {self.targets!r}: use attention or all"
-        )
-
 
 @dataclass(frozen=True)
-class SmallModelConfig:
+class SmallModelConfig(Checked, section="small_model"):
     """A LLaDA-MoE that is built on the spot, with random weights."""
 
-    hidden: int = 64
+    hidden: int = field(default=64, metadata=COUNT)
     """The width of the residual stream."""
-    layers: int = 2
+    layers: int = field(default=2, metadata=COUNT)
     """The number of transformer layers."""
-    heads: int = 4
+    heads: int = field(default=4, metadata=COUNT)
     """The number of attention heads."""
-    experts: int = 4
+    experts: int = field(default=4, metadata=COUNT)
     """The number of experts in a layer."""
-    top_k: int = 2
+    top_k: int = field(default=2, metadata=COUNT)
     """The number of experts that a token goes to."""
-    expert_width: int = 64
+    expert_width: int = field(default=64, metadata=COUNT)
     """The inner width of an expert."""
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            require(value >= 1, f"the small model's {name} is {value}: it must be at least 1")
+        super().__post_init__()
         require(
             self.hidden % (2 * self.heads) == 0,
             f"the small model's hidden is {self.hidden}: use a multiple of twice its {self.heads} heads",

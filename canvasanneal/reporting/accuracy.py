@@ -86,7 +86,7 @@ class Evaluation:
 
 
 def evaluations_of(run: Run, given: Sequence[Evaluation] = ()) -> list[Evaluation]:
-    """Those in its folder, and those of `given` whose weights lie there. The earliest step comes first."""
+    """The evaluations in its folder, and those of `given` whose weights lie there, in order of step."""
     folder = run.path.resolve()
     found = [Evaluation.read(record.parent) for record in sorted(run.path.glob(f"*/{RECORD}"))]
     found += [evaluation for evaluation in given if evaluation.weights.resolve().is_relative_to(folder)]
@@ -148,7 +148,7 @@ def before(runs: Sequence[Run], set_name: str | None = None) -> Estimate | None:
 
 
 def latest(runs: Sequence[Run], set_name: str | None = None) -> tuple[Estimate | None, float | None]:
-    """Of the finished runs. If there are none: at the last step that all have measured, with that step."""
+    """The finished runs' accuracy. If none has finished: that at the last step all measured, and the step."""
     if finished := [run for run in runs if run.summary.get("eval_after")]:
         return _pooled([(held_out(run, set_name), run.last_step) for run in finished]), None
     bands = [band for run in runs if (band := held_out(run, set_name)).steps.any()]
@@ -170,7 +170,7 @@ def _data(settings: JsonObject) -> list[str]:
 
 
 def _pooled(places: Sequence[tuple[Band, float]]) -> Estimate | None:
-    """Over the runs that were measured at their step."""
+    """The mean accuracy of the runs that were measured at their step."""
     points = [point for band, wanted in places for step, *point in zip(*band, strict=True) if step == wanted]
     if not points:
         return None

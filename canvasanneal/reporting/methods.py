@@ -31,7 +31,7 @@ class Method:
     """Each run's."""
 
     def series(self, metric: Callable[[Run], Series]) -> list[Series]:
-        """Of the runs that have logged it."""
+        """The metric's series in each run that has logged it."""
         return [series for series in map(metric, self.runs) if len(series.steps)]
 
     def seconds(self) -> dict[str, float]:

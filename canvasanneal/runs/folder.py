@@ -35,10 +35,10 @@ class RunRecord:
     """The folder from which the settings' relative paths start."""
     base_sha256: str | None = None
     adapter_sha256: str | None = None
-    """Of the adapter that the run started from."""
+    """The hash of the adapter that the run started from."""
     held_out_sha256: str | None = None
     code_sha256: dict[str, str] = field(default_factory=dict)
-    """Of each file of the user's that holds a task, a reward, an objective or a guidance."""
+    """The hash of each file of the user's that holds a task, a reward, an objective or a guidance."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit of each hub id among the starting weights."""
     gives_way: bool = True
@@ -48,7 +48,7 @@ class RunRecord:
     uninstructed: list[str] = field(default_factory=list)
     """The sources whose data gave whole replies, and whose prompts therefore asked for no layout."""
     ends: list[dict[str, Any]] = field(default_factory=list)
-    """Of an extended run: the `step` and any held-out result of each earlier end."""
+    """The `step` and any held-out result of each earlier end of an extended run."""
 
     def pinned(self, path: str | None) -> str | None:
         """A hub id at the run's commit, and any other path as it is."""
@@ -59,7 +59,7 @@ class RunRecord:
 
 
 class Weights(NamedTuple):
-    """Those of one step."""
+    """The weights of one step."""
 
     stage: str
     step: int
@@ -114,7 +114,7 @@ def stored_record(folder: Path, settings: dict[str, Any]) -> RunRecord:
 
 
 def stored_summary(folder: Path, *needed: str) -> dict[str, Any] | None:
-    """It is written last, so only a finished run has one."""
+    """The summary, which is written last, so that only a finished run has one."""
     if not (folder / SUMMARY).exists():
         return None
     summary = read_object(folder / SUMMARY, *needed, advice="; --resume writes it again")
@@ -134,7 +134,7 @@ def checkpointed_history(folder: Path) -> dict[str, Any]:
 class SavedRun:
     path: Path
     settings: dict[str, Any]
-    """With paths that lead to the run's files from the current folder."""
+    """The stored settings, with paths that lead to the run's files from the current folder."""
     record: RunRecord
 
     @classmethod

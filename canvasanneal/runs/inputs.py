@@ -19,10 +19,10 @@ from canvasanneal.settings.files import as_stored
 from canvasanneal.settings.nested import flatten
 from canvasanneal.settings.traits import CODE, FREE, having, without
 from canvasanneal.tasks.base import Example
-from canvasanneal.tasks.config import CUSTOM, SourceConfig, TaskConfig
+from canvasanneal.tasks.config import CUSTOM, DataConfig, TaskConfig
 from canvasanneal.tasks.loading import load_examples, task_parts
 
-Data = TypeVar("Data", TaskConfig, SourceConfig)
+Data = TypeVar("Data", bound=DataConfig)
 
 _ADAPTER_FILES = (peft_format.CONFIG, peft_format.WEIGHTS)
 
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def weights_sha256(path: str | Path | None, adapter: str | Path | None = None) -> str:
-    """Of a model's and an adapter's configs and weight files, wherever they are kept."""
+    """The hash of a model's and an adapter's configs and weight files, wherever they are kept."""
     files = []
     if path:
         folder = find_weights(path)
@@ -160,7 +160,7 @@ def _sha256_by_name(path: str) -> str:
 
 
 def _files_sha256(files: Iterable[Path]) -> str:
-    """One that is missing is for the loader to name."""
+    """The hash of the files that exist. One that is missing is for the loader to name."""
     digests = (_file_digest(file.resolve(), file.stat().st_ctime_ns) for file in files if file.exists())
     return hashlib.sha256(b"".join(digests)).hexdigest()
 

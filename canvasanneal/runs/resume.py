@@ -14,7 +14,7 @@ from canvasanneal.runs.inputs import check_adapter, check_base, check_code
 from canvasanneal.runs.lineage import TrainedOn
 from canvasanneal.runs.writer import RunFolder
 from canvasanneal.settings.files import as_stored, dump
-from canvasanneal.settings.nested import flatten
+from canvasanneal.settings.nested import describe_changes, flatten
 from canvasanneal.settings.paths import as_seen_from
 from canvasanneal.settings.traits import FREE, MAY_GROW, without
 
@@ -30,7 +30,7 @@ class History:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     eval_before: dict[str, Any] | None = None
     eval_earlier: list[dict[str, Any]] = field(default_factory=list)
-    """Of an extended run: the held-out result at each earlier end, with its `step`."""
+    """The held-out result at each earlier end of an extended run, with its `step`."""
     best_validation: dict[str, Any] | None = None
     rollout_time: float = 0.0
     update_time: float = 0.0
@@ -43,19 +43,18 @@ def check_settings(run: SavedRun, config: Any) -> None:
         flatten(without(kind, as_seen_from(kind, settings, [Path.cwd()], always=True), FREE, MAY_GROW))
         for settings in (as_stored(kind()), run.settings, as_stored(config))
     )
-    saved = upgrade.with_newer_settings(saved, defaults)
-    changed = [
-        f"{name} was {saved.get(name)} and is now {now.get(name)}"
-        for name in saved | now
-        if saved.get(name) != now.get(name)
-        and (name in now or name not in upgrade.SHARED_OPTIONS)
+    compared = {
+        name: value
+        for name, value in upgrade.with_newer_settings(saved, dict.fromkeys(now) | defaults).items()
+        if (name in now or name not in upgrade.SHARED_OPTIONS)
         and not (name.startswith("lora.") and now["model.adapter"])  # the adapter's own are checked
-    ]
-    require(not changed, f"{run.path} cannot be resumed with other settings: {'; '.join(changed)}")
+    }
+    changes = describe_changes(compared, now)
+    require(not changes, f"{run.path} cannot be resumed with other settings: {changes}")
 
 
 def check_inputs(run: SavedRun, config: Any, began_with: dict[str, str], data: dict[str, str]) -> None:
-    """So must the data, by its hashes, and the starting weights and the user's code."""
+    """The data, the starting weights and the user's code must have the hashes that the run began with."""
     for setting, digest in began_with.items():
         what = (
             "the prompts' tokens, by the chat template or tokenizer,"

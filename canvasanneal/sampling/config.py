@@ -5,39 +5,42 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from canvasanneal.errors import require
-from canvasanneal.kernels.constants import REMASKINGS, Remasking
+from canvasanneal.kernels.constants import Remasking
+from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, Checked, bound
 from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, INHERITED, ON_THE_CURVE
+
+_TEMPERATURE = bound("from 0 to 1e38", lambda value: 0 <= value <= 1e38)
 
 
 @dataclass(frozen=True)
-class SamplingConfig:
+class SamplingConfig(Checked):
     """Remasking by blocks. The defaults are exact."""
 
-    length: int = field(default=256, metadata=INHERITED | FREE_IN_EVALUATION)
+    length: int = field(default=256, metadata=INHERITED | FREE_IN_EVALUATION | COUNT)
     """Tokens in a completion."""
-    steps: int = field(default=128, metadata=INHERITED | ON_THE_CURVE | FREE_IN_EVALUATION)
+    steps: int = field(default=128, metadata=INHERITED | ON_THE_CURVE | FREE_IN_EVALUATION | COUNT)
     """Denoising steps, shared equally among the blocks. A block model commits length / steps tokens in
     each, rounded up."""
-    block_length: int = field(default=32, metadata=INHERITED | ON_THE_CURVE)
+    block_length: int = field(default=32, metadata=INHERITED | ON_THE_CURVE | COUNT)
     """Tokens in a block; blocks are filled from left to right. A block model has its own."""
-    temperature: float = 0.0
+    temperature: float = field(default=0.0, metadata=_TEMPERATURE)
     """0 takes the most likely token."""
     cache: Literal["prefix", "dual", "auto"] | None = None
     """Approximate: within a block, keep a KV cache of the positions before it (prefix) or all around it
     (dual). auto is dual for a model that can use it."""
-    threshold: float | None = None
+    threshold: float | None = field(default=None, metadata=NOT_NEGATIVE)
     """Approximate: commit the best position and all at least this confident, in place of `steps`."""
     stop_early: bool = field(default=False, metadata=FREE_IN_EVALUATION)
     """Stop a row once an end token and everything before it are committed, and fill the rest with EOS."""
-    max_batch_tokens: int | None = field(default=None, metadata=FREE)
+    max_batch_tokens: int | None = field(default=None, metadata=FREE | COUNT)
     """Prompt and canvas tokens denoised at once; by default chosen from the device's memory."""
     cuda_graphs: bool = field(default=True, metadata=FREE)
     """On a GPU, replay each step as a CUDA graph."""
-    tokens_per_step: int | None = field(default=None, metadata=INHERITED | ON_THE_CURVE)
+    tokens_per_step: int | None = field(default=None, metadata=INHERITED | ON_THE_CURVE | COUNT)
     """Commit this many tokens in each step, or all that the block has left, in place of `steps`."""
-    top_p: float = 1.0
+    top_p: float = field(default=1.0, metadata=bound("above 0 and at most 1", lambda share: 0 < share <= 1))
     """Draw from the fewest best tokens that hold this much probability, after temperature and top_k."""
-    top_k: int | None = None
+    top_k: int | None = field(default=None, metadata=COUNT)
     """Draw from this many best tokens."""
     remasking: Remasking = field(default="low_confidence", metadata=INHERITED)
     """Which draws of a step are committed: the most probable (low_confidence), those at the positions of
@@ -47,20 +50,7 @@ class SamplingConfig:
     finished text is causal, as a converted one's is. Training still measures accuracy by blocks."""
 
     def __post_init__(self) -> None:
-        given = [name for name in ("tokens_per_step", "top_k") if getattr(self, name) is not None]
-        for name in ("length", "steps", "block_length", *given):
-            value = getattr(self, name)
-            require(
-                hasattr(value, "__index__") and value >= 1, f"{name} is {value!r}: use a positive integer"
-            )
-        require(
-            0 <= self.temperature <= 1e38, f"temperature is {self.temperature}: use a number from 0 to 1e38"
-        )
-        require(0 < self.top_p <= 1, f"top_p is {self.top_p}: use a number above 0 and at most 1")
-        require(
-            self.remasking in REMASKINGS,
-            f"remasking is {self.remasking!r}: choose from {', '.join(REMASKINGS)}",
-        )
+        super().__post_init__()
         require(
             self.threshold is None or self.remasking == "low_confidence",
             f"threshold commits by confidence, so it cannot be used with remasking={self.remasking!r}",
@@ -68,16 +58,6 @@ class SamplingConfig:
         require(
             self.threshold is None or not self.causal,
             "threshold chooses among a block's positions, so it cannot be used with causal",
-        )
-        caches = (None, "prefix", "dual", "auto")
-        require(self.cache in caches, f"cache is {self.cache!r}: use prefix, dual, auto or null")
-        require(
-            self.threshold is None or 0 <= self.threshold < math.inf,
-            f"threshold is {self.threshold}: use a probability, such as 0.9",
-        )
-        require(
-            self.max_batch_tokens is None or self.max_batch_tokens >= 1,
-            f"max_batch_tokens is {self.max_batch_tokens}: use a positive integer",
         )
 
     def fitted(self, block_size: int | None) -> "SamplingConfig":
@@ -102,7 +82,7 @@ class SamplingConfig:
 
     @property
     def steps_per_block(self) -> int:
-        """Of fitted settings. With a threshold, the most that a block can take."""
+        """The denoising steps of a block, for fitted settings. With a threshold, the most it can take."""
         if self.threshold is not None:
             return self.block_length
         if self.tokens_per_step:

@@ -6,6 +6,7 @@ from canvasanneal.errors import require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.bounds import COUNT, Checked
 from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import TaskConfig
 
@@ -14,7 +15,7 @@ _SAMPLING = SamplingConfig(length=512, steps=256)
 
 
 @dataclass(frozen=True)
-class ServeConfig(RunChoice):
+class ServeConfig(RunChoice, Checked):
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = _SAMPLING
     host: str = "127.0.0.1"
@@ -23,11 +24,11 @@ class ServeConfig(RunChoice):
     """0 picks a free port."""
     key_variable: str | None = None
     """The environment variable that holds the key which clients must send. By default none is asked for."""
-    max_queue: int = 64
+    max_queue: int = field(default=64, metadata=COUNT)
     """The most completions running or waiting. A request beyond that is answered with 429."""
-    max_context: int = 8192
+    max_context: int = field(default=8192, metadata=COUNT)
     """The most tokens of prompt and reply, unless the model allows fewer. A cache reserves it per row."""
-    max_request_bytes: int = 1_000_000
+    max_request_bytes: int = field(default=1_000_000, metadata=COUNT)
     """A larger request is answered with 413."""
     task: TaskConfig | None = None
     """The task whose instructions go before the user's words, as in training. By default there are none."""
@@ -35,11 +36,11 @@ class ServeConfig(RunChoice):
     def __post_init__(self) -> None:
         require(self.host, "host is empty; give an address such as 127.0.0.1")
         require(0 <= self.port < 2**16, f"port is {self.port}; it must be from 0 to 65535")
-        _require_positive(self, "max_queue", "max_context", "max_request_bytes")
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
-class Tau2Config:
+class Tau2Config(Checked):
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = _SAMPLING
     output: str = field(default="runs/tau2", metadata=PATH)
@@ -62,15 +63,15 @@ class Tau2Config:
     """The environment variable that holds the judge's key, if it needs one of its own."""
     domains: tuple[Literal["retail", "airline", "telecom"], ...] = ("retail", "airline", "telecom")
     """As a list, such as [airline]."""
-    limit: int | None = None
+    limit: int | None = field(default=None, metadata=COUNT)
     """Run only the first so many tasks of each domain."""
-    trials: int = 1
+    trials: int = field(default=1, metadata=COUNT)
     """Conversations for each task."""
-    max_steps: int = 200
+    max_steps: int = field(default=200, metadata=COUNT)
     """The messages after which a conversation has failed."""
-    max_context: int = 32768
+    max_context: int = field(default=32768, metadata=COUNT)
     """The most tokens of conversation and reply, unless the model allows fewer."""
-    concurrency: int = 16
+    concurrency: int = field(default=16, metadata=COUNT)
     """Conversations at once; they share the sampler's batches."""
     seed: int = 300
     """The harness's seed. The default is its own."""
@@ -80,10 +81,4 @@ class Tau2Config:
         check_url("user_url", self.user_url)
         check_url("judge_url", self.judge_url)
         require(self.judge_model or not self.judge_url, "judge_url needs judge_model, the model to ask for")
-        _require_positive(self, "limit", "trials", "max_steps", "max_context", "concurrency")
-
-
-def _require_positive(config: object, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or value > 0, f"{name} is {value}; it must be at least 1")
+        super().__post_init__()

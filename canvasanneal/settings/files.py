@@ -47,7 +47,10 @@ def read_settings(path: Path, is_users: bool = False) -> Layer:
 
 
 def dump(config: Any) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    """A config, or a dictionary of settings, as YAML."""
+    return yaml.safe_dump(
+        config if isinstance(config, dict) else asdict(config), sort_keys=False, allow_unicode=True
+    )
 
 
 def as_stored(config: Any) -> Layer:

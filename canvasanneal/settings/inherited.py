@@ -63,7 +63,9 @@ def for_new_run(stored: Layer) -> Layer:
 def repeatable(run: SavedRun) -> Layer:
     """The settings that a later call can take. Of callbacks from Python only the names were stored."""
     settings = without(run.config_type, run.settings, OF_ONE_CALL)
-    return settings | ({"callbacks": []} if "<" in str(settings.get("callbacks")) else {})
+    if isinstance(callbacks := settings.get("callbacks"), list):
+        settings["callbacks"] = [name for name in callbacks if not name.startswith("<")]
+    return settings
 
 
 def way_to_train(run: SavedRun, command: str) -> Layer:

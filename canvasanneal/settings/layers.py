@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import SETTINGS, SavedRun, is_run, stored_settings
 from canvasanneal.settings import recipes
 from canvasanneal.settings.files import read_settings
@@ -64,10 +63,10 @@ def gather(
 
 
 def _read_file(config_type: type, command: str | None, path: Path) -> Layer:
-    layer = read_settings(path, is_users=True)
     if path.name == SETTINGS and (is_run(path.parent) or (path.parent / "evaluation.json").exists()):
-        upgrade.check_version(layer, path)
-        return for_new_run(upgrade.settings(layer)) if command in _TRAINING else upgrade.settings(layer)
+        stored = stored_settings(path.parent)
+        return for_new_run(stored) if command in _TRAINING else stored
+    layer = read_settings(path, is_users=True)
     try:
         check_written(config_type, layer)
         return merged([layer])

@@ -27,6 +27,18 @@ def flatten(settings: Layer, prefix: str = "") -> Layer:
     return flat
 
 
+def describe_changes(old: Layer, new: Layer) -> str:
+    """What has become of the settings in `old`, in words. Empty if nothing has changed."""
+    now = flatten(new)
+    return "; ".join(
+        f"other {name.removesuffix('_sha256')}"
+        if name.endswith("_sha256")
+        else f"{name} was {was} and is now {now.get(name)}"
+        for name, was in flatten(old).items()
+        if now.get(name) != was
+    )
+
+
 def _over(beneath: Any, value: Any, name: str) -> Any:
     if beneath is None or value is None:
         return value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from canvasanneal.settings.nested import Layer, flatten
 
-Trait = dict[str, bool]
+Trait = dict[str, Any]
 
 FREE = {"free": True}
 """It leaves the result as it is. A resumed run may change it, and runs that differ in it are one method."""

@@ -4,53 +4,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.settings.bounds import COUNT, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, FREE_IN_EVALUATION, ON_THE_CURVE, PATH, ROWS
 
 CUSTOM = "custom"
 CUSTOM_ONLY = ("prompt_column", "answer_column", "trace_column", "checker", "trace_tag", "answer_tag")
 _DATA = PATH | ROWS | FREE_IN_EVALUATION
+_SECONDS = bound("above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
 _TAG = re.compile(r"[\w-]+")
 
 
 @dataclass(frozen=True)
-class SourceConfig:
-    """One source of a mixture, or a further held-out set. What it leaves unset, it takes from `task`."""
+class DataConfig:
+    """What a task and one of its sources set alike."""
 
     name: str | None = field(default=None, metadata=CODE)
     """Its task. By default its label, if that is a built-in task's name."""
-    weight: float | None = field(default=None, metadata=FREE_IN_EVALUATION)
-    """Its share of the training prompts, against the other sources' weights. By default 1."""
-    train_data: str | None = field(default=None, metadata=_DATA)
-    eval_data: str | None = field(default=None, metadata=_DATA)
-    traces: str | None = field(default=None, metadata=PATH | FREE_IN_EVALUATION)
-    train_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
-    eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
-    brief: bool | None = None
-    prompt_column: str | None = None
-    answer_column: str | None = None
-    trace_column: str | None = None
-    checker: Literal["exact", "number", "math", "json"] | None = None
-    instructions: str | None = field(default=None, metadata=ON_THE_CURVE)
-    system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
-    trace_tag: str | None = None
-    answer_tag: str | None = ""  # since null is a choice
-    rewards: list[str] | str | None = field(default=None, metadata=CODE)
-    reward_weights: list[float] | None = None
-    conversational: bool | None = None
-    pass_mark: float | None = None
-
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value != getattr(SourceConfig, name)}
-
-
-@dataclass(frozen=True)
-class TaskConfig:
-    """The problems, where they come from, and how a reply is rewarded."""
-
-    name: str = field(default="gsm8k", metadata=CODE)
-    """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom,
-    for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
-    and labels of task.sources joined by +."""
     train_data: str | None = field(default=None, metadata=_DATA)
     """A JSON Lines, JSON, CSV, Parquet or .xlsx file; a folder or hub id, as name[:config[:split]];
     or "generated". By default the task's own."""
@@ -59,14 +28,10 @@ class TaskConfig:
     the task's own; custom sets aside a tenth of train_data, and scores at most 256 prompts of it."""
     traces: str | None = field(default=None, metadata=PATH | FREE_IN_EVALUATION)
     """A file written by the traces command. By default traces come from the data or the task's solver."""
-    train_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
+    train_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION | COUNT)
     """Keep only the first so many training examples."""
-    eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION)
+    eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION | COUNT)
     """Keep only the first so many held-out examples."""
-    brief: bool = False
-    """countdown, gsm8k and math: no instructions and no tags; a reply's last line is its answer. This spares
-    a small model most of its tokens, once SFT has taught it the form."""
-
     prompt_column: str | None = None
     """custom: the column of text or chat messages, or several joined by +. By default prompt, question,
     problem, messages, conversations or instruction."""
@@ -79,6 +44,41 @@ class TaskConfig:
     reward functions."""
     instructions: str | None = field(default=None, metadata=ON_THE_CURVE)
     """Text put before each problem, in place of the task's own request for the tags."""
+    system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
+    """A system message put before each prompt."""
+    reward_weights: list[float] | None = None
+    """A weight for each reward function. By default 1."""
+
+
+@dataclass(frozen=True)
+class SourceConfig(DataConfig):
+    """One source of a mixture, or a further held-out set. What it leaves unset, it takes from `task`."""
+
+    weight: float | None = field(default=None, metadata=FREE_IN_EVALUATION)
+    """Its share of the training prompts, against the other sources' weights. By default 1."""
+    brief: bool | None = None
+    trace_tag: str | None = None
+    answer_tag: str | None = ""  # since null is a choice
+    rewards: list[str] | str | None = field(default=None, metadata=CODE)
+    conversational: bool | None = None
+    pass_mark: float | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != getattr(SourceConfig, name)}
+
+
+@dataclass(frozen=True)
+class TaskConfig(DataConfig, Checked, section="task"):
+    """The problems, where they come from, and how a reply is rewarded."""
+
+    name: str = field(default="gsm8k", metadata=CODE)
+    """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom,
+    for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
+    and labels of task.sources joined by +."""
+    brief: bool = False
+    """countdown, gsm8k and math: no instructions and no tags; a reply's last line is its answer. This spares
+    a small model most of its tokens, once SFT has taught it the form."""
+
     trace_tag: str = "reasoning"
     """custom: the name of the tag that encloses reasoning, such as think."""
     answer_tag: str | None = "answer"
@@ -87,18 +87,14 @@ class TaskConfig:
     rewards: list[str] | str = field(default_factory=list, metadata=CODE)
     """One reward function or a list, as file.py:function or package.module:function, called as TRL's GRPO
     trainer calls them. They add to the reward of the checker or built-in task."""
-    reward_weights: list[float] | None = None
-    """A weight for each reward function. By default 1."""
-    reward_timeout: float = field(default=300.0, metadata=FREE)
+    reward_timeout: float = field(default=300.0, metadata=FREE | _SECONDS)
     """Seconds that the reward functions may take over one batch."""
     conversational: bool = False
     """Give reward functions chat messages even where the data's prompts are plain text."""
-    pass_mark: float = 1.0
+    pass_mark: float = field(default=1.0, metadata=bound("finite", math.isfinite))
     """With no checker, a reply counts as right if it gets at least this from the first reward function that
     does not return None."""
 
-    system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
-    """A system message put before each prompt."""
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     """The own settings of a mixture's sources, by label, as in --task.sources.math.weight 3."""
     held_out: dict[str, SourceConfig] = field(default_factory=dict)
@@ -109,9 +105,7 @@ class TaskConfig:
     """The same for the automatic split. A run that starts from another keeps that one's too."""
 
     def __post_init__(self) -> None:
-        for name in ("train_limit", "eval_limit"):
-            limit = getattr(self, name)
-            require(limit is None or limit > 0, f"task.{name} is {limit}; it must be at least 1, or null")
+        super().__post_init__()
         for name in ("train_data", "eval_data", "traces", "prompt_column", "answer_column", "trace_column"):
             require(getattr(self, name) != "", f"task.{name} is empty; give a name, or null for the default")
         self._check_custom()
@@ -120,7 +114,7 @@ class TaskConfig:
 
     @property
     def labels(self) -> list[str]:
-        """Of what is trained on. A task's class is known by its own name."""
+        """The labels of what is trained on. A task's class is known by its own name."""
         return [self.name.rpartition(":")[2]] if ":" in self.name else self.name.split("+")
 
     @property
@@ -151,11 +145,6 @@ class TaskConfig:
             weights is None or (len(weights) == count and all(abs(weight) <= 1e6 for weight in weights)),
             f"task.reward_weights is {weights}; give one within ±1e6 for each of the {count} task.rewards",
         )
-        require(
-            0 < self.reward_timeout <= 1e6,
-            f"task.reward_timeout is {self.reward_timeout}; it must be above 0 and at most 1000000",
-        )
-        require(math.isfinite(self.pass_mark), f"task.pass_mark is {self.pass_mark}; it must be finite")
 
     def _check_sets(self) -> None:
         labels, is_mixed = [*self.labels, *self.held_out], self.is_mixed
@@ -185,13 +174,10 @@ class TaskConfig:
 
 
 @dataclass(frozen=True)
-class PromptConfig:
+class PromptConfig(Checked, section="prompts"):
     """The limit on a prompt's length."""
 
-    max_tokens: int = 4096
+    max_tokens: int = field(default=4096, metadata=COUNT)
     """The longest prompt, with its instructions and chat template. The model's own limit also applies."""
     too_long: Literal["refuse", "drop"] = "refuse"
     """Whether a longer prompt stops the command, or its example is left out and counted."""
-
-    def __post_init__(self) -> None:
-        require(self.max_tokens > 0, f"prompts.max_tokens must be positive, not {self.max_tokens}")

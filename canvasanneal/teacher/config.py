@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from canvasanneal.endpoints import check_url
 from canvasanneal.errors import require
+from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, POSITIVE, Checked, bound
 from canvasanneal.settings.traits import PATH
 from canvasanneal.tasks.config import TaskConfig
 
 
 @dataclass(frozen=True)
-class TeacherConfig:
+class TeacherConfig(Checked, section="teacher"):
     """Who writes the traces (Section 4.1)."""
 
     source: Literal["endpoint", "data", "solver"] = "endpoint"
@@ -20,32 +21,27 @@ class TeacherConfig:
     """The model's name at the endpoint."""
     key_variable: str = "TEACHER_API_KEY"
     """The name of the environment variable that holds the key. A local server needs none."""
-    words: int = 200
+    words: int = field(default=200, metadata=COUNT)
     """The length of trace to ask for."""
-    max_tokens: int | None = 4096
+    max_tokens: int | None = field(default=4096, metadata=COUNT)
     """The most that one reply may cost, hidden thinking included; null leaves it to the endpoint."""
     request: dict[str, Any] = field(default_factory=dict)
     """Further fields for each request, such as {"temperature": 0.7}."""
-    concurrency: int = 8
+    concurrency: int = field(default=8, metadata=COUNT)
     """Requests in flight at once."""
-    timeout: float = 300.0
+    timeout: float = field(default=300.0, metadata=POSITIVE)
     """Seconds of silence after which a request counts as stalled."""
-    retries: int = 5
+    retries: int = field(default=5, metadata=NOT_NEGATIVE)
     """How often a request is repeated, with backoff, after a rate limit, server error or stall."""
-    quota_wait: float = 120.0
+    quota_wait: float = field(default=120.0, metadata=bound("at least 0", lambda wait: wait >= 0))
     """Seconds to go on asking once those retries are spent, while a rate limit lets no request through."""
-    attempts: int = 3
+    attempts: int = field(default=3, metadata=COUNT)
     """How many replies to buy for one example while they are refusals, empty or cut off."""
     reject_leaks: bool = False
     """Store no trace that gives the final answer away. An endpoint is asked again."""
 
     def __post_init__(self) -> None:
-        for name in ("words", "max_tokens", "concurrency", "timeout", "attempts"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"teacher.{name} is {value}; it must be above 0")
-        for name in ("retries", "quota_wait"):
-            value = getattr(self, name)
-            require(value >= 0, f"teacher.{name} is {value}; it must be 0 or more")
+        super().__post_init__()
         check_url("teacher.url", self.url)
         require(
             re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable),
@@ -60,15 +56,12 @@ class TeacherConfig:
 
 
 @dataclass(frozen=True)
-class TracesConfig:
+class TracesConfig(Checked):
     output: str | None = field(default=None, metadata=PATH)
     """The file to write, or to complete if it exists. By default task.traces."""
     task: TaskConfig = field(default_factory=TaskConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     student: str | None = field(default=None, metadata=PATH)
     """The folder or hub id of the model to be trained, whose tokenizer measures the traces."""
-    length: int = 256
+    length: int = field(default=256, metadata=COUNT)
     """The length of the canvas that the traces are meant for."""
-
-    def __post_init__(self) -> None:
-        require(self.length > 0, f"length is {self.length}; it must be at least 1")

@@ -10,38 +10,30 @@ from canvasanneal.rl.config import GuidanceConfig, RatioConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, NOT_NEGATIVE, POSITIVE, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, INHERITED, MAY_GROW, OF_ONE_CALL, OF_ONE_RUN, PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
-
-def _at_least(minimum: int, prefix: str, config: object, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(minimum <= value < math.inf, f"{prefix}{name} must be at least {minimum}, not {value}")
+_SHARE = bound("from 0 to 1", lambda value: 0 <= value <= 1)
+_DECAYS = bound("in [0, 1)", lambda rates: all(0 <= rate < 1 for rate in rates))
 
 
 @dataclass(frozen=True)
-class OptimizerConfig:
+class OptimizerConfig(Checked, section="optimizer"):
     """AdamW, on fp32 copies of the trained weights."""
 
-    learning_rate: float = 3e-6
+    learning_rate: float = field(default=3e-6, metadata=NOT_NEGATIVE)
     """The peak learning rate."""
     schedule: Literal["constant", "linear"] = "constant"
     """After the ramp the rate stays at its peak, or falls evenly to zero."""
-    ramp: float = 0.0001
+    ramp: float = field(default=0.0001, metadata=_SHARE)
     """The learning-rate warm-up: the share of the steps over which the rate rises to its peak."""
-    betas: tuple[float, float] = (0.9, 0.99)
+    betas: tuple[float, float] = field(default=(0.9, 0.99), metadata=_DECAYS)
     """Decay rates of the gradient's first and second moments."""
-    weight_decay: float = 0.1
+    weight_decay: float = field(default=0.1, metadata=NOT_NEGATIVE)
     """Decoupled weight decay."""
-    max_grad_norm: float = 0.2
+    max_grad_norm: float = field(default=0.2, metadata=POSITIVE)
     """The gradient is scaled down to this norm."""
-
-    def __post_init__(self) -> None:
-        _at_least(0, "optimizer.", self, "learning_rate", "weight_decay")
-        require(0 <= self.ramp <= 1, f"optimizer.ramp must be from 0 to 1, not {self.ramp}")
-        require(all(0 <= beta < 1 for beta in self.betas), f"optimizer.betas {self.betas} must be in [0, 1)")
-        require(self.max_grad_norm > 0, f"optimizer.max_grad_norm must be positive, not {self.max_grad_norm}")
 
     def rate_at(self, step: int, steps: int) -> float:
         """The learning rate of update `step`, counted from 1."""
@@ -53,7 +45,7 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
-class EngineConfig:
+class EngineConfig(Checked, section="engine"):
     """How an update is computed. None of this changes its result beyond rounding."""
 
     name: Literal["auto", "torch", "deepspeed"] = "auto"
@@ -64,7 +56,7 @@ class EngineConfig:
     """Keep the optimizer's state in host memory, with DeepSpeed."""
     deepspeed_config: str | None = field(default=None, metadata=PATH)
     """A DeepSpeed JSON file, laid over the settings above."""
-    micro_batch_tokens: int = 8192
+    micro_batch_tokens: int = field(default=8192, metadata=COUNT)
     """Tokens in one forward and backward pass. A longer completion or example runs alone."""
     checkpoint_activations: bool = False
     """Recompute each layer in the backward pass, to save memory."""
@@ -72,7 +64,7 @@ class EngineConfig:
     """Refuse a run whose estimated memory exceeds the device's."""
 
     def __post_init__(self) -> None:
-        _at_least(1, "engine.", self, "micro_batch_tokens")
+        super().__post_init__()
         require(
             self.name != "torch" or not self.needs_deepspeed,
             "engine.zero_stage, engine.offload and engine.deepspeed_config need engine.name deepspeed",
@@ -84,37 +76,29 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
-class ValidationConfig:
+class ValidationConfig(Checked, section="validation"):
     """Periodic evaluation on examples set aside from the training data."""
 
-    every: int = 0
+    every: int = field(default=0, metadata=NOT_NEGATIVE)
     """Steps between evaluations. 0 sets nothing aside."""
-    size: int = 256
+    size: int = field(default=256, metadata=COUNT)
     """How many training examples to set aside."""
 
-    def __post_init__(self) -> None:
-        _at_least(0, "validation.", self, "every")
-        _at_least(1, "validation.", self, "size")
-
 
 @dataclass(frozen=True)
-class WarmupConfig:
+class WarmupConfig(Checked, section="warmup"):
     """Supervised steps on traces and answers, before RL."""
 
-    steps: int = 0
+    steps: int = field(default=0, metadata=NOT_NEGATIVE)
     """How many updates."""
-    batch_size: int = 32
+    batch_size: int = field(default=32, metadata=COUNT)
     """Examples in an update, over all ranks."""
-    learning_rate: float = 1e-5
+    learning_rate: float = field(default=1e-5, metadata=NOT_NEGATIVE)
     """The peak rate. It rises over the first twentieth of the steps, then falls to zero."""
-
-    def __post_init__(self) -> None:
-        _at_least(0, "warmup.", self, "steps", "learning_rate")
-        _at_least(1, "warmup.", self, "batch_size")
 
 
 @dataclass(frozen=True)
-class RunConfig(RunChoice):
+class RunConfig(RunChoice, Checked):
     """What RL and SFT have in common."""
 
     version: Literal[1] = 1
@@ -125,7 +109,7 @@ class RunConfig(RunChoice):
     """Continue the run in --output, or start it if nothing was saved. More steps extend it."""
     dry_run: bool = field(default=False, metadata=FREE | OF_ONE_CALL)
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
-    card_gb: float | None = field(default=None, metadata=FREE | OF_ONE_CALL)
+    card_gb: float | None = field(default=None, metadata=FREE | OF_ONE_CALL | FINITE_POSITIVE)
     """With dry_run: estimate memory and time for a GPU of this many GB, such as 24, 40 or 80, without one."""
     seed: int = 0
     """Fixes the data order, every draw, and the weights of a new adapter or small model."""
@@ -135,11 +119,11 @@ class RunConfig(RunChoice):
     """Beside adapter/, also write model/ with the adapter merged in."""
     evaluate: bool = True
     """Measure held-out accuracy before and after training."""
-    evaluate_every: int = field(default=0, metadata=FREE)
+    evaluate_every: int = field(default=0, metadata=FREE | NOT_NEGATIVE)
     """Also log held-out accuracy every so many steps, for a curve. To choose a model, use validation."""
-    checkpoint_every: int = field(default=100, metadata=FREE)
+    checkpoint_every: int = field(default=100, metadata=FREE | COUNT)
     """Steps between checkpoints. One is also written at the end, and on SIGTERM."""
-    keep_checkpoints: int = field(default=2, metadata=FREE)
+    keep_checkpoints: int = field(default=2, metadata=FREE | COUNT)
     """How many of the newest checkpoints to keep."""
     tensorboard: bool = field(default=False, metadata=FREE)
     """Also write metrics to the run's tensorboard/ folder."""
@@ -158,11 +142,8 @@ class RunConfig(RunChoice):
     validation: ValidationConfig = field(default_factory=ValidationConfig)
 
     def __post_init__(self) -> None:
-        _at_least(1, "", self, "checkpoint_every", "keep_checkpoints")
-        _at_least(0, "", self, "evaluate_every")
-        if self.card_gb is not None:
-            _at_least(1, "", self, "card_gb")
-            require(self.dry_run, "card_gb names the GPU of an estimate: add --dry_run")
+        super().__post_init__()
+        require(self.dry_run or not self.card_gb, "card_gb names the GPU of an estimate: add --dry_run")
         require(self.evaluate or not self.evaluate_every, "evaluate_every needs evaluate to be true")
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {self.seed}")
         require(self.output or not self.resume, "--resume needs the run's folder as --output")
@@ -183,18 +164,18 @@ class RunConfig(RunChoice):
 class TrainConfig(RunConfig):
     """CanvasAnneal (Algorithm 1)."""
 
-    steps: int = field(default=1600, metadata=MAY_GROW)
+    steps: int = field(default=1600, metadata=MAY_GROW | COUNT)
     """K: optimizer updates."""
-    anneal_steps: int | None = field(default=None, metadata=MAY_GROW | OF_ONE_RUN)
+    anneal_steps: int | None = field(default=None, metadata=MAY_GROW | OF_ONE_RUN | COUNT)
     """The steps over which the teacher's help is withdrawn; later ones stay as at its end. By default steps,
     as first planned."""
-    batch_size: int = 16
+    batch_size: int = field(default=16, metadata=COUNT)
     """B: prompts in a round of rollouts, over all ranks."""
-    group_size: int = 6
+    group_size: int = field(default=6, metadata=bound("at least 2", lambda size: size >= 2))
     """G: completions for each prompt."""
-    updates_per_round: int = 12
+    updates_per_round: int = field(default=12, metadata=COUNT)
     """μ: updates made from one round of rollouts."""
-    minibatches: int | None = 1
+    minibatches: int | None = field(default=1, metadata=COUNT)
     """Each update learns from one of this many parts of its round, in turn. 1 is the whole round. null is a
     part for each update, so that a completion is learned from once."""
     log_all_groups: bool = field(default=False, metadata=FREE)
@@ -206,10 +187,6 @@ class TrainConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least(1, "", self, "steps", "batch_size", "updates_per_round")
-        given = [name for name in ("anneal_steps", "minibatches") if getattr(self, name) is not None]
-        _at_least(1, "", self, *given)
-        _at_least(2, "", self, "group_size")
         require(
             self.updates_per_round % self.parts == 0,
             f"updates_per_round {self.updates_per_round} must be a multiple of minibatches "
@@ -254,19 +231,14 @@ class SftConfig(RunConfig):
     optimizer: OptimizerConfig = field(
         default=OptimizerConfig(learning_rate=1e-5, schedule="linear", betas=(0.9, 0.999), max_grad_norm=1.0)
     )
-    epochs: float = field(default=3.0, metadata=MAY_GROW)
+    epochs: float = field(default=3.0, metadata=MAY_GROW | FINITE_POSITIVE)
     """Passes over the data."""
-    steps: int | None = field(default=None, metadata=MAY_GROW)
+    steps: int | None = field(default=None, metadata=MAY_GROW | COUNT)
     """Optimizer updates, instead of epochs."""
-    batch_size: int = 32
+    batch_size: int = field(default=32, metadata=COUNT)
     """Examples in an update, over all ranks."""
     time_weighting: bool = False
     """Divide an example's loss by its masking rate, as LLaDA's bound does. Eq. 2 does not."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _at_least(1, "", self, "batch_size", *([] if self.steps is None else ["steps"]))
-        require(0 < self.epochs < math.inf, f"epochs must be positive, not {self.epochs}")
 
     def steps_over(self, examples: int) -> int:
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)

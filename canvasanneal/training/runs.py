@@ -13,11 +13,10 @@ from canvasanneal.training.preflight.memory import Workload
 from canvasanneal.training.preflight.probe import most_tokens
 from canvasanneal.training.sft import Supervised, demonstrations
 from canvasanneal.training.starting import (
+    adopt_adapter_lora,
     check_length,
-    from_its_run,
-    on_first_schedule,
-    on_first_split,
-    with_true_lora,
+    keep_first_plan,
+    resolve_start_weights,
 )
 from canvasanneal.training.trainer import run_stages
 
@@ -26,14 +25,14 @@ _WARMUP_RAMP = 0.05
 
 def train(config: TrainConfig) -> dict[str, Any]:
     """An optional warm-up, then CanvasAnneal. Returns the summary."""
-    with from_its_run(config) as config:
-        return _train(with_true_lora(prepare(on_first_schedule(on_first_split(config)))))
+    with resolve_start_weights(config) as config:
+        return _train(adopt_adapter_lora(prepare(keep_first_plan(config))))
 
 
 def fine_tune(config: SftConfig) -> dict[str, Any]:
     """SFT on traces and answers. Returns the summary."""
-    with from_its_run(config) as config:
-        return _fine_tune(with_true_lora(prepare(on_first_split(config), convert=True)))
+    with resolve_start_weights(config) as config:
+        return _fine_tune(adopt_adapter_lora(prepare(keep_first_plan(config), convert=True)))
 
 
 def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:
@@ -74,7 +73,7 @@ def _sft_tokens(stage: Supervised) -> int:
 
 
 def _peak_tokens(least: int, each: int, batch_size: int, config: RunConfig) -> int:
-    """In a micro-batch, which holds at least one row, of a batch whose members cost up to `each`."""
+    """The most tokens in a micro-batch, which holds at least one row. A batch's members cost up to `each`."""
     return max(
         least, min(config.engine.micro_batch_tokens, math.ceil(batch_size / distributed.size()) * each)
     )

@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def from_its_run(config: Config) -> Iterator[Config]:
-    """With the weights that `run` and `checkpoint` choose, in a folder that the run leaves as it is."""
+def resolve_start_weights(config: Config) -> Iterator[Config]:
+    """The config with the weights that `run` and `checkpoint` choose, in a folder that will not change."""
     if config.run is None:
         begun = resumed_run(config)
         is_settled = begun is not None and not begun.settings["model"].get("block_size")
@@ -46,22 +46,21 @@ def from_its_run(config: Config) -> Iterator[Config]:
         yield replace(config, run=None, checkpoint=None, model=model)
 
 
-def on_first_split(config: Config) -> Config:
-    """A resumed run reads and splits its data by the rules that it began with."""
-    if (run := resumed_run(config)) is None:
-        return config
-    versions = {name: run.settings["task"][name] for name in ("data_version", "split_version")}
-    return replace(config, task=replace(config.task, **versions))
-
-
 def resumed_run(config: RunConfig) -> SavedRun | None:
     is_begun = config.resume and config.output and is_run(config.output)
     return SavedRun.open(str(config.output)) if is_begun else None
 
 
-def on_first_schedule(config: TrainConfig) -> TrainConfig:
-    """More steps must not stretch the curriculum, which would go back to more help."""
-    if (run := resumed_run(config)) is None or run.command != "train":
+def keep_first_plan(config: Config) -> Config:
+    """The config with the `anneal_steps` that a resumed run began with, and its rules for reading data.
+
+    More steps must not stretch the curriculum, which would go back to more help.
+    """
+    if (run := resumed_run(config)) is None:
+        return config
+    versions = {name: run.settings["task"][name] for name in ("data_version", "split_version")}
+    config = replace(config, task=replace(config.task, **versions))
+    if not isinstance(config, TrainConfig) or run.command != "train":
         return config
     planned = run.settings.get("anneal_steps") or run.settings["steps"]
     require(
@@ -98,8 +97,8 @@ def refuse_extension(config: RunConfig) -> None:
             require(was == now, f"{run.path} is of another experiment: {name} was {was} and is now {now}")
 
 
-def with_true_lora(setup: Setup[Config]) -> Setup[Config]:
-    """An adapter goes on as it is, whatever the settings say, and so those are made to say what it is."""
+def adopt_adapter_lora(setup: Setup[Config]) -> Setup[Config]:
+    """The setup with the LoRA settings of its starting adapter, which goes on as it is whatever they say."""
     config, policy = setup.config, setup.skeleton
     if not config.model.adapter:
         return setup

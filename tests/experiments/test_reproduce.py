@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from canvasanneal import evaluate, generate, get_task, load_model, reproduce, sample
+from canvasanneal.errors import InputError
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.experiments.config import ReproduceConfig
 from canvasanneal.experiments.plan import plan
@@ -110,7 +111,7 @@ def test_each_row_has_the_curriculum_that_the_paper_describes():
 
 def test_a_change_reaches_the_runs_that_it_names_and_the_more_particular_wins():
     changes = {
-        "all": {"seed": 5, "lora": {"rank": "4"}, "task/train_limit": 1},
+        "all": {"seed": 5, "lora": {"rank": "4"}, "task.train_limit": 1},
         "train": {"seed": 6},
         "data": {"math": {"train_limit": 2}},
     }
@@ -200,9 +201,10 @@ def test_evaluate_and_generate_take_model_task_and_canvas_from_a_run(small, caps
         (["--rows", "[7]"], "has rows 1 to 6"),
         (["--all.stepz", 1], "all.stepz is not a setting"),
         (["--train.optimizer.rate", 1], "there is no setting optimizer.rate"),
-        (["--train.steps", 0], "steps must be at least 1"),
+        (["--train.steps", 0], "steps is 0: it must be an integer of at least 1"),
         (["--data.gsm.traces", "x"], "names no task"),
-        (["--data.gsm8k", "x"], "data.gsm8k is a section"),
+        (["--data.gsm8k", "x"], "data.gsm8k is given both as a value and as a group"),
+        (["--train.recipe", "wd1"], "the table sets it"),
         (["--train.output", "x"], "the table sets it"),
         (["--train.finetune", "full"], "cannot start from an SFT adapter"),
         (["--data.countdown.eval_data", "gone.jsonl"], "gone.jsonl: No such file"),
@@ -222,3 +224,8 @@ def test_a_fault_in_any_run_is_named_before_the_first_starts(shrunk, tmp_path, c
         )
     assert message in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def test_a_tasks_data_is_a_section():
+    with pytest.raises(InputError, match=r"data\.gsm8k is a section"):
+        planned(1, data={"gsm8k": "x"})

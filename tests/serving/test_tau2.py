@@ -124,7 +124,7 @@ def test_failed_conversations_are_left_out_until_a_resume_plays_them(command, mo
     assert "rate limit for [key]" in printed
 
     monkeypatch.delenv("FAILING")
-    assert "began with seed 300, not 1" in failure(command, capsys, *flags, "--resume", "--seed", 1)
+    assert "seed was 300 and is now 1" in failure(command, capsys, *flags, "--resume", "--seed", 1)
     command.seen.clear()
     tau2.main(["--output", str(tmp_path / "run"), "--resume"])
     result = json.loads((tmp_path / "run/tau2.json").read_text())

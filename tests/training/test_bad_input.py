@@ -37,7 +37,7 @@ def refusal(tmp_path, capsys):
         ("--steps 0", "steps"),
         ("--group_size 1", "group_size"),
         ("--optimizer.learning_rate .nan", "optimizer.learning_rate"),
-        ("--stepz 3", "--stepz"),
+        ("--stepz 3", "no setting stepz"),
         ("--recipe gsm9k", "no recipe 'gsm9k'"),
         ("--task.name chess", "chess"),
         ("--config absent.yaml", "absent.yaml"),

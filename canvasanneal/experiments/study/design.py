@@ -9,6 +9,7 @@ from urllib.parse import quote
 from canvasanneal.errors import InputError, require
 from canvasanneal.experiments.plan import configure
 from canvasanneal.settings import recipes
+from canvasanneal.settings.bounds import COUNT, Checked
 from canvasanneal.settings.files import read_settings
 from canvasanneal.settings.nested import Layer, flatten
 from canvasanneal.settings.traits import PATH
@@ -19,16 +20,13 @@ WARM_UP = "warm-up"
 
 
 @dataclass(frozen=True)
-class StudyConfig:
+class StudyConfig(Checked):
     output: str = field(default="runs/study", metadata=PATH)
     """The folder of all runs and results. A rerun goes on from where it stopped."""
     design: str = field(default="curriculum", metadata=PATH)
     """A YAML file of tasks, methods and seeds, or a shipped design: curriculum (toy models) or pretrained."""
-    jobs: int = 2
+    jobs: int = field(default=2, metadata=COUNT)
     """Runs at once, each on one core. A single job uses every core."""
-
-    def __post_init__(self) -> None:
-        require(self.jobs >= 1, f"jobs must be at least 1, not {self.jobs}")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from canvasanneal.serving.tau2.first_turn import check_first_turn
 from canvasanneal.serving.tau2.harness import Grades, Play, find_program
 from canvasanneal.serving.tau2.roles import SILENCE, Agent, Party, relay_verdict
 from canvasanneal.settings.files import dump
+from canvasanneal.settings.nested import describe_changes, flatten
+from canvasanneal.settings.traits import FREE, without
 from canvasanneal.storage import sole_writer, write_text
 
 FORMAT_VERSION = 1
@@ -84,7 +86,6 @@ def table(result: Json) -> str:
 
 def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: Path, is_begun: bool) -> Json:
     """The result so far. Other settings are refused, as the harness would mix two runs into one score."""
-    sampling = asdict(config.sampling)
     settings = {
         "weights_sha256": subject.weights_sha256(),
         "judge_model": judge.model,
@@ -93,7 +94,7 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
             for n in ("user_model", "limit", "trials", "max_steps", "max_context", "seed")
         },
         **{f"model.{n}": getattr(config.model, n) for n in ("dtype", "block_size", "quantize")},
-        **{f"sampling.{n}": sampling[n] for n in sampling if n not in ("max_batch_tokens", "cuda_graphs")},
+        **without(Tau2Config, flatten(asdict(config.sampling), "sampling."), FREE),
     }
     if not is_begun:
         name = subject.adapter or subject.path
@@ -104,11 +105,8 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
         f"{folder} has format version {result.get('version')}: upgrade CanvasAnneal to read it",
     )
     require("settings" in result, f"output {folder} holds no Tau2 run that can be resumed; name a new folder")
-    for name, was in result["settings"].items():
-        require(
-            settings.get(name) == was,
-            f"the run in {folder} began with {name} {was}, not {settings.get(name)}; name a new folder",
-        )
+    changes = describe_changes(result["settings"], settings)
+    require(not changes, f"the run in {folder} began otherwise ({changes}); name a new folder")
     return result
 
 
