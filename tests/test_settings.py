@@ -86,6 +86,13 @@ def test_a_flag_is_read_by_its_settings_type():
     assert config.teacher.max_tokens is None
 
 
+@pytest.mark.parametrize("text", ["#### and the number", "---", "~"])
+def test_text_that_is_nothing_to_yaml_stays_text(text):
+    task = {"name": "a+b", "instructions": text, "sources": {"a": {"system_prompt": text}}}
+    config = resolve(TracesConfig, [{"task": task}]).task
+    assert config.instructions == config.sources["a"].system_prompt == text
+
+
 def test_an_optional_section_refuses_a_value_in_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         generate.main(["--task.train_limit", "0"])

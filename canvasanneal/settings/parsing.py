@@ -6,6 +6,7 @@ from types import NoneType
 from typing import Any, TypeVar
 
 import jsonargparse
+import yaml
 
 from canvasanneal.errors import InputError, one_line, require
 from canvasanneal.settings import recipes
@@ -16,6 +17,14 @@ from canvasanneal.settings.traits import describe
 
 Config = TypeVar("Config")
 
+
+def _load_value(text: str) -> Any:
+    """The parser reads every text as YAML, to which `#### 7` or `---` is nothing at all."""
+    value = jsonargparse.get_loader("yaml")(text)
+    return text if value is None and text.lower() != "null" else value
+
+
+jsonargparse.set_loader("yaml_or_text", _load_value, exceptions=(yaml.YAMLError,))
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 
@@ -66,7 +75,7 @@ def show_help(config_type: type, command: str | None, description: str | None, f
 
 @cache  # a table or a study resolves hundreds of runs
 def _parser(config_type: type) -> jsonargparse.ArgumentParser:
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser = jsonargparse.ArgumentParser(exit_on_error=False, parser_mode="yaml_or_text")
     parser.add_class_arguments(config_type, as_group=False)
     return parser
 
