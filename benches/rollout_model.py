@@ -37,16 +37,20 @@ def llada_moe_config(divisor=1, layers=16):
     }
 
 
+def empty_policy(config, device, dtype=torch.bfloat16):
+    settings = Settings("config", config)
+    family = find_family(settings)
+    origin = Origin(None, config, find_special_tokens(settings, family, None))
+    return build_transformer(settings, family, origin, device, dtype)
+
+
 def random_policy(config, device, dtype=torch.bfloat16):
     """Weights under which tokens spread over the experts.
 
     With the usual initialisation attention averages the sequence, tokens grow alike, and a few experts take
     them all. So embeddings are large, except the mask's, and attention is sharp: masks differ by position.
     """
-    settings = Settings("config", config)
-    family = find_family(settings)
-    origin = Origin(None, config, find_special_tokens(settings, family, None))
-    policy = build_transformer(settings, family, origin, device, dtype)
+    policy = empty_policy(config, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in policy.named_parameters():
         if weight.ndim == 1:

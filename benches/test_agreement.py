@@ -1,23 +1,32 @@
-"""How far each kernel is from its reference: at LLaDA-MoE's sizes on a GPU, and at small ones on a CPU."""
+"""How far each kernel is from its reference, at each model's widths: whole on a GPU, and divided on a CPU."""
 
 from collections import defaultdict
 
+import pytest
 import torch
 
-from canvasanneal.ops.selfcheck import Widths, compare_kernels
+from benches.block_models import llada2_config, sdar_config
+from benches.rollout_model import empty_policy, llada_moe_config
+from canvasanneal.models.config import LoraConfig
+from canvasanneal.models.lora import add_lora
+from canvasanneal.models.widths import widths_of
+from canvasanneal.ops.selfcheck import compare_kernels
 
-LLADA_MOE = Widths(hidden=2048, experts=64, top_k=8, expert_width=1024, head_width=128, vocabulary=157_184)
+MODELS = {"LLaDA-MoE": llada_moe_config, "SDAR-4B": sdar_config, "LLaDA2-mini": llada2_config}
 
 
-def test_kernels_agree_with_their_references(device, effort, report):
-    widths, wrong = LLADA_MOE if device.type == "cuda" and effort != "smoke" else Widths(), []
+@pytest.mark.parametrize("model", MODELS)
+def test_kernels_agree_with_their_references(model, device, effort, report):
+    divisor = 32 if effort == "smoke" else 1 if device.type == "cuda" else 8
+    skeleton, wrong = empty_policy(MODELS[model](divisor, layers=2), "meta"), []
+    add_lora(skeleton, LoraConfig(targets="all"), seed=0)
     for dtype in [torch.bfloat16, torch.float16, torch.float32][: None if effort == "full" else 1]:
         by_op = defaultdict(list)
-        for result in compare_kernels(device, dtype, widths, quantize="int8"):
+        for result in compare_kernels(device, dtype, widths_of(skeleton), quantize="int8"):
             by_op[result.name.partition(" (")[0]].append(result)
         for op, results in by_op.items():
             failed = [result.name for result in results if not result.passed]
             row = {"Op": op, "dtype": dtype, "worst relative error": f"{max(r.error for r in results):.1e}"}
-            report("Kernels against their references", row | {"wrong": ", ".join(failed)})
+            report(f"Kernels against their references, {model}", row | {"wrong": ", ".join(failed)})
             wrong += failed
     assert not wrong

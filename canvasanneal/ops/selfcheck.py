@@ -1,9 +1,10 @@
-"""Runs every kernel, forward and backward, against its PyTorch reference in fp32 on the CPU."""
+"""Runs every kernel, forward and backward, against its PyTorch reference in fp32 on the same device."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from canvasanneal.errors import RunError
 from canvasanneal.ops.backends import backend_for, use_backend
 from canvasanneal.ops.fused import fused_rms_norm, fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
+from canvasanneal.ops.logprobs import IGNORED
 from canvasanneal.ops.moe import Slots, moe_before_norm
 from canvasanneal.ops.sampling import commit, draw
 
@@ -22,19 +24,48 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _ROUNDED_MIDWAY = ("moe", "linear_logprobs")  # even their fp32 results pass through the input's dtype
 # These quantise values that they have computed, where the least difference can tip one to the next level.
 _QUANTIZED_MIDWAY, _ONE_LEVEL = ("int8_moe", "quantized"), 1 / 127
+_FRESH_DRAWS = 1_000_003  # a prime, so that the rows of a tensor that repeats them still differ
+
+
+class Projection(NamedTuple):
+    outputs: int
+    inputs: int
+    bias: bool
+    rank: int
+    """Its adapter's rank, or 0."""
 
 
 @dataclass(frozen=True)
 class Widths:
-    """The model that is checked. The defaults are the least that fill every tile and pipeline."""
+    """The model that is checked. Triton compiles a kernel anew for each width, so a run checks its own.
+
+    The defaults use every kernel, and are the least that fill every tile and pipeline.
+    """
 
     hidden: int = 512
+    vocabulary: int = 9_000
+    heads: int = 32
+    key_heads: int = 2
+    head_width: int = 128
+    rotations: tuple[tuple[int, bool], ...] = ((128, True), (128, False), (64, True))
+    """How many channels of a head RoPE turns, and whether a QK-norm comes first."""
+    attention: tuple[str, ...] = ("attention", "block_attention")
+    projections: tuple[Projection, ...] = (Projection(256, 512, True, 16),)
+    mlp_widths: tuple[int, ...] = (256,)
     experts: int = 8
+    """0 in a dense model."""
     top_k: int = 4
     expert_width: int = 256
-    head_width: int = 128
-    vocabulary: int = 9_000
+    expert_rank: int = 16
+    """The rank of the experts' adapter, or 0."""
+    renormalize: bool = False
+    groupings: tuple[tuple[int, int] | None, ...] = (None, (4, 2))
+    """A router's groups of experts and how many of them it keeps; None is a softmax router."""
     queries: int = 1_057
+    """Enough for block attention to take its large tile."""
+
+
+Case = tuple[str, Callable[..., Any], tuple]
 
 
 class Comparison(NamedTuple):
@@ -65,115 +96,158 @@ def compare_kernels(
     device: torch.device, dtype: torch.dtype, widths: Widths | None = None, quantize: str | None = None
 ) -> Iterator[Comparison]:
     """One comparison for each output and gradient of each op, and with `quantize` of the int8 ops too."""
-    for name, op, args in _cases(dtype, widths or Widths(), quantize is not None):
-        with use_backend("reference"):
-            expected = _differentiate(op, [_moved(x, torch.device("cpu"), upcast=True) for x in args])
-        for part, got in _differentiate(op, [_moved(x, device, upcast=False) for x in args]).items():
-            precision = dtype if name.startswith(_ROUNDED_MIDWAY + _QUANTIZED_MIDWAY) else got.dtype
-            tolerance = max(_TOLERANCES.get(precision, 0), _ONE_LEVEL * name.startswith(_QUANTIZED_MIDWAY))
-            yield Comparison(f"{name} ({part})", _error(got.cpu(), expected[part]), tolerance)
+    widths, make, int8 = widths or Widths(), _Inputs(device, dtype), quantize is not None
+    for cases in _row_cases, _projection_cases, _expert_cases, _attention_cases, _vocabulary_cases:
+        for case in cases(make, widths, int8):
+            yield from _compare(case, device, dtype)
 
 
-def _cases(dtype: torch.dtype, widths: Widths, int8: bool) -> Iterator[tuple[str, Callable[..., Any], tuple]]:
-    generator = torch.Generator().manual_seed(0)
-    hidden, experts, inner, head = widths.hidden, widths.experts, widths.expert_width, widths.head_width
+def _compare(case: Case, device: torch.device, dtype: torch.dtype) -> Iterator[Comparison]:
+    name, op, args = case
+    with use_backend("reference"):
+        expected = _differentiate(op, [_moved(x, device, upcast=True) for x in args])
+    for part, got in _differentiate(op, [_moved(x, device, upcast=False) for x in args]).items():
+        precision = dtype if name.startswith(_ROUNDED_MIDWAY + _QUANTIZED_MIDWAY) else got.dtype
+        tolerance = max(_TOLERANCES.get(precision, 0), _ONE_LEVEL * name.startswith(_QUANTIZED_MIDWAY))
+        yield Comparison(f"{name} ({part})", _error(got, expected[part]), tolerance)
 
-    def normal(*shape: int, scale: float = 1, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).mul_(scale).to(dtype).requires_grad_()
 
-    def integers(limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=generator)
+class _Inputs:
+    """Seeded arguments, drawn on the host so that every device is checked on the same ones."""
 
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype, self.generator = device, dtype, torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        """An argument whose gradient is checked."""
+        return self.constant(*shape, scale=scale, dtype=dtype).requires_grad_()
+
+    def constant(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        size = math.prod(shape)
+        draws = torch.randn(min(size, _FRESH_DRAWS), generator=self.generator).mul_(scale)
+        return draws.to(self.device, dtype or self.dtype).repeat(-(-size // _FRESH_DRAWS))[:size].view(shape)
+
+    def integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self.generator).to(self.device)
+
+
+def _row_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    normal, hidden, head = make.normal, widths.hidden, widths.head_width
     yield "rms_norm", ops.rms_norm, (normal(37, hidden), normal(hidden), 1e-5)
     yield "add_rms_norm", ops.add_rms_norm, (normal(37, hidden), normal(37, hidden), normal(hidden), 1e-5)
-    angles = normal(50, head // 2, dtype=torch.float32).detach()
-    for name, weight in ("qk_norm_rope", normal(head)), ("rope", None):
+    for (rotated, normed), heads in product(widths.rotations, {widths.heads, widths.key_heads}):
+        angles = make.constant(50, rotated // 2, dtype=torch.float32)
+        rope = make.integers(50, 37), angles.cos(), angles.sin(), 1e-5
         yield (
-            name,
+            "qk_norm_rope",
             ops.qk_norm_rope,
-            (normal(37, 4, head), weight, integers(50, 37), angles.cos(), angles.sin(), 1e-5),
+            (normal(37, heads, head), normal(head) if normed else None, *rope),
         )
-    yield "swiglu", ops.swiglu, (normal(37, inner), normal(37, inner))
-    yield "route", ops.route, (normal(37, experts), widths.top_k)
-    yield "linear", ops.linear, (normal(37, hidden), normal(inner, hidden), normal(inner))
+    for width in widths.mlp_widths:
+        yield "swiglu", ops.swiglu, (normal(37, width), normal(37, width))
+        if int8:
+            yield "quantized swiglu", _quantized_swiglu, (make.constant(37, width), make.constant(37, width))
+    if int8:
+        yield "quantize", _requantized, (make.constant(137, hidden),)
+        yield "quantized norm", _norm, (*make.constant(2, 37, hidden), make.constant(hidden), True)
 
-    gate_up, down = (
-        normal(experts, 2 * inner, hidden, scale=hidden**-0.5),
-        normal(experts, hidden, inner, scale=0.1),
-    )
-    layers = {}
-    for name, rows_each in ("moe, few tokens", 20), ("moe", 140):  # either side of the choice of tile
-        tokens = rows_each * experts // widths.top_k + 1
-        chosen = integers(max(experts - 1, 1), tokens, widths.top_k)  # the last expert stays idle
-        weights = normal(tokens, widths.top_k, dtype=torch.float32)
-        layers[name] = normal(tokens, hidden), gate_up, down, weights, chosen
-        yield name, ops.moe, layers[name]
-    yield "grouped_linear", ops.grouped_linear, (normal(tokens, hidden), normal(experts, 16, hidden), chosen)
 
-    cu_q, cu_k = torch.tensor([[0, 32, 32, 32, 33, 173], [0, 150, 160, 160, 167, 307]], dtype=torch.int32)
-    heads = normal(173, 4, head), normal(307, 2, head), normal(307, 2, head)
-    yield "attention", ops.attention, (*heads, cu_q, cu_k, 140, 150)
+def _projection_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    normal = make.normal
+    for outputs, inputs, biased, rank in widths.projections:
+        weight, bias = normal(outputs, inputs, scale=inputs**-0.5), normal(outputs) if biased else None
+        for suffix, tokens in (", few tokens", 37), ("", 137):
+            x = normal(tokens, inputs)
+            update = (normal(tokens, rank), normal(outputs, rank, scale=rank**-0.5)) if rank else ()
+            if int8:
+                yield f"int8_linear{suffix}", _int8_linear, (x, weight.detach(), bias, *update)
+        yield "linear", _linear, (x, weight, bias, *update)
+
+
+def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    normal, hidden, inner = make.normal, widths.hidden, widths.expert_width
+    experts, top_k, rank = widths.experts, widths.top_k, widths.expert_rank
+    if not experts:
+        return
+    renormalize = widths.renormalize and top_k > 1  # a lone weight would be 1, with only noise for a gradient
+    for grouping in widths.groupings:
+        if grouping is None:
+            yield "route", ops.route, (normal(37, experts), top_k, renormalize)
+        else:
+            logits = normal(37, experts, dtype=torch.float32)
+            bias = make.constant(experts, scale=0.1, dtype=torch.float32)
+            yield "group_route", ops.group_route, (logits, bias, top_k, *grouping, renormalize, 2.5)
+
+    stacks = normal(experts, 2 * inner, hidden, scale=hidden**-0.5), normal(experts, hidden, inner, scale=0.1)
+    frozen = [stack.detach() for stack in stacks]
+    for suffix, rows_each in (", few tokens", 20), ("", 140):  # either side of the choice of tile
+        tokens = rows_each * experts // top_k + 1
+        chosen = make.integers(max(experts - 1, 1), tokens, top_k)  # the last expert stays idle
+        x, weights = normal(tokens, hidden), normal(tokens, top_k, dtype=torch.float32)
+        yield f"moe{suffix}", ops.moe, (x, *stacks, weights, chosen)
+        if rank:
+            yield f"grouped_linear{suffix}", ops.grouped_linear, (x, normal(experts, rank, hidden), chosen)
+        if int8:
+            yield f"int8_moe{suffix}", _int8_moe, (x, *frozen, weights, chosen)
+
+    x, weights, chosen = x[:37], weights[:37], chosen[:37]
+    ending = *make.constant(2, *x.shape), make.constant(hidden)
+    rollout = x.detach(), *frozen, weights.detach(), chosen, *ending
+    yield "moe and norm", _moe_and_norm, (*rollout, False)
+    if int8:
+        yield "int8_moe and norm", _moe_and_norm, (*rollout, True)
+    if int8 and rank:
+        yield "int8_grouped_linear", _int8_grouped_linear, (x, frozen[0], chosen)
+
+
+def _attention_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    heads = widths.heads, widths.head_width
+    k, v = (make.normal(307, widths.key_heads, widths.head_width) for _ in range(2))
+    if "attention" in widths.attention:
+        bounds = torch.tensor([[0, 32, 32, 32, 33, 173], [0, 150, 160, 160, 167, 307]], dtype=torch.int32)
+        yield "attention", ops.attention, (make.normal(173, *heads), k, v, *bounds, 140, 150)
+    if "block_attention" not in widths.attention:
+        return
     # A shared prompt, then after a gap a region of 20 keys for each 4 queries. The last query is padding.
-    for name, queries, query_heads in (
-        ("block_attention, few queries", 37, 4),
-        ("block_attention", widths.queries, 32),
-    ):
+    for suffix, queries in (", few queries", 37), ("", widths.queries):
         own = 80 + torch.arange(queries) // 4 % 9 * 25
         spans = torch.stack([own * 0, own * 0 + 70, own, own + 17 + torch.arange(queries) % 4], 1)
         spans = spans.index_fill_(0, torch.tensor(queries - 1), 0).view(-1, 2, 2).int()
-        yield name, ops.block_attention, (normal(queries, query_heads, head), *heads[1:], spans)
+        yield f"block_attention{suffix}", ops.block_attention, (make.normal(queries, *heads), k, v, spans)
 
-    vocabulary = widths.vocabulary
-    targets = integers(vocabulary, 12, 3).index_fill_(0, torch.tensor(5), -100)
+
+def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    normal, constant, integers, vocabulary = make.normal, make.constant, make.integers, widths.vocabulary
+    targets = integers(vocabulary, 12, 3)
+    targets[5] = IGNORED
     yield "token_logprobs", ops.token_logprobs, (normal(12, vocabulary, scale=3), targets[:, 0])
     yield "linear_logprobs", ops.linear_logprobs, (normal(12, 64), normal(vocabulary, 64, scale=0.1), targets)
     # With few likely tokens, rounding cannot move a draw to its neighbour.
-    logits = (
-        normal(12, vocabulary).detach().scatter_(1, integers(vocabulary, 12, 8), normal(12, 8).detach() + 40)
-    )
+    logits = constant(12, vocabulary).scatter_(1, integers(vocabulary, 12, 8), constant(12, 8) + 40)
     keys, mask_id = integers(2**62, 12), int(logits[0].argmax())
     for name, temperature in ("greedy draw", 0.0), ("draw", 0.7):
         yield name, partial(draw, mask_id=mask_id, temperature=temperature), (logits, keys)
     truncated = partial(draw, mask_id=mask_id, temperature=0.7, top_p=0.8, top_k=5)
     yield "truncated draw", truncated, (logits, keys)
-    canvas = integers(2, 6, 32), integers(100, 6, 32) + 2, -normal(6, 32).detach().abs(), torch.arange(6)
+    canvas = integers(2, 6, 32), integers(100, 6, 32) + 2, -constant(6, 32).abs(), torch.arange(6)
     for name, threshold in ("commit", None), ("commit by threshold", 0.6):
         yield name, partial(commit, mask_id=0, threshold=threshold), canvas
 
-    # As LLaDA2 calls them: RoPE on half of a head, and fp32 logits for 8 of 256 experts in 4 of 8 groups.
-    half = angles[:, : head // 4]
-    rotated = normal(37, 4, head), normal(head), integers(50, 37), half.cos(), half.sin(), 1e-5
-    yield "partial rope", ops.qk_norm_rope, rotated
-    bias = normal(256, scale=0.1, dtype=torch.float32).detach()
-    yield "group_route", ops.group_route, (normal(37, 256, dtype=torch.float32), bias, 8, 8, 4, True, 2.5)
 
-    projection = normal(137, hidden), normal(inner, hidden, scale=hidden**-0.5), normal(inner)
-    factors = normal(137, 16), normal(inner, 16, scale=0.25)
-    yield "linear with an update", _updated_linear, projection + factors
-    few = layers["moe, few tokens"]
-    ending = [x.detach() for x in (*few, normal(*few[0].shape), normal(*few[0].shape), normal(hidden))]
-    yield "moe and norm", _moe_and_norm, (*ending, False)
-    if not int8:
-        return
-
-    yield "quantize", lambda x: ops.dequantize(ops.quantize(x), hidden), (projection[0].detach(),)
-    for name, rows in ("int8_linear, few tokens", 37), ("int8_linear", 137):
-        x, low = normal(rows, hidden), normal(rows, 16)
-        yield name, _int8_linear, (x, projection[1].detach(), projection[2], low, factors[1])
-    stacks = gate_up.detach(), down.detach()
-    for name, (x, _, _, weights, chosen) in layers.items():
-        yield f"int8_{name}", _int8_moe, (x, *stacks, weights, chosen)
-    yield "int8_grouped_linear", _int8_grouped_linear, (few[0], stacks[0], few[4])
-    yield "int8_moe and norm", _moe_and_norm, (*ending, True)
-    yield "quantized swiglu", _quantized_swiglu, (normal(37, inner).detach(), normal(37, inner).detach())
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
+    return ops.linear(x, weight, bias, _update(*factors) if factors else None)
 
 
-def _updated_linear(x: Tensor, weight: Tensor, bias: Tensor, low: Tensor, b: Tensor) -> Tensor:
-    return ops.linear(x, weight, bias, ops.Update(low, b, 0.5))
+def _int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
+    return ops.int8_linear(x, ops.quantize(weight), bias, _update(*factors) if factors else None)
 
 
-def _int8_linear(x: Tensor, weight: Tensor, bias: Tensor, low: Tensor, b: Tensor) -> Tensor:
-    return ops.int8_linear(x, ops.quantize(weight), bias, ops.Update(low, b, 0.5))
+def _update(low: Tensor, b: Tensor) -> ops.Update:
+    return ops.Update(low, b, 0.5)
+
+
+def _requantized(x: Tensor) -> Tensor:
+    return ops.dequantize(ops.quantize(x), x.shape[1])
 
 
 def _int8_grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
@@ -191,8 +265,12 @@ def _moe_and_norm(*arguments: Any) -> tuple[Tensor, ...]:
     else:
         y = moe_before_norm(x, gate_up, down, weights, experts)
     y = y._replace(shared_TD=shared) if isinstance(y, Slots) else y + shared
-    out, quantized, total = fused_rms_norm(y, residual, norm, 1e-5, int8)
-    return (out, total) if quantized is None else (out, total, ops.dequantize(quantized, len(norm)))
+    return _norm(y, residual, norm, int8)
+
+
+def _norm(y: Tensor | Slots, residual: Tensor, weight: Tensor, int8: bool) -> tuple[Tensor, ...]:
+    out, quantized, total = fused_rms_norm(y, residual, weight, 1e-5, int8)
+    return (out, total) if quantized is None else (out, total, ops.dequantize(quantized, len(weight)))
 
 
 def _quantized_swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -220,8 +298,8 @@ def _differentiate(op: Callable[..., Any], args: list) -> dict[str, Tensor]:
         with torch.enable_grad():
             outputs = [y for y in run() if y.requires_grad]
         results |= {f"training output {i}": y.detach() for i, y in enumerate(outputs)}
-        generator = torch.Generator().manual_seed(1)
-        upstream = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
+        make = _Inputs(outputs[0].device, torch.bfloat16, seed=1)
+        upstream = [make.constant(*y.shape).to(y.dtype) for y in outputs]
         results |= zip(inputs, torch.autograd.grad(outputs, list(inputs.values()), upstream), strict=True)
     return results
 

@@ -9,6 +9,8 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# Runs use bf16. Triton's interpreter truncates to it, where a GPU rounds.
+HALF = torch.float16 if INTERPRETED else torch.bfloat16
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def test_a_wrong_kernel_is_named_and_fails(monkeypatch):
     monkeypatch.setattr(test_agreement, "compare_kernels", lambda *_, **__: results)
     with pytest.raises(AssertionError):
         test_agreement.test_kernels_agree_with_their_references(
-            torch.device("cpu"), "quick", lambda _, row: rows.append(row)
+            "SDAR-4B", torch.device("cpu"), "quick", lambda _, row: rows.append(row)
         )
     assert [(row["worst relative error"], row["wrong"]) for row in rows] == [("5.0e-01", "moe (gradient 1)")]
 

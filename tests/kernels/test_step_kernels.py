@@ -6,7 +6,7 @@ import torch
 from canvasanneal import ops
 from canvasanneal.kernels import align, norm, rope, tiles
 from canvasanneal.ops.backends import use_backend
-from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 from tests.ops.oracles import assert_matches
@@ -17,7 +17,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.fixture
 def make():
     with use_backend("triton"), poisoned_memory(), sanitized_launches():
-        yield Inputs(DEVICE, torch.float16)
+        yield Inputs(DEVICE, HALF)
 
 
 @pytest.fixture(params=tiles.TILES)
@@ -69,6 +69,7 @@ def test_weights_that_start_at_an_odd_address(make, card):
 
 
 def test_an_unknown_expert_touches_no_foreign_memory(make):
+    make.dtype = torch.float16  # for which the tolerance is set
     *floats, experts = make.moe(torch.tensor([[0], [3], [-1], [7], [2]], device=DEVICE), 3, 16, 8)
     y = ops.moe(*floats, experts)
     y.backward(torch.ones_like(y))
@@ -106,7 +107,7 @@ def test_a_token_does_not_depend_on_its_batch(make, card):
 
 
 def test_rows_more_than_2_to_the_31_elements_apart():
-    make, stride = Inputs(DEVICE, torch.float16), 2**30 + 64
+    make, stride = Inputs(DEVICE, HALF), 2**30 + 64
     x = torch.empty(2 * stride + 16, dtype=make.dtype, device=DEVICE).as_strided((3, 16), (stride, 1))
     x.copy_(make.normal(3, 16, grad=False))  # the pages between are never touched
     _, *rest = make.rope(3, 2, 8)
@@ -119,7 +120,7 @@ def test_rows_more_than_2_to_the_31_elements_apart():
 @needs_gpu
 @torch.no_grad()
 def test_moe_with_more_than_2_to_the_31_slot_elements():
-    make, copies = Inputs(DEVICE, torch.float16), 1400
+    make, copies = Inputs(DEVICE, HALF), 1400
     x, gate_up, down, weights, experts = make.moe(make.experts(100, 8, 8), 8, 2048, 128)
     y = ops.moe(x.repeat(copies, 1), gate_up, down, weights.repeat(copies, 1), experts.repeat(copies, 1))
     assert (y.view(copies, 100, -1) == ops.moe(x, gate_up, down, weights, experts)).all()
@@ -128,7 +129,7 @@ def test_moe_with_more_than_2_to_the_31_slot_elements():
 @needs_gpu
 @torch.no_grad()
 def test_a_captured_graph_follows_new_routing_and_weights():
-    make = Inputs(DEVICE, torch.float16)
+    make = Inputs(DEVICE, HALF)
     x, gate_up, down, _, _ = make.moe(make.experts(300, 2, 4), 4, 256, 128)
 
     def layer():
@@ -143,5 +144,5 @@ def test_a_captured_graph_follows_new_routing_and_weights():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_kernels_run_on_the_gpu_that_holds_their_arguments():
-    for name, args in Inputs("cuda:1", torch.float16).of_every_op().items():
+    for name, args in Inputs("cuda:1", HALF).of_every_op().items():
         assert_matches(getattr(ops, name), getattr(oracles, name), *args)

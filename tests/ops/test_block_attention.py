@@ -13,7 +13,7 @@ from canvasanneal.errors import InputError
 from canvasanneal.kernels import block_attention as kernels
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.ops.native import library
-from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 
@@ -100,7 +100,7 @@ def test_sizes_either_side_of_a_full_tile(make, monkeypatch, card, queries, keys
     monkeypatch.setattr(kernels, "_BUSY", 0)
     if INTERPRETED:
         monkeypatch.setattr(kernels.tiles, "card", lambda device: card)
-    check(*arguments(make, scattered(queries, keys, slots), heads, 1, width, torch.float16))
+    check(*arguments(make, scattered(queries, keys, slots), heads, 1, width, HALF))
 
 
 @only("triton")
@@ -148,9 +148,7 @@ def test_a_range_outside_the_keys_is_clipped(make):
 @pytest.mark.parametrize("backend", ["native", "triton"])
 def test_keys_beyond_two_to_the_31_elements(backend):
     make = Inputs(DEVICE if backend == "triton" else "cpu")
-    q, k, v, spans = arguments(
-        make, (torch.tensor([[[1, 3]]], dtype=torch.int32), 3), 1, 1, 16, torch.float16
-    )
+    q, k, v, spans = arguments(make, (torch.tensor([[[1, 3]]], dtype=torch.int32), 3), 1, 1, 16, HALF)
     far = k.new_empty_strided(k.shape, (2**30, 16, 1)).copy_(k)  # only three of its pages are touched
     with use_backend(backend):
         assert all(map(torch.equal, results(q, far, v, spans), results(q, k, v, spans)))

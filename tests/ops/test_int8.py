@@ -15,7 +15,7 @@ from canvasanneal.ops.fused import fused_rms_norm, fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
 from canvasanneal.ops.moe import Slots, moe_before_norm
 from canvasanneal.ops.native import library, slots
-from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 from tests.ops.oracles import assert_matches
@@ -29,8 +29,7 @@ def make(request):
     backend, _, isa = request.param.partition(" ")
     instructions = library.use_isa(isa) if isa else nullcontext()
     with use_backend(backend), instructions, poisoned_memory(), sanitized_launches():
-        # Triton's interpreter truncates to bf16, where a GPU rounds.
-        yield Inputs(DEVICE, torch.float16) if backend == "triton" else Inputs("cpu", torch.bfloat16)
+        yield Inputs(DEVICE, HALF) if backend == "triton" else Inputs("cpu", torch.bfloat16)
 
 
 def rotated(x):
@@ -187,7 +186,7 @@ def test_each_cards_triton_tiles(monkeypatch, card):
     if not INTERPRETED and card not in ("compact", tiles.card(torch.device(DEVICE))):
         pytest.skip("the tiles of another card")
     monkeypatch.setattr(tiles, "card", lambda device: card)
-    make = Inputs(DEVICE, torch.float16)
+    make = Inputs(DEVICE, HALF)
     with use_backend("reference"):
         x, gate_up, down, weights, experts = layer(make, 140, 256, 128)
         tall, weight = (

@@ -7,11 +7,24 @@ import torch
 
 from canvasanneal.errors import RunError
 from canvasanneal.ops.backends import implementation, use_backend
-from canvasanneal.ops.selfcheck import Widths, check_kernels
+from canvasanneal.ops.selfcheck import Projection, Widths, check_kernels
 from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
 
 CPU = torch.device("cpu")
-TINY = Widths(hidden=32, experts=3, top_k=2, expert_width=16, head_width=16, vocabulary=300, queries=2)
+TINY = Widths(
+    hidden=32,
+    vocabulary=300,
+    heads=4,
+    head_width=16,
+    rotations=((16, True), (8, False)),
+    projections=(Projection(16, 32, True, 16),),
+    mlp_widths=(16,),
+    experts=4,
+    top_k=2,
+    expert_width=16,
+    groupings=(None, (2, 1)),
+    queries=2,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from canvasanneal import distributed
+from canvasanneal.models.widths import widths_of
 from canvasanneal.ops.selfcheck import check_kernels
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.training.engines.base import Engine
@@ -27,7 +28,7 @@ def try_kernels(setup: Setup) -> None:
     say(
         f"Checking the kernels on {torch.cuda.get_device_name(setup.device)}. A first run also compiles them."
     )
-    check_kernels(setup.device, setup.skeleton.dtype, quantize=setup.skeleton.quantize)
+    check_kernels(setup.device, setup.skeleton.dtype, widths_of(setup.skeleton), setup.skeleton.quantize)
 
 
 def try_update(engine: Engine, stage: Stage) -> None:
