@@ -18,11 +18,15 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with it holds the nearest integer 
 
 @triton.jit
 def _rotate(x, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    RUNS: tl.constexpr = ROWS * BLOCK // ROTATION
-    for _ in tl.static_range(_STAGES):
-        even, odd = x.reshape(RUNS, ROTATION // 2, 2).split()
-        x = tl.join(even + odd, even - odd).permute(0, 2, 1)
-    return x.reshape(ROWS, BLOCK)
+    """The fast Walsh–Hadamard transform of each run. No value moves, so the row keeps its layout."""
+    signs = tl.where(tl.arange(0, 2)[None, :, None] == 0, 1.0, -1.0)
+    for stage in tl.static_range(_STAGES):
+        pairs = x.reshape(ROWS * BLOCK >> (stage + 1), 2, 1 << stage)
+        # As integers, a pair's sum less one is exactly the other: a register of this thread, or one shuffle.
+        bits = pairs.to(tl.int32, bitcast=True)
+        partners = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+        x = (partners + signs * pairs).reshape(ROWS, BLOCK)
+    return x
 
 
 @triton.jit
