@@ -3,20 +3,51 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from canvasanneal.kernels.constants import padded
 from canvasanneal.kernels.launch import block_grid, dense_rows, locate_block, on_device, row_tile
 from canvasanneal.kernels.quantize import WIDEST, empty_quantized, quantize, store_quantized
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")  # within one unit in the last place
+# A bf16 packed above a zero is that value in fp32. A plain cast would share the sigmoid's slow pipe.
+_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+
+
+@triton.jit
+def _sigmoid(x):
+    """As accurate as `tl.sigmoid`, without its care for results under 2^-126, which become 0.
+
+    `tanh.approx` would be shorter still, but leaves no correct digit in the sigmoid of a gate under -8.
+    """
+    denominator = 1 + tl.exp2(x * -_LOG2_E)
+    if _COMPILED and is_cuda():
+        return tl.inline_asm_elementwise(_RECIPROCAL, "=f,f", [denominator], tl.float32, True, 1)
+    else:
+        return 1 / denominator
+
+
+@triton.jit
+def rounded(x, dtype: tl.constexpr):
+    """The fp32 value of x after rounding to `dtype`."""
+    if _COMPILED and dtype == tl.bfloat16 and cuda_capability_geq(8):
+        return tl.inline_asm_elementwise(_TO_BF16, "=r,f", [x], tl.int32, True, 1).to(
+            tl.float32, bitcast=True
+        )
+    else:
+        return x.to(dtype).to(tl.float32)
+
 
 @triton.jit
 def activate(gate, up):
-    return gate * tl.sigmoid(gate) * up
+    return gate * _sigmoid(gate) * up
 
 
 @triton.jit
 def activation_gradients(grad, gate, up):
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = _sigmoid(gate)
     return grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
 
 
