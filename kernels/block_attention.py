@@ -11,25 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from canvasanneal.kernels import tiles
 from canvasanneal.kernels.launch import dense_rows, on_device
+from canvasanneal.kernels.tiles import Tile, attention_backward_tiles, attention_tiles
+from canvasanneal.kernels.tuning import band, launch_tuned
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SCAN = tl.constexpr(128)  # tiles of rows whose bounds a key tile examines at a time
-_BUSY = 264  # two programs for each multiprocessor of an H100; below that, smaller tiles spread the loads
-
-# Up to each head width: the rows or keys that a program owns, how many of the other it takes at a time, warps
-# and stages. They are about the largest that spill no register on an A100 or H100, and have not been timed.
-# The forward pass takes the entry of its card, or "few".
-_TILES = {
-    "few": {128: (16, 64, 4, 3), 256: (16, 32, 4, 3)},
-    "hopper": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (32, 32, 8, 3)},
-    "ampere": {64: (64, 64, 4, 3), 128: (128, 32, 8, 4), 256: (32, 32, 8, 3)},
-    "compact": {128: (64, 32, 4, 3), 256: (32, 32, 8, 3)},
-    "dq": {128: (64, 32, 4, 3), 256: (32, 32, 8, 2)},
-    "dkv": {64: (64, 32, 4, 3), 128: (128, 16, 8, 3), 256: (32, 32, 8, 2)},
-    "fp32": {128: (16, 16, 8, 2), 256: (8, 16, 8, 2)},  # outside the tensor cores, operands fill registers
-}
 
 
 @triton.jit
@@ -201,15 +188,10 @@ def _block_dkv_kernel(
     _store_rows(dv_ptr, offsets, key < keys, dv, K, BK)
 
 
-def _options(role: str, q_THK: Tensor, k_UGK: Tensor) -> dict[str, int]:
+def _options(tile: Tile, q_THK: Tensor, k_UGK: Tensor) -> dict[str, int]:
     _, heads, width = q_THK.shape
-    table = _TILES["fp32" if q_THK.dtype == torch.float32 else role]
-    owned, taken, warps, stages = next(tile for widest, tile in table.items() if width <= widest)
-    rows, keys = (taken, owned) if role == "dkv" else (owned, taken)
-    sizes = {"H": heads, "R": heads // k_UGK.shape[1], "K": width}
-    tile = {"BK": max(16, triton.next_power_of_2(width)), "BM": rows, "BN": keys}
     # Without a stated limit, ptxas spills a few registers to reach a round count.
-    return sizes | tile | {"num_warps": warps, "num_stages": stages, "maxnreg": 255}
+    return {"H": heads, "R": heads // k_UGK.shape[1], "K": width, "maxnreg": 255} | tile.options()
 
 
 def _row_grid(q_THK: Tensor, options: dict[str, int]) -> tuple[int, int]:
@@ -226,11 +208,18 @@ def _inputs(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor) -> t
 def block_attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor) -> tuple[Tensor, Tensor]:
     out_THK, lse_TH = q_THK.new_empty(q_THK.shape), q_THK.new_empty(q_THK.shape[:2], dtype=torch.float32)
     tensors, sizes = _inputs(q_THK, k_UGK, v_UGK, spans_TS2)
-    options = _options(tiles.card(q_THK.device), q_THK, k_UGK)
-    if lse_TH.numel() < _BUSY * options["BM"]:
-        options = _options("few", q_THK, k_UGK)
-    with on_device(q_THK):
+
+    def launch(tile: Tile) -> None:
+        options = _options(tile, q_THK, k_UGK)
         _block_attention_kernel[_row_grid(q_THK, options)](*tensors, out_THK, lse_TH, *sizes, **options)
+
+    (tokens, heads, width), (keys, key_heads, _) = q_THK.shape, k_UGK.shape
+    kind = (
+        f"block attention, {q_THK.dtype}, {heads} heads over {key_heads} of {width}, "
+        f"{band(tokens, 64, 8192)} queries, {band(keys, 1024, 8192)} keys"
+    )
+    # The online softmax rounds after each tile of keys.
+    launch_tuned(kind, attention_tiles(q_THK), launch, (out_THK, lse_TH), same_bits=False)
     return out_THK, lse_TH
 
 
@@ -246,7 +235,7 @@ def block_attention_backward(
     dq_THK, dk_UGK, dv_UGK = (x.new_empty(x.shape) for x in (q_THK, k_UGK, v_UGK))
     grad_THK, lse_TH, mean_TH = grad_THK.contiguous(), lse_TH.contiguous(), lse_TH.new_empty(lse_TH.shape)
     tensors, sizes = _inputs(q_THK, k_UGK, v_UGK, spans_TS2)
-    by_rows, by_keys = _options("dq", q_THK, k_UGK), _options("dkv", q_THK, k_UGK)
+    by_rows, by_keys = (_options(tile, q_THK, k_UGK) for tile in attention_backward_tiles(q_THK))
     row_tiles, key_heads = _row_grid(q_THK, by_keys)
     bounds = spans_TS2.new_empty(spans_TS2.shape[1], row_tiles, 2)
     with on_device(q_THK):

@@ -8,10 +8,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from canvasanneal.kernels.align import align
 from canvasanneal.kernels.grouped_product import SORTED, Scales, gated_product, product, suits_tma
-from canvasanneal.kernels.launch import on_device
 from canvasanneal.kernels.quantize import quantize
 from canvasanneal.kernels.slot_sum import slot_sum
-from canvasanneal.kernels.tiles import product_tile
+from canvasanneal.kernels.tiles import Tile, product_tiles
+from canvasanneal.kernels.tuning import band, launch_tuned
 
 _BAND = tl.constexpr(8)  # tiles of rows that cross the weight together, so that both operands stay in L2
 _RANKS = tl.constexpr(32)  # terms of an adapter's sum taken at a time
@@ -72,24 +72,24 @@ def int8_linear(
         y_TO = int8_linear(x_TI, values_TP, scales_T, weight_OP, scales_O, bias_O, None, None, 0.0)
         return y_TO.addmm_(low_TK, b_OK.T, alpha=scale)
     tokens, (outputs, inputs) = len(values_TP), weight_OP.shape
-    values_TP, weight_OP, out_TO = (
-        values_TP.contiguous(),
-        weight_OP.contiguous(),
-        x_TI.new_empty(tokens, outputs),
-    )
-    tile = product_tile(weight_OP[None], tokens)
-    tma = (
-        tile.tma and tokens >= tile.m and outputs >= tile.n and suits_tma(values_TP) and suits_tma(weight_OP)
-    )
-    describe = TensorDescriptor.from_tensor
-    with on_device(x_TI):
+    values_TP, weight_OP = values_TP.contiguous(), weight_OP.contiguous()
+    terms = [None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TK, b_OK)]
+    out_TO, rank = x_TI.new_empty(tokens, outputs), 0 if b_OK is None else b_OK.shape[1]
+    is_aligned, describe = suits_tma(values_TP) and suits_tma(weight_OP), TensorDescriptor.from_tensor
+
+    def launch(tile: Tile) -> None:
+        tma = tile.tma and is_aligned and tokens >= tile.m and outputs >= tile.n
         _int8_linear_kernel[(triton.cdiv(tokens, tile.m) * triton.cdiv(outputs, tile.n),)](
             describe(values_TP, [tile.m, tile.k]) if tma else values_TP,
             describe(weight_OP, [tile.n, tile.k]) if tma else weight_OP,
-            *(None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TK, b_OK)),
-            out_TO, tokens, scale, inputs, outputs, 0 if b_OK is None else b_OK.shape[1], tma,
-            **tile.options(),
+            *terms, out_TO, tokens, scale, inputs, outputs, rank, tma, **tile.options(),
         )  # fmt: skip
+
+    kind = (
+        f"int8 linear, {x_TI.dtype}, {inputs} to {outputs}, rank {rank}, bias {bias_O is not None}, "
+        f"{band(tokens, 32, 8192)} rows"
+    )
+    launch_tuned(kind, product_tiles(weight_OP[None], tokens), launch, (out_TO,))
     return out_TO
 
 

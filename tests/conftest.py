@@ -7,6 +7,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+os.environ.setdefault("CANVASANNEAL_TUNE", "0")  # on a GPU it would compile five tiles for each toy's shape
 
 GPU_FOLDERS = ("ops", "kernels", "sampling", "examples", "benches")
 

@@ -1,9 +1,9 @@
 """Compiles, without a GPU, the kernels that the launchers launch, and reports what came out.
 
-    python -m tests.kernels.compiler h100 [--json] [--only moe]
+    python -m tests.kernels.compiler h100 [--json] [--only moe] [--every-tile]
 
 The launchers run on meta tensors against a driver that only names a target, so Triton specialises each kernel
-as it would on that card. It needs a process in which TRITON_INTERPRET is not set.
+as it would on that GPU. It needs a process in which TRITON_INTERPRET is not set.
 """
 
 import argparse
@@ -11,39 +11,70 @@ import json
 import re
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import NamedTuple
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from canvasanneal.kernels import tiles, tuning
+from tests.kernels.gpus import GPUS
 from tests.kernels.launches import CASES
 
-
-class Card(NamedTuple):
-    capability: int
-    shared_bytes: int  # the most that one program may use
-    cases: tuple[str, ...] = tuple(CASES)
-
-
-CARDS = {
-    "h100": Card(90, 227 * 1024),
-    "a100": Card(80, 163 * 1024),
-    # Only the cases whose tiles differ on it, or come near its limit.
-    "rtx4090": Card(89, 99 * 1024, ("moe", "moe, few tokens", "moe backward", "block attention")),
-    "rtx3090": Card(86, 99 * 1024, tuple(name for name in CASES if name.startswith(("int8", "quantize")))),
+CAPABILITIES = {"h100": 90, "a100": 80, "rtx4090": 89, "rtx3090": 86}
+PRODUCT_KERNELS = "_product_kernel", "_int8_linear_kernel", "_weight_gradient_kernel"
+# The smaller GPUs take only the cases whose tiles differ on them, or come near their limit.
+_ONLY = {
+    "rtx4090": ("moe", "moe, few tokens", "moe backward", "block attention"),
+    "rtx3090": (
+        "int8 moe",
+        "int8 moe, few tokens, saving",
+        "int8 linear, LLaDA-MoE",
+        "int8 linear, few tokens, ragged",
+        "quantize",
+    ),
 }
+_TENSOR_CORES = "HMMA", "IMMA", "HGMMA", "IGMMA"
 
 
-def describe(kernel):
+def _dump(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    ptx = kernel.asm["ptx"]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _resident(kernel, registers, gpu):
+    """Programs that fit a multiprocessor. Registers come in eights, and CUDA keeps 1 KiB for a program."""
+    by_registers = 2**16 // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
+    return min(by_registers, (gpu.shared_bytes + 1024) // (kernel.metadata.shared + 1024))
+
+
+def _product_loop(kernel):
+    """What the machine code (SASS) does in the loop around its first product, and how much follows it."""
+    listing = re.findall(r"/\*([0-9a-f]+)\*/ +(?:@\S+ )?(\S[^;]*);", _dump(kernel, "-sass"))
+    code = {int(address, 16): text.strip() for address, text in listing if not text.startswith("NOP")}
+    products = [at for at, text in code.items() if text.startswith(_TENSOR_CORES)]
+    if not products:
+        return {}
+    # After the last exit come only the retries of waits, which jump back but are no loops.
+    end = max(at for at, text in code.items() if text == "EXIT")
+    jumps = [(int(text.split()[-1], 16), at) for at, text in code.items() if text.startswith("BRA")]
+    loops = [(top, bottom) for top, bottom in jumps if top <= products[0] < bottom < end]
+    top, bottom = loops[0] if loops else (products[0], products[-1])  # a short loop may be unrolled
+    body = [text for at, text in code.items() if top <= at <= bottom]
+    return {
+        "prefetches": any(text.startswith(("LDGSTS", "UTMALDG")) for text in body),
+        "drains": any(re.fullmatch(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0", text) for text in body),
+        "epilogue": sum(at > bottom for at in code),
+    }
+
+
+def describe(kernel, gpu):
+    usage, ptx = _dump(kernel, "--dump-resource-usage"), kernel.asm["ptx"]
+    registers = int(re.search(r"REG:(\d+)", usage)[1])
 
     def first_in_ptx(**patterns):
         return next((name for name, pattern in patterns.items() if re.search(pattern, ptx)), "")
@@ -52,29 +83,35 @@ def describe(kernel):
         "kernel": kernel.name,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "registers": registers,
+        "resident": _resident(kernel, registers, gpu),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "product": first_in_ptx(tf32=r"\.tf32", wgmma=r"wgmma\.mma_async", mma=r"mma\.sync"),
         "int8": bool(re.search(r"mma\S*\.s32\.s8\.s8", ptx)),
-        "additions": len(re.findall(r"\b(?:add|sub)\.f32", ptx)),
+        "additions": len(re.findall(r"\b(?:add|sub|fma\.rn)\.f32", ptx)),
+        "barriers": len(re.findall(r"\bbar(?:rier)?\.sync", ptx)),
+        "gated": kernel.name == "_product_kernel" and "ex2" in ptx,
         "loads": first_in_ptx(
             tma=r"cp\.async\.bulk\.tensor", pipelined=r"cp\.async\.c[ag]", vector=r"ld\.global\S*\.v4"
         ),
+        **dict.fromkeys(("prefetches", "drains", "epilogue")),
+        **(_product_loop(kernel) if kernel.name in PRODUCT_KERNELS else {}),
     }
 
 
-def compile_cases(card, names):
-    """Yields (case, compiled kernel) for every launch."""
-    from canvasanneal.kernels import tiles
+def _try_each(kind, candidates, launch, *_):
+    for tile in candidates[1:]:
+        launch(tile)
+    return candidates[0]
 
-    target = GPUTarget("cuda", card.capability, 32)
+
+def compile_cases(name, cases, every_tile=False):
+    """Yields (case, compiled kernel) for every launch on the GPU of that name."""
+    target = GPUTarget("cuda", CAPABILITIES[name], 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    properties = SimpleNamespace(major=card.capability // 10, shared_memory_per_block_optin=card.shared_bytes)
-    with mock.patch("torch.cuda.get_device_properties", return_value=properties):
-        family = tiles.card(torch.device("cuda"))
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(self, *args, grid, warmup, **options):
@@ -83,23 +120,25 @@ def compile_cases(card, names):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(tiles, "card", return_value=family),
+        mock.patch.object(tiles, "card", return_value=GPUS[name]),
+        mock.patch.object(tuning, "_choose", _try_each) if every_tile else nullcontext(),
     ):
-        for name in names:
-            CASES[name]()
-            yield from ((name, kernel) for kernel in compiled)
+        for case in cases:
+            CASES[case]()
+            yield from ((case, kernel) for kernel in dict.fromkeys(compiled))
             compiled.clear()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("card", choices=CARDS)
+    parser.add_argument("gpu", choices=GPUS)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", default="", help="cases whose name holds this text")
+    parser.add_argument("--every-tile", action="store_true", help="also the tiles that tuning would try")
     args = parser.parse_args()
-    card = CARDS[args.card]
-    names = [name for name in card.cases if args.only in name]
-    rows = [{"case": name, **describe(kernel)} for name, kernel in compile_cases(card, names)]
+    cases = [case for case in _ONLY.get(args.gpu, CASES) if args.only in case]
+    kernels = compile_cases(args.gpu, cases, args.every_tile)
+    rows = [{"case": case, **describe(kernel, GPUS[args.gpu])} for case, kernel in kernels]
     if args.json:
         print(json.dumps(rows))
     else:

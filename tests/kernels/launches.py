@@ -1,7 +1,9 @@
-"""Calls of every Triton launcher at LLaDA-MoE's full size, on meta tensors, for compiler.py.
+"""Calls of every Triton launcher at the full size of real models, on meta tensors, for compiler.py.
 
 A new kernel needs a case here: test_compile.py fails while any `*_kernel` is never launched.
 """
+
+from functools import partial
 
 import torch
 
@@ -20,6 +22,15 @@ from canvasanneal.kernels import (
 )
 
 T, D, E, S, F, H, K, V = 12 * 456, 2048, 64, 8, 1024, 16, 128, 157184
+
+# Inputs and outputs of each dense product, with q, k and v as one, and gate and up as one.
+PROJECTIONS = {
+    "LLaDA-MoE": [(2048, 6144), (2048, 2048)],
+    "SDAR-4B": [(2560, 6144), (4096, 2560), (2560, 19456), (9728, 2560)],
+    "LLaDA2-mini": [(2048, 3072), (2048, 2048), (2048, 10240), (5120, 2048), (2048, 1024), (512, 2048)],
+}
+STEP_TOKENS = {"LLaDA-MoE": 96 * 456, "SDAR-4B": 96 * 4, "LLaDA2-mini": 96 * 32}  # in a step of 96 rows
+LLADA2_EXPERTS = {"width": 512, "experts": 256}
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -53,9 +64,9 @@ def quantized(*shape):
     return meta(*shape, dtype=torch.int8), meta(*shape[:-1], dtype=torch.float32)
 
 
-def int8_experts(tokens=T, saving=False):
+def int8_experts(tokens=T, saving=False, width=F, experts=E):
     x, _, _, *routing = moe_arguments(tokens)
-    layer = *quantized(tokens, D), *quantized(E, 2 * F, D), *quantized(E, D, F)
+    layer = *quantized(tokens, D), *quantized(experts, 2 * width, D), *quantized(experts, D, width)
     (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing)
 
 
@@ -63,6 +74,12 @@ def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat1
     update = (meta(tokens, rank, dtype=dtype), meta(outputs, rank, dtype=dtype)) if rank else (None, None)
     operands = meta(tokens, inputs, dtype=dtype), *quantized(tokens, inputs), *quantized(outputs, inputs)
     int8.int8_linear(*operands, meta(outputs, dtype=dtype), *update, 0.5)
+
+
+def int8_projections(model, tokens):
+    """Attention's two have the default adapter."""
+    for place, widths in enumerate(PROJECTIONS[model]):
+        int8_projection(tokens, *widths, rank=128 if place < 2 else 0)
 
 
 def quantizers():
@@ -148,12 +165,14 @@ def sizes_of_one():
 CASES = {
     "moe": lambda: moe.moe(*moe_arguments()),
     "moe, few tokens": lambda: moe.moe(*moe_arguments(12 * 32)),
+    "moe, LLaDA2-mini": lambda: moe.moe(*moe_arguments(STEP_TOKENS["LLaDA2-mini"], **LLADA2_EXPERTS)),
     "moe backward": moe_backward,
     "moe, ragged fp32": lambda: moe_backward(dtype=torch.float32, hidden=100, width=36, experts=9),
     "expert LoRA": expert_lora,
     "int8 moe": int8_experts,
     "int8 moe, few tokens, saving": lambda: int8_experts(12 * 32, saving=True),
-    "int8 linear": int8_projection,
+    "int8 moe, LLaDA2-mini": lambda: int8_experts(STEP_TOKENS["LLaDA2-mini"], **LLADA2_EXPERTS),
+    **{f"int8 linear, {model}": partial(int8_projections, model, n) for model, n in STEP_TOKENS.items()},
     "int8 linear, few tokens, ragged": lambda: int8_projection(37, 576, 200, 8),
     "quantize": quantizers,
     "route": lambda: [route.route(meta(T, E), S, renormalize) for renormalize in (False, True)],

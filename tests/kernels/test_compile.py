@@ -1,4 +1,4 @@
-"""Every kernel, as its launcher launches it, compiles for each card and fits it."""
+"""Every kernel, as its launcher launches it, compiles for each GPU and fits it."""
 
 import functools
 import json
@@ -10,71 +10,93 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import PRODUCT_KERNELS
+from tests.kernels.gpus import GPUS
 
 ROOT = Path(__file__).parents[2]
 
 
 @functools.cache
-def compiled(card):
+def compiled(gpu):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compiler", card, "--json"]
+    command = [sys.executable, "-m", "tests.kernels.compiler", gpu, "--json"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_kernels_fit_the_card(card):
-    assert [row for row in compiled(card) if row["shared"] > CARDS[card].shared_bytes] == []
-    assert [row for row in compiled(card) if row["spilled"]] == []
+@pytest.mark.parametrize("gpu", GPUS)
+def test_kernels_fit_the_gpu(gpu):
+    assert [row for row in compiled(gpu) if row["shared"] > GPUS[gpu].shared_bytes] == []
+    assert [row for row in compiled(gpu) if row["spilled"]] == []
 
 
-@pytest.mark.parametrize("card", ["a100", "h100"])
-def test_every_kernel_is_compiled(card):
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_every_kernel_is_compiled(gpu):
     sources = [path.read_text(encoding="utf-8") for path in (ROOT / "kernels").glob("*.py")]
     defined = [
         name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)
     ]
-    assert sorted(defined) == sorted({row["kernel"] for row in compiled(card)})
+    assert sorted(defined) == sorted({row["kernel"] for row in compiled(gpu)})
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_products_use_the_right_instructions(card):
+@pytest.mark.parametrize("gpu", GPUS)
+def test_products_use_the_right_instructions(gpu):
     products = [
-        row for row in compiled(card) if row["kernel"] in ("_product_kernel", "_weight_gradient_kernel")
+        row for row in compiled(gpu) if row["kernel"] in ("_product_kernel", "_weight_gradient_kernel")
     ]
     assert products
     for row in products:
-        tensor_cores = "wgmma" if card == "h100" else "mma"
+        tensor_cores = "wgmma" if gpu == "h100" else "mma"
         assert row["product"] == ("" if "fp32" in row["case"] else tensor_cores), row
         if row["case"] in ("moe", "moe, few tokens"):
-            assert row["loads"] == ("tma" if card == "h100" else "pipelined"), row
+            assert row["loads"] == ("tma" if gpu == "h100" else "pipelined"), row
         if row["case"] == "moe backward":
             assert row["loads"] in ("tma", "pipelined"), row
 
 
-@pytest.mark.parametrize("card", ["a100", "rtx3090", "h100"])
-def test_int8_products_are_pipelined_and_on_int8_tensor_cores(card):
+@pytest.mark.parametrize("gpu", ["a100", "rtx3090", "h100"])
+def test_int8_products_are_on_int8_tensor_cores(gpu):
     kernels = "_product_kernel", "_int8_linear_kernel"
-    rows = [row for row in compiled(card) if "int8" in row["case"] and row["kernel"] in kernels]
+    rows = [row for row in compiled(gpu) if "int8" in row["case"] and row["kernel"] in kernels]
     assert {row["kernel"] for row in rows} == set(kernels)
     for row in rows:
-        assert row["int8"] and row["product"] == ("wgmma" if card == "h100" else "mma"), row
-        assert row["loads"] in ("tma", "pipelined"), row
+        assert row["int8"] and row["product"] == ("wgmma" if gpu == "h100" else "mma"), row
 
 
-@pytest.mark.parametrize("card", ["a100", "rtx4090", "h100"])
-def test_block_attention_is_pipelined_and_on_tensor_cores_except_in_fp32(card):
-    rows = [r for r in compiled(card) if "block attention" in r["case"] and "bounds" not in r["kernel"]]
+@pytest.mark.parametrize("gpu", GPUS)
+def test_product_loops_are_pipelined(gpu):
+    """A loop loads ahead, and the tensor cores have other work while it waits for its products.
+
+    On Hopper, Triton leaves only fp32 sums in flight, so in int8 that work is a second program's.
+    """
+    rows = [row for row in compiled(gpu) if row["kernel"] in PRODUCT_KERNELS]
+    rows = [row for row in rows if "fp32" not in row["case"] and row["case"] != "expert LoRA"]
+    assert rows
+    for row in rows:
+        assert row["prefetches"], row
+        assert not row["drains"] or (row["int8"] and row["resident"] >= 2), row
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_two_programs_of_the_experts_share_a_multiprocessor(gpu):
+    """One multiplies while the other finds its rows or stores its results."""
+    rows = [row for row in compiled(gpu) if row["kernel"] == "_product_kernel" and "fp32" not in row["case"]]
+    assert rows and [row for row in rows if row["resident"] < 2] == []
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", "h100"])
+def test_block_attention_is_pipelined_and_on_tensor_cores_except_in_fp32(gpu):
+    rows = [r for r in compiled(gpu) if "block attention" in r["case"] and "bounds" not in r["kernel"]]
     assert rows
     for row in rows:
         assert row["product"] in (("",) if "fp32" in row["case"] else ("mma", "wgmma")), row
         assert row["loads"] == "pipelined", row
 
 
-@pytest.mark.parametrize("card", ["a100", "rtx3090", "h100"])
-def test_a_thread_rotates_only_its_share_of_a_row(card):
+@pytest.mark.parametrize("gpu", ["a100", "rtx3090", "h100"])
+def test_a_thread_rotates_only_its_share_of_a_row(gpu):
     """Its 16 values take six stages and a rounding. Triton may instead give every thread the whole row."""
-    rows = [row for row in compiled(card) if row["kernel"] == "_quantize_kernel"]
+    rows = [row for row in compiled(gpu) if row["kernel"] == "_quantize_kernel"]
     assert rows and [row for row in rows if row["additions"] > 2 * 16 * 7] == []
+    assert [row for row in rows if row["barriers"] > 4] == []  # each stage through shared memory takes two

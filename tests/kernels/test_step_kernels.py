@@ -1,4 +1,4 @@
-"""The Triton step kernels at every card's tiles, tile edges, batches and large offsets."""
+"""The Triton step kernels at every GPU's tiles, tile edges, batches and large offsets."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch
 from canvasanneal import ops
 from canvasanneal.kernels import align, norm, rope, tiles
 from canvasanneal.ops.backends import use_backend
-from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.gpus import KINDS, use_tiles
+from tests.kernels.sanitizer import DEVICE, HALF, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 from tests.ops.oracles import assert_matches
@@ -20,12 +21,9 @@ def make():
         yield Inputs(DEVICE, HALF)
 
 
-@pytest.fixture(params=tiles.TILES)
-def card(request, monkeypatch):
-    if not INTERPRETED and request.param not in ("compact", tiles.card(torch.device(DEVICE))):
-        pytest.skip("the tiles of another card")
-    monkeypatch.setattr(tiles, "card", lambda device: request.param)
-    return tiles.TILES[request.param]
+@pytest.fixture(params=KINDS)
+def gpu(request, monkeypatch):
+    use_tiles(monkeypatch, request.param)
 
 
 def routing(counts, make):
@@ -48,21 +46,20 @@ def test_align_with_more_programs_than_a_block_of_counts(make):
     assert align.align(chosen.to(DEVICE), 512).slots_R.tolist() == chosen[:, 0].argsort(stable=True).tolist()
 
 
-@pytest.mark.parametrize("role", ["few", "many"])
-def test_moe_at_the_edges_of_a_tile(make, card, role):
-    m = card[role].m
+@pytest.mark.parametrize("m", [64, 128])
+def test_moe_at_the_edges_of_a_tile(make, gpu, m):
     counts = [0, m - 1, m, 0, m + 1, 1]
     args = make.moe(routing(counts, make), len(counts), 256, 128)
-    assert tiles.product_tile(args[1], sum(counts)) == card[role]
+    assert tiles.product_tiles(args[1], sum(counts))[0].m == m
     assert_matches(ops.moe, oracles.moe, *args)
 
 
-def test_the_grid_covers_the_worst_split(make, card):
+def test_the_grid_covers_the_worst_split(make, gpu):
     args = make.moe(routing([129, 129, 129], make), 3, 32, 16, train=False)
     assert_matches(ops.moe, oracles.moe, *args)
 
 
-def test_weights_that_start_at_an_odd_address(make, card):
+def test_weights_that_start_at_an_odd_address(make, gpu):
     x, gate_up, down, weights, experts = make.moe(routing([70, 9], make), 2, 128, 64, train=False)
     gate_up, down = (torch.cat([w.new_zeros(1), w.flatten()])[1:].view_as(w) for w in (gate_up, down))
     assert_matches(ops.moe, oracles.moe, x, gate_up, down, weights, experts)
@@ -91,7 +88,7 @@ def test_programs_that_take_several_tiles_of_rows(make, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_token_does_not_depend_on_its_batch(make, card):
+def test_a_token_does_not_depend_on_its_batch(make, gpu):
     x, gate_up, down, _, _ = make.moe(make.experts(140, 2, 4), 4, 128, 64)
     weight = make.normal(128)
     _, head_weight, positions, *tables = make.rope(140, 2, 64)

@@ -13,7 +13,8 @@ from canvasanneal.errors import InputError
 from canvasanneal.kernels import block_attention as kernels
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.ops.native import library
-from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.gpus import use_tiles
+from tests.kernels.sanitizer import DEVICE, HALF, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 
@@ -93,13 +94,11 @@ def test_sizes_either_side_of_a_panel_and_a_chunk(make, dtype):
 
 @only("triton")
 @pytest.mark.parametrize(
-    ("card", "queries", "keys", "slots", "heads", "width"),
-    [("hopper", 43, 129, 2, 3, 128), ("ampere", 65, 63, 1, 1, 64), ("compact", 17, 33, 3, 2, 130)],
+    ("gpu", "queries", "keys", "slots", "heads", "width"),
+    [("h100", 43, 129, 2, 3, 128), ("a100", 65, 63, 1, 1, 64), ("rtx4090", 17, 33, 3, 2, 130)],
 )
-def test_sizes_either_side_of_a_full_tile(make, monkeypatch, card, queries, keys, slots, heads, width):
-    monkeypatch.setattr(kernels, "_BUSY", 0)
-    if INTERPRETED:
-        monkeypatch.setattr(kernels.tiles, "card", lambda device: card)
+def test_sizes_either_side_of_a_full_tile(make, monkeypatch, gpu, queries, keys, slots, heads, width):
+    use_tiles(monkeypatch, gpu)
     check(*arguments(make, scattered(queries, keys, slots), heads, 1, width, HALF))
 
 

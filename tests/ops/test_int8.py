@@ -8,13 +8,13 @@ import torch
 
 from canvasanneal import ops
 from canvasanneal.errors import InputError
-from canvasanneal.kernels import tiles
 from canvasanneal.ops import Quantized
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.ops.fused import fused_rms_norm, fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
 from canvasanneal.ops.moe import Slots, moe_before_norm
 from canvasanneal.ops.native import library, slots
+from tests.kernels.gpus import KINDS, use_tiles
 from tests.kernels.sanitizer import DEVICE, HALF, INTERPRETED, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
@@ -180,12 +180,10 @@ def test_fused_quantisers_give_the_bits_of_separate_ones(make, width):
     assert same(quantized, ops.quantize(out))
 
 
-@pytest.mark.parametrize("card", tiles.TILES)
+@pytest.mark.parametrize("gpu", KINDS)
 @torch.no_grad()
-def test_each_cards_triton_tiles(monkeypatch, card):
-    if not INTERPRETED and card not in ("compact", tiles.card(torch.device(DEVICE))):
-        pytest.skip("the tiles of another card")
-    monkeypatch.setattr(tiles, "card", lambda device: card)
+def test_each_gpus_triton_tiles(monkeypatch, gpu):
+    use_tiles(monkeypatch, gpu)
     make = Inputs(DEVICE, HALF)
     with use_backend("reference"):
         x, gate_up, down, weights, experts = layer(make, 140, 256, 128)

@@ -1,0 +1,164 @@
+"""Autotuning: the first launch of its kind times a few tiles on its own arguments, and the fastest is kept.
+
+Triton's benchmark and its cache folder serve here. `triton.autotune` does not: it never compares results,
+keys its cache without the GPU's name, and fails on a damaged entry. No rank waits for another, since a rank
+may be inside a forward pass whose collectives the others have yet to join.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+import triton
+from torch import Tensor
+from triton.errors import TritonError
+from triton.runtime.cache import CacheManager, get_cache_manager
+from triton.testing import do_bench
+
+from canvasanneal.errors import one_line, require
+from canvasanneal.kernels import tile_record, tiles
+from canvasanneal.kernels.launch import on_device
+from canvasanneal.kernels.tiles import Tile
+
+Launch = Callable[[Tile], object]
+
+_LEAST_GAIN = 1.03  # over the default. Less may be noise
+_ROUNDINGS = 8  # of the results' dtype, by which two right results may differ
+_PIECE = 2**24  # elements compared at a time, which bounds the temporaries
+_FILE = "canvasanneal_tile.json"
+
+logger = logging.getLogger(__name__)
+
+
+def band(count: int, least: int, most: int) -> int:
+    """The power of two up to which counts share a tile."""
+    return min(most, max(least, 1 << (count - 1).bit_length()))
+
+
+def launch_tuned(
+    kind: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool = True
+) -> None:
+    """Call `launch` with the fastest of `candidates`, of which the first is the default.
+
+    `kind` names the kernel, all that it is compiled for, and a band of sizes. `launch` may be called many
+    times, so it must write `outputs`, which are contiguous, and read none of them. With `same_bits`, only a
+    tile that gives the default's very bits is chosen, and otherwise one that differs by rounding may be.
+    """
+    with on_device(outputs[0]):
+        launch(_choose(kind, candidates, launch, outputs, same_bits))
+
+
+def _choose(
+    kind: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
+) -> Tile:
+    if len(candidates) == 1 or not _is_enabled(outputs[0].device):
+        return candidates[0]
+    gpu = tiles.card(outputs[0].device)
+    key = f"{gpu.name}, {gpu.multiprocessors} multiprocessors; Triton {triton.__version__}; {kind}"
+    if key not in tile_record.in_use and not _is_capturing():
+        _tune(key, candidates, launch, outputs, same_bits)
+    return tile_record.in_use.get(key, candidates[0])
+
+
+def _is_enabled(device: torch.device) -> bool:
+    switch = os.environ.get("CANVASANNEAL_TUNE") or "1"
+    require(switch in ("0", "1"), f"CANVASANNEAL_TUNE is {switch!r}: set it to 0 or 1")
+    return switch == "1" and _can_time(device)
+
+
+def _can_time(device: torch.device) -> bool:
+    return device.type == "cuda" and not triton.knobs.runtime.interpret
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def _milliseconds(launch: Callable[[], object]) -> float:
+    """The median time on the GPU. L2 is emptied before each launch, as a model's other layers empty it."""
+    return do_bench(launch, warmup=5, rep=25, return_mode="median")
+
+
+def _tune(
+    key: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
+) -> None:
+    default = candidates[0]
+
+    def run(tile: Tile) -> None:
+        for output in outputs:
+            output.zero_()  # or a tile that leaves a part unwritten would pass on the last one's result
+        launch(tile)
+
+    def is_sound(tile: Tile) -> bool:
+        if tile == default:
+            return True
+        try:
+            run(tile)
+        except TritonError as error:  # as when it needs more shared memory than the GPU has
+            logger.info("%s cannot run for %s: %s", tile, key, one_line(str(error)))
+            return False
+        if all(map(partial(_agree, roundings=0), outputs, expected)):
+            return True
+        if all(map(partial(_agree, roundings=_ROUNDINGS), outputs, expected)):
+            return not same_bits
+        logger.warning("%s disagrees with the default tile, and is left out, for %s", tile, key)
+        return False
+
+    run(default)
+    if not outputs[0].any():  # zeros, as from an adapter's first gradient, would pass any tile
+        return
+    try:
+        expected = [output.clone() for output in outputs]
+        if (chosen := _earlier_choice(key, candidates)) is None or not is_sound(chosen):
+            times = {tile: _milliseconds(partial(launch, tile)) for tile in filter(is_sound, candidates)}
+            times[default] /= _LEAST_GAIN
+            # Another rank may have finished meanwhile, and ranks should agree.
+            if (chosen := _earlier_choice(key, list(times))) is None:
+                _write_cache(key, chosen := min(times, key=times.__getitem__))
+    except RuntimeError as error:  # out of memory, or a fault inside the compiler
+        logger.warning("the default tile is kept for %s, since tuning failed: %s", key, one_line(str(error)))
+        chosen = default
+    tile_record.in_use[key] = chosen
+
+
+def _agree(got: Tensor, expected: Tensor, roundings: int) -> bool:
+    """Whether each element is within so many roundings of its own size plus the mean size."""
+    tolerance = roundings * torch.finfo(got.dtype).eps
+    for mine, theirs in zip(got.view(-1).split(_PIECE), expected.view(-1).split(_PIECE), strict=True):
+        typical = theirs.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32).item() if roundings else 0.0
+        if not torch.allclose(mine, theirs, tolerance, tolerance * typical, equal_nan=True):
+            return False
+    return True
+
+
+def _earlier_choice(key: str, candidates: list[Tile]) -> Tile | None:
+    """The candidate that the run's record or another rank names, or else the one that the cache does."""
+    by_fields = [(list(tile), tile) for tile in candidates]
+    named = tile_record.offered.get(key), _read_cache(key)
+    return next((tile for name in named for fields, tile in by_fields if fields == name), None)
+
+
+def _cache(key: str) -> CacheManager:
+    return get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+
+
+def _read_cache(key: str) -> object:
+    try:
+        path = _cache(key).get_file(_FILE)
+        return path and json.loads(Path(path).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _write_cache(key: str, tile: Tile) -> None:
+    try:
+        _cache(key).put(json.dumps(tile), _FILE, binary=False)
+    except OSError as error:
+        message = f"tuned tiles cannot be cached, so each run times them again: {error.strerror}"
+        warnings.warn(message, stacklevel=1)
