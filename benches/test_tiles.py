@@ -1,87 +1,96 @@
-"""Times the grouped products' tiles against their neighbours, to correct kernels/tiles.py for a card."""
+"""Times each tile that tuning tries, inside a CUDA graph, to judge the defaults and the tuner's choice."""
 
 import os
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
-from benches.step_inputs import BLOCK, SEQUENCE, assert_near, calls_at_once, graphed, layer_for, moe_arguments
+from benches.step_inputs import BLOCK, SEQUENCE, calls_at_once, graphed, layer_for, moe_arguments
+from canvasanneal import ops
+from canvasanneal.ops.backends import use_backend
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1", reason="needs a GPU"
 )
 
-# (m, n, k, warps, stages), the likeliest first.
-LARGE = [
-    (128, 256, 64, 8, 3),
-    (128, 128, 64, 4, 3),
-    (128, 128, 64, 8, 4),
-    (256, 128, 64, 8, 3),
-    (64, 256, 64, 4, 4),
-]
-SMALL = [
-    (64, 128, 128, 4, 3),
-    (64, 64, 64, 4, 5),
-    (64, 256, 64, 8, 4),
-    (128, 128, 64, 8, 4),
-    (64, 128, 64, 4, 6),
-]
-DEEP = [(128, 256, 64, 8, 5), (128, 128, 64, 4, 5), (128, 128, 32, 4, 7), (128, 128, 64, 8, 7)]
-SWEEPS = {
-    "12 rows": ("many", 12 * SEQUENCE, LARGE),
-    "12 rows, dual cache": ("few", 12 * BLOCK, SMALL),
-    "96 rows, dual cache": ("many", 96 * BLOCK, LARGE),
-    "weight gradient": ("weights", 12 * SEQUENCE, DEEP),
+
+def experts(layer, tokens, device, dtype):
+    ops.moe(*moe_arguments(layer, tokens, device, dtype))
+
+
+def experts_with_gradients(layer, tokens, device, dtype):
+    x, gate_up, down, *routing = moe_arguments(layer, tokens, device, dtype)
+    ops.moe(x, gate_up.requires_grad_(), down.requires_grad_(), *routing).backward(x)
+
+
+def int8_experts(layer, tokens, device, dtype):
+    x, gate_up, down, *routing = moe_arguments(layer, tokens, device, dtype)
+    ops.int8_moe(x, ops.quantize(gate_up), ops.quantize(down), *routing)
+
+
+def int8_projection(layer, tokens, device, dtype):
+    x, weight = (
+        torch.randn(rows, layer.hidden, device=device, dtype=dtype) for rows in (tokens, layer.hidden)
+    )
+    ops.int8_linear(x, ops.quantize(weight))
+
+
+def decoding_attention(block, layer, tokens, device, dtype):
+    """SDAR-4B's heads. Each block of queries sees the keys of its own sequence."""
+    q = torch.randn(tokens, 32, 128, device=device, dtype=dtype)
+    k, v = torch.randn(2, tokens // block * SEQUENCE, 8, 128, device=device, dtype=dtype)
+    starts = torch.arange(tokens, device=device, dtype=torch.int32) // block * SEQUENCE
+    ops.block_attention(q, k, v, torch.stack([starts, starts + SEQUENCE], 1)[:, None])
+
+
+PASSES = {
+    "experts, 12 rows": (experts_with_gradients, 12 * SEQUENCE),
+    "experts, 12 rows, dual cache": (experts, 12 * BLOCK),
+    "experts, 96 rows, dual cache": (experts, 96 * BLOCK),
+    "int8 experts, 12 rows": (int8_experts, 12 * SEQUENCE),
+    "int8 experts, 12 rows, dual cache": (int8_experts, 12 * BLOCK),
+    "int8 projection, 12 rows": (int8_projection, 12 * SEQUENCE),
+    "int8 projection, 12 rows, dual cache": (int8_projection, 12 * BLOCK),
+    "attention, 96 blocks of 4": (partial(decoding_attention, 4), 96 * 4),
+    "attention, 96 blocks of 32": (partial(decoding_attention, 32), 96 * 32),
 }
 
 
-@pytest.mark.parametrize("case", SWEEPS)
-def test_tiles(race, report, device, effort, case):
+@pytest.mark.parametrize("case", PASSES)
+def test_tiles(race, report, monkeypatch, device, effort, case):
     from triton.runtime import OutOfResources
 
-    from canvasanneal.kernels import grouped_product, tiles
-    from canvasanneal.kernels.align import align
+    from canvasanneal.kernels import tuning
 
-    role, tokens, shapes = SWEEPS[case]
-    layer, tokens = layer_for(device, effort), 24 if effort == "smoke" else tokens
+    choose, launches = tuning._choose, {}
+
+    def watched(kind, candidates, launch, *checks):
+        chosen = choose(kind, candidates, launch, *checks)
+        launches[kind] = candidates, chosen, launch
+        return chosen
+
+    monkeypatch.setattr(tuning, "_choose", watched)
+    run, tokens = PASSES[case]
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # the interpreter cannot multiply bf16
-    x, gate_up, down, _, experts = moe_arguments(layer, tokens, device, dtype)
-    groups = align(experts, layer.experts)
-    gated = partial(grouped_product.gated_product, x, layer.top_k, gate_up, groups, None)
-    active, sorted_rows = gated(), grouped_product.SORTED
-    # Each product with its share of the layer's FLOPs.
-    products = {
-        "gate and up": (gated, 2 / 3),
-        "down": (partial(grouped_product.product, active, sorted_rows, down, groups), 1 / 3),
-    }
-    if role == "weights":
-        products = {
-            "down": (
-                partial(grouped_product.weight_gradient, x, layer.top_k, active, sorted_rows, groups),
-                1 / 3,
-            )
-        }
-    expected = {name: run() for name, (run, _) in products.items()}
+    with use_backend("triton"):
+        run(layer_for(device, effort), BLOCK if effort == "smoke" else tokens, device, dtype)
 
-    table = tiles.TILES[tiles.card(device)]
-    current = table[role]
-    others = [tiles.Tile(*shape, tma=current.tma) for shape in shapes[: None if effort == "full" else 3]]
     calls, rows = {}, {}
-    for tile in dict.fromkeys([current, current._replace(tma=False), *others]):
-        label = f"{tile.m}×{tile.n}×{tile.k}, {tile.warps} warps, {tile.stages} stages{', TMA' * tile.tma}"
-        rows[label] = {"Pass": case, "tile": label, "note": "in use" if tile == current else ""}
-        for name, (run, _) in products.items():
-            run = mock.patch.dict(table, dict.fromkeys(table, tile))(run)
+    for kind, (candidates, chosen, launch) in launches.items():
+        for tile in candidates:
+            label = (
+                f"{tile.m}×{tile.n}×{tile.k}, {tile.warps} warps, {tile.stages} stages{', TMA' * tile.tma}"
+            )
+            notes = ["default"] * (tile == candidates[0]) + ["chosen"] * (tile == chosen)
+            name = f"{kind}: {label}"
+            rows[name] = {"Pass": case, "launch": kind, "tile": label, "µs": "", "note": ", ".join(notes)}
             try:
-                assert_near(run(), expected[name])
-                calls[label, name] = graphed(run, device)
+                calls[name] = graphed(partial(launch, tile), device)
             except OutOfResources:
-                rows[label]["note"] = "does not fit"
-    seconds = race({" ".join(key): call for key, call in calls.items()}, 1 if effort == "smoke" else 7)
-    for (label, name), taken in zip(calls, seconds.values(), strict=True):
-        flops = products[name][1] * layer.flops(tokens) * calls_at_once(device)
-        rows[label][f"{name}, TFLOP/s"] = f"{flops / taken / 1e12:.3g}"
+                rows[name]["note"] = "does not fit"
+    assert calls
+    for name, seconds in race(calls, 1 if effort == "smoke" else 7).items():
+        rows[name]["µs"] = f"{seconds / calls_at_once(device) * 1e6:.1f}"
     for row in rows.values():
-        report("Tiles of the grouped products", row)
+        report("Tiles", row)

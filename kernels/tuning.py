@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 import triton
@@ -21,15 +22,17 @@ from triton.errors import TritonError
 from triton.runtime.cache import CacheManager, get_cache_manager
 from triton.testing import do_bench
 
-from canvasanneal.errors import one_line, require
+from canvasanneal.errors import RunError, one_line, require
 from canvasanneal.kernels import tile_record, tiles
 from canvasanneal.kernels.launch import on_device
 from canvasanneal.kernels.tiles import Tile
 
 Launch = Callable[[Tile], object]
+Outcome = Literal["equal", "close", "wrong", "failed"]
 
 _LEAST_GAIN = 1.03  # over the default. Less may be noise
 _ROUNDINGS = 8  # of the results' dtype, by which two right results may differ
+_LEAST_ROUNDING = 2**-13  # an fp32 result here is a long sum from the tensor cores
 _PIECE = 2**24  # elements compared at a time, which bounds the temporaries
 _FILE = "canvasanneal_tile.json"
 
@@ -57,13 +60,20 @@ def launch_tuned(
 def _choose(
     kind: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
 ) -> Tile:
-    if len(candidates) == 1 or not _is_enabled(outputs[0].device):
-        return candidates[0]
-    gpu = tiles.card(outputs[0].device)
+    default, device = candidates[0], outputs[0].device
+    if len(candidates) == 1 or not _is_enabled(device):
+        return default
+    gpu = tiles.card(device)
     key = f"{gpu.name}, {gpu.multiprocessors} multiprocessors; Triton {triton.__version__}; {kind}"
     if key not in tile_record.in_use and not _is_capturing():
-        _tune(key, candidates, launch, outputs, same_bits)
-    return tile_record.in_use.get(key, candidates[0])
+        _run_afresh(launch, default, outputs)
+        if outputs[0].any():  # zeros, as in an adapter's first gradient, would pass any tile
+            try:
+                tile_record.in_use[key] = _tune(key, candidates, launch, outputs, same_bits)
+            except torch.OutOfMemoryError:
+                logger.warning("there is no memory to spare for tuning, so the default tile serves %s", key)
+                tile_record.in_use[key] = default
+    return tile_record.in_use.get(key, default)
 
 
 def _is_enabled(device: torch.device) -> bool:
@@ -85,51 +95,59 @@ def _milliseconds(launch: Callable[[], object]) -> float:
     return do_bench(launch, warmup=5, rep=25, return_mode="median")
 
 
+def _run_afresh(launch: Launch, tile: Tile, outputs: Sequence[Tensor]) -> None:
+    for output in outputs:
+        output.zero_()  # or a tile that leaves a part unwritten would pass on the last one's result
+    launch(tile)
+
+
 def _tune(
     key: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
-) -> None:
-    default = candidates[0]
+) -> Tile:
+    """The tile to use from now on. `outputs` hold the default's results."""
+    default, expected = candidates[0], [output.clone() for output in outputs]
 
-    def run(tile: Tile) -> None:
-        for output in outputs:
-            output.zero_()  # or a tile that leaves a part unwritten would pass on the last one's result
-        launch(tile)
-
-    def is_sound(tile: Tile) -> bool:
+    def compare(tile: Tile) -> Outcome:
         if tile == default:
-            return True
+            return "equal"
         try:
-            run(tile)
-        except TritonError as error:  # as when it needs more shared memory than the GPU has
-            logger.info("%s cannot run for %s: %s", tile, key, one_line(str(error)))
-            return False
+            _run_afresh(launch, tile, outputs)
+        except (TritonError, RuntimeError) as error:  # it lacks shared memory, or the compiler fails on it
+            logger.info("%s cannot run for %s: %s", tile, key, one_line(error))
+            return "failed"
         if all(map(partial(_agree, roundings=0), outputs, expected)):
-            return True
-        if all(map(partial(_agree, roundings=_ROUNDINGS), outputs, expected)):
-            return not same_bits
-        logger.warning("%s disagrees with the default tile, and is left out, for %s", tile, key)
-        return False
+            return "equal"
+        return "close" if all(map(partial(_agree, roundings=_ROUNDINGS), outputs, expected)) else "wrong"
 
-    run(default)
-    if not outputs[0].any():  # zeros, as from an adapter's first gradient, would pass any tile
-        return
-    try:
-        expected = [output.clone() for output in outputs]
-        if (chosen := _earlier_choice(key, candidates)) is None or not is_sound(chosen):
-            times = {tile: _milliseconds(partial(launch, tile)) for tile in filter(is_sound, candidates)}
-            times[default] /= _LEAST_GAIN
-            # Another rank may have finished meanwhile, and ranks should agree.
-            if (chosen := _earlier_choice(key, list(times))) is None:
-                _write_cache(key, chosen := min(times, key=times.__getitem__))
-    except RuntimeError as error:  # out of memory, or a fault inside the compiler
-        logger.warning("the default tile is kept for %s, since tuning failed: %s", key, one_line(str(error)))
-        chosen = default
-    tile_record.in_use[key] = chosen
+    accepted = ("equal",) if same_bits else ("equal", "close")
+    if (earlier := _earlier_choice(key, candidates)) and compare(earlier) in accepted:
+        return earlier
+    outcomes = {tile: compare(tile) for tile in candidates}
+    _report_wrong(key, outcomes)
+    sound = [tile for tile in candidates if outcomes[tile] in accepted]
+    times = {tile: _milliseconds(partial(launch, tile)) for tile in sound}
+    times[default] /= _LEAST_GAIN
+    if earlier := _earlier_choice(key, sound):  # another rank has finished meanwhile, and ranks should agree
+        return earlier
+    _write_cache(key, fastest := min(sound, key=times.__getitem__))
+    return fastest
+
+
+def _report_wrong(key: str, outcomes: dict[Tile, Outcome]) -> None:
+    """Warn of tiles that disagree with the default. If several do and none agrees, the fault may be its."""
+    wrong = [tile for tile, outcome in outcomes.items() if outcome == "wrong"]
+    if len(wrong) >= 2 and sum(outcome in ("equal", "close") for outcome in outcomes.values()) == 1:
+        raise RunError(
+            f"no other tile gives the default tile's result for {key}. "
+            "Set CANVASANNEAL_BACKEND=reference to run without kernels"
+        )
+    for tile in wrong:
+        logger.warning("%s disagrees with the default tile, and is left out, for %s", tile, key)
 
 
 def _agree(got: Tensor, expected: Tensor, roundings: int) -> bool:
     """Whether each element is within so many roundings of its own size plus the mean size."""
-    tolerance = roundings * torch.finfo(got.dtype).eps
+    tolerance = roundings * max(torch.finfo(got.dtype).eps, _LEAST_ROUNDING)
     for mine, theirs in zip(got.view(-1).split(_PIECE), expected.view(-1).split(_PIECE), strict=True):
         typical = theirs.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32).item() if roundings else 0.0
         if not torch.allclose(mine, theirs, tolerance, tolerance * typical, equal_nan=True):

@@ -33,6 +33,8 @@ class History:
     best_validation: dict[str, Any] | None = None
     rollout_time: float = 0.0
     update_time: float = 0.0
+    tiles: dict[str, list[int]] = field(default_factory=dict)
+    """The tiles that tuning chose for the GPU's kernels, with which a resumed run goes on."""
 
 
 def check_settings(run: SavedRun, config: Any) -> None:

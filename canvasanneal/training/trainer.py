@@ -14,6 +14,7 @@ from typing import Any
 from canvasanneal import distributed
 from canvasanneal.errors import Stopped, require
 from canvasanneal.evaluation.accuracy import as_metrics, is_sound, measure_accuracy
+from canvasanneal.kernels import tile_record
 from canvasanneal.prompts import Problem
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.runs.folder import SavedRun
@@ -101,6 +102,7 @@ class Trainer:
             if self.leading:
                 _check_inputs(setup, checkpoint.record["history"])
             say(f"Resuming from {checkpoint.folder}")
+            tile_record.restore(self.history.tiles)
 
         self.engine = setup.engine.start(setup.load_policy())
         if checkpoint:
@@ -139,6 +141,7 @@ class Trainer:
         after = self._evaluate(f"after {stage.label}", self._at_last_step)
         if finding := self.diagnosis.decline(self.history.eval_before, after, self.config):
             self.health.warn(finding)
+        self._share_tiles()
         summary = {
             "version": self.config.version,
             "steps": stage.steps,
@@ -191,6 +194,7 @@ class Trainer:
                         self.health.warn(finding)
                 advance(step, metrics)
 
+                self._share_tiles()
                 stopping = any(distributed.gather(request.is_set()))
                 if stopping or is_last or self._is_checkpointed(step, stage):
                     self._save(stage, name, step)
@@ -200,6 +204,9 @@ class Trainer:
                     raise Stopped(
                         f"saved {stage.label} step {step} in {self.folder.path}; add --resume to go on"
                     )
+
+    def _share_tiles(self) -> None:
+        self.history.tiles = tile_record.share(distributed.gather(tile_record.known()))
 
     def _is_checkpointed(self, step: int, stage: Stage) -> bool:
         """While rewards fail, only the step at which they began to is kept, so that few are wasted."""
