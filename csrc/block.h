@@ -52,22 +52,56 @@ struct Block {
   }
 };
 
-// An adapter's part of a product, scale · low · bᵀ, which joins the sums before they are stored.
+struct Share {
+  int64_t group, first, count;
+};
+
+constexpr int kMostParts = 3;
+
+// An adapter's part of a product, scale · low · bᵀ, with a b for each group. The outputs may be several parts, such
+// as q, k and v, each with `rank` columns of `low` to itself. Python's `Adapter` has the same fields.
+struct Adapter {
+  const void *low_RL, *b_EOK;
+  double scale;
+  int64_t rank, parts, ends[kMostParts];
+};
+
+// An adapter's terms for one share of rows, which join the sums before they are stored.
 template <class T>
-struct Update {
-  Block<T> low;
-  Weights<T> b;
-  float scale;
-  Factor strip = {};
+class Update {
+  const Adapter* adapter;
+  Share share;
+  Factor strips[kMostParts] = {};
+
+  Block<T> low(int64_t part) const {
+    static thread_local Scratch scratch[kMostParts];
+    return {share.count, adapter->rank, scratch[part]};
+  }
+
+ public:
+  // `packed` says that this thread's last update had the same share.
+  Update(const Adapter* adapter, Share share, bool packed) : adapter(adapter), share(share) {
+    if (!adapter || packed) return;
+    const Rows<const T> rows{static_cast<const T*>(adapter->low_RL), adapter->parts * adapter->rank};
+    for (int64_t part = 0; part < adapter->parts; ++part) low(part).pack(rows.from(share.first, part * adapter->rank));
+  }
 
   // Rounds both terms as if they had been stored. A strip's first panel must come first.
   __attribute__((noinline)) void add(float* sums, int64_t row, int64_t rows, int64_t first, int64_t count) {
-    static thread_local Scratch scratch;
+    static thread_local Scratch scratch[kMostParts];
     alignas(64) float update[kStripSums];
-    if (first == 0) strip = b.strip(row, rows, scratch);
-    multiply<kPacked<T>>(update, strip, rows, low.panel(first), count, low.depth);
-    for (int64_t at = 0; at < rows * round_up(count); at += kLanes)
-      store(sums + at, round_to<T>(load(update + at)) * scale + round_to<T>(load(sums + at)));
+    const int64_t rank = adapter->rank, lanes = round_up(count), *ends = adapter->ends;
+    const Weights<T> b{static_cast<const T*>(adapter->b_EOK) + share.group * ends[adapter->parts - 1] * rank, rank, 1, rank};
+    const float scale = adapter->scale;
+    for (int64_t part = 0; part < adapter->parts; ++part) {
+      const int64_t top = std::max(row, part ? ends[part - 1] : 0), height = std::min(row + rows, ends[part]) - top;
+      if (height <= 0) continue;
+      if (first == 0) strips[part] = b.strip(top, height, scratch[part]);
+      multiply<kPacked<T>>(update, strips[part], height, low(part).panel(first), count, rank);
+      float* own = sums + (top - row) * lanes;
+      for (int64_t at = 0; at < height * lanes; at += kLanes)
+        store(own + at, round_to<T>(load(update + at)) * scale + round_to<T>(load(own + at)));
+    }
   }
 };
 
@@ -90,10 +124,6 @@ void project(Rows<T> y, const Block<T>& x, const Weights<T>& weights, int64_t be
     });
   }
 }
-
-struct Share {
-  int64_t group, first, count;
-};
 
 // Cuts groups of rows into blocks of at most 384 KiB, largest first so that threads finish together.
 template <class T>

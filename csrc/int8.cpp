@@ -92,27 +92,23 @@ void run_expert(Rows<T> y, const Int8Block& x, Int8Weights gate_up, Int8Weights 
 
 }  // namespace
 
-// y[r] = weight[e] · x[r] + bias + scale · b · low[r]
-KERNEL(multiply_int8_groups)(Dtype dtype, const Int8* x_TP, const float* x_scales_T, const int64_t* x_index,
+// y[r] = weight[e] · x[r] + bias + scale · b[e] · low[r]
+KERNEL(int8_grouped_product)(Dtype dtype, const Int8* x_TP, const float* x_scales_T, const int64_t* x_index,
                              const Int8* weight_EOP, const float* scales_EO, int64_t groups, int64_t outputs, int64_t depth,
-                             const void* bias_O, const void* low_RK, const void* b_OK, int64_t rank, double scale,
-                             const int64_t* starts, void* y_RO) {
+                             const void* bias_O, const Adapter* adapter, const int64_t* starts, void* y_RO) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     const Rows<const Int8> x{x_TP, depth, x_index};
     const Rows<const float> x_scales{x_scales_T, 1, x_index};
     for_each_part(share_out<Int8>(starts, groups, depth), depth, outputs, [&](Share share, int64_t begin, int64_t end, bool packed) {
-      static thread_local Scratch scratch[2], low_scratch;
+      static thread_local Scratch scratch[2];
       const auto [group, first, count] = share;
       const Int8Block block(count, depth, scratch);
-      Update<T> update{{count, rank, low_scratch}, {static_cast<const T*>(b_OK), rank, 1, rank}, float(scale)};
-      if (!packed) {
-        block.pack(x.from(first), x_scales.from(first));
-        if (rank) update.low.pack({static_cast<const T*>(low_RK) + first * rank, rank});
-      }
+      Update<T> update(adapter, share, packed);
+      if (!packed) block.pack(x.from(first), x_scales.from(first));
       project<T>({static_cast<T*>(y_RO) + first * outputs, outputs}, block,
                  Int8Weights{weight_EOP, scales_EO, depth}.from(group * outputs), begin, end,
-                 static_cast<const T*>(bias_O), rank ? &update : nullptr);
+                 static_cast<const T*>(bias_O), adapter ? &update : nullptr);
     });
   });
 }

@@ -10,6 +10,34 @@ float inverse_rms(const T* x, int64_t size, float eps) {
   return 1 / std::sqrt(sum_lanes(squares) / size + eps);
 }
 
+// The angles of one position. `turn` is 1, or -1 to rotate back.
+struct Angles {
+  const float *cos, *sin;
+  int64_t pairs;
+  float turn;
+};
+
+// Normalises a head if there is a weight, and rotates it. Never inlined, so that every caller gets the same bits.
+template <class T>
+__attribute__((noinline)) void rotate_head(T* out, const T* x, const T* weight, int64_t width, float eps, Angles angles) {
+  const int64_t pairs = angles.pairs, turned = 2 * pairs;
+  const float scale = weight ? inverse_rms(x, width, eps) : 1;
+  const auto normed = [=](int64_t i, int64_t n) __attribute__((always_inline)) {
+    return weight ? round_to<T>(round_to<T>(load(x + i, n) * scale) * load(weight + i, n)) : load(x + i, n);
+  };
+  for_each_vector(pairs, [=](int64_t j, int64_t n) {
+    const Floats low = normed(j, n), high = normed(pairs + j, n);
+    const Floats c = load(angles.cos + j, n), s = load(angles.sin + j, n) * angles.turn;
+    store(out + j, low * c - high * s, n);
+    store(out + pairs + j, high * c + low * s, n);
+  });
+  for_each_vector(width - turned, [=](int64_t i, int64_t n) { store(out + turned + i, normed(turned + i, n), n); });
+}
+
+bool all_below(const int64_t* indices, int64_t count, int64_t limit) {
+  return std::all_of(indices, indices + count, [=](int64_t i) { return i >= 0 && i < limit; });
+}
+
 }  // namespace
 
 // With a residual, x + residual is written to `sum_TD` and normalised in place of x. Given `values_TP`, each row
@@ -64,33 +92,46 @@ KERNEL(rms_norm_backward)(Dtype dtype, const void* grad_TD, const void* grad_sum
   });
 }
 
-// `turn` is 1, or -1 to rotate back. Nothing is written if a position lies outside the tables.
+// Nothing is written if a position lies outside the tables.
 KERNEL(qk_norm_rope)(Dtype dtype, const void* x_THK, int64_t token_stride, int64_t head_stride, const void* weight_K,
                      const int64_t* positions_T, const float* cos_PJ, const float* sin_PJ, int64_t table_size,
                      int64_t pairs, int64_t tokens, int64_t heads, int64_t width, double eps, double turn, void* out_THK,
                      bool* valid) {
-  *valid = std::all_of(positions_T, positions_T + tokens, [=](int64_t p) { return p >= 0 && p < table_size; });
+  *valid = all_below(positions_T, tokens, table_size);
   if (!*valid) return;
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(tokens, grain_for(heads * width), [&](int64_t t) {
-      const T* weight = static_cast<const T*>(weight_K);
-      const float *cos = cos_PJ + positions_T[t] * pairs, *sin = sin_PJ + positions_T[t] * pairs, sign = turn;
-      for (int64_t h = 0; h < heads; ++h) {
-        const T* x = static_cast<const T*>(x_THK) + t * token_stride + h * head_stride;
-        T* out = static_cast<T*>(out_THK) + (t * heads + h) * width;
-        const float scale = weight ? inverse_rms(x, width, eps) : 1;
-        const auto normed = [=](int64_t i, int64_t n) __attribute__((always_inline)) {
-          return weight ? round_to<T>(round_to<T>(load(x + i, n) * scale) * load(weight + i, n)) : load(x + i, n);
-        };
-        for_each_vector(pairs, [=](int64_t j, int64_t n) {
-          const Floats low = normed(j, n), high = normed(pairs + j, n), c = load(cos + j, n), s = load(sin + j, n) * sign;
-          store(out + j, low * c - high * s, n);
-          store(out + pairs + j, high * c + low * s, n);
-        });
-        const int64_t turned = 2 * pairs;
-        for_each_vector(width - turned, [=](int64_t i, int64_t n) { store(out + turned + i, normed(turned + i, n), n); });
-      }
+      const Angles angles{cos_PJ + positions_T[t] * pairs, sin_PJ + positions_T[t] * pairs, pairs, float(turn)};
+      for (int64_t h = 0; h < heads; ++h)
+        rotate_head(static_cast<T*>(out_THK) + (t * heads + h) * width,
+                    static_cast<const T*>(x_THK) + t * token_stride + h * head_stride, static_cast<const T*>(weight_K),
+                    width, eps, angles);
+    });
+  });
+}
+
+// A token's heads are its queries, keys and values, in that order. Nothing is written if a position lies outside the
+// tables, or a cell outside the cache.
+KERNEL(rope_into_cache)(Dtype dtype, const void* qkv_TXK, const void* q_weight_K, const void* k_weight_K,
+                        const int64_t* positions_T, const float* cos_PJ, const float* sin_PJ, int64_t table_size,
+                        int64_t pairs, int64_t tokens, int64_t heads, double eps, const int64_t* cells_T, void* keys_CGK,
+                        void* values_CGK, int64_t cells, int64_t key_heads, int64_t width, void* q_THK,
+                        bool* valid_positions, bool* valid_cells) {
+  *valid_positions = all_below(positions_T, tokens, table_size), *valid_cells = all_below(cells_T, tokens, cells);
+  if (!*valid_positions || !*valid_cells) return;
+  const int64_t queries = heads * width, keys = key_heads * width;
+  with_dtype(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    parallel_for(tokens, grain_for(queries + 2 * keys), [&](int64_t t) {
+      const Angles angles{cos_PJ + positions_T[t] * pairs, sin_PJ + positions_T[t] * pairs, pairs, 1};
+      const T *q = static_cast<const T*>(qkv_TXK) + t * (queries + 2 * keys), *k = q + queries, *v = k + keys;
+      T *q_out = static_cast<T*>(q_THK) + t * queries, *k_out = static_cast<T*>(keys_CGK) + cells_T[t] * keys;
+      for (int64_t at = 0; at < queries; at += width)
+        rotate_head(q_out + at, q + at, static_cast<const T*>(q_weight_K), width, eps, angles);
+      for (int64_t at = 0; at < keys; at += width)
+        rotate_head(k_out + at, k + at, static_cast<const T*>(k_weight_K), width, eps, angles);
+      std::copy_n(v, keys, static_cast<T*>(values_CGK) + cells_T[t] * keys);
     });
   });
 }

@@ -2,25 +2,22 @@
 // and an input's row r is found at index[r] if it has an index. A dense layer is a single group.
 #include "block.h"
 
-// y[r] = weight[e] · x[r] + bias + scale · b · low[r]
-KERNEL(multiply_groups)(Dtype dtype, const void* x, int64_t x_stride, const int64_t* x_index, const void* weight_EOI,
+// y[r] = weight[e] · x[r] + bias + scale · b[e] · low[r]
+KERNEL(grouped_product)(Dtype dtype, const void* x, int64_t x_stride, const int64_t* x_index, const void* weight_EOI,
                         int64_t groups, int64_t outputs, int64_t inputs, int64_t group_stride, int64_t output_stride,
-                        int64_t input_stride, const void* bias_O, const void* low_RK, const void* b_OK, int64_t rank,
-                        double scale, const int64_t* starts, void* y_RO) {
+                        int64_t input_stride, const void* bias_O, const Adapter* adapter, const int64_t* starts,
+                        void* y_RO) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     for_each_part(share_out<T>(starts, groups, inputs), inputs, outputs, [&](Share share, int64_t begin, int64_t end, bool packed) {
-      static thread_local Scratch scratch[2];
+      static thread_local Scratch scratch;
       const auto [group, first, count] = share;
-      const Block<T> block(count, inputs, scratch[0]);
-      Update<T> update{{count, rank, scratch[1]}, {static_cast<const T*>(b_OK), rank, 1, rank}, float(scale)};
-      if (!packed) {
-        block.pack(Rows<const T>{static_cast<const T*>(x), x_stride, x_index}.from(first));
-        if (rank) update.low.pack({static_cast<const T*>(low_RK) + first * rank, rank});
-      }
+      const Block<T> block(count, inputs, scratch);
+      Update<T> update(adapter, share, packed);
+      if (!packed) block.pack(Rows<const T>{static_cast<const T*>(x), x_stride, x_index}.from(first));
       project<T>({static_cast<T*>(y_RO) + first * outputs, outputs}, block,
                  {static_cast<const T*>(weight_EOI) + group * group_stride, output_stride, input_stride, inputs}, begin,
-                 end, static_cast<const T*>(bias_O), rank ? &update : nullptr);
+                 end, static_cast<const T*>(bias_O), adapter ? &update : nullptr);
     });
   });
 }

@@ -1,6 +1,7 @@
 """Matrix products over rows sorted by expert (see align.py).
 
-T tokens, S slots, R = T·S rows, E experts, I inputs, O outputs. An operand's `share` says where row r is:
+T tokens, S slots, R = T·S rows, E experts, I inputs, O outputs, K an adapter's rank.
+An operand's `share` says where row r is:
 
     0   at r                 already sorted, [R, I]
     1   at slots[r]          one a slot, [T, S, I]
@@ -22,6 +23,7 @@ from canvasanneal.kernels.align import Groups
 from canvasanneal.kernels.launch import on_device
 from canvasanneal.kernels.swiglu import activate
 from canvasanneal.kernels.tiles import product_tile, weight_gradient_tile
+from canvasanneal.kernels.update import add_update
 
 SORTED = 0
 
@@ -32,6 +34,14 @@ class Scales(NamedTuple):
     x: Tensor
     weight_EO: Tensor
     dtype: torch.dtype
+
+
+class Update(NamedTuple):
+    """An adapter's terms, low · bᵀ, which continue a product's sum."""
+
+    low_RL: Tensor
+    """By slot, and already scaled. A gated product takes K columns for the gate, then K for up."""
+    b_EOK: Tensor
 
 
 @triton.jit
@@ -62,6 +72,7 @@ def _load_tile(pointers, inside, MASKED: tl.constexpr):
 @triton.jit
 def _product_kernel(
     x, weight, x_scales_ptr, weight_scales_ptr, out_ptr, saved_ptr, slots_ptr, starts_ptr,
+    low_ptr, b_ptr, gain, RANK: tl.constexpr,
     E: tl.constexpr, LANES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, SHARE: tl.constexpr, GATED: tl.constexpr,
     X_TMA: tl.constexpr, WEIGHT_TMA: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -110,8 +121,15 @@ def _product_kernel(
     dtype = out_ptr.dtype.element_ty
     columns = left + tl.arange(0, SPAN)[None, :]
     wanted = (rows < end)[:, None] & (columns < WIDTH)
+    if low_ptr is not None:
+        low_rows = low_ptr + _stored_at(slots_ptr, real_rows, 1)[:, None] * (PARTS * RANK)
+        real_columns = columns if WIDTH % SPAN == 0 else columns % WIDTH
+        b_rows = b_ptr + expert.to(tl.int64) * (OUTPUTS * RANK) + real_columns * RANK
     if GATED:
         gate, up = total.reshape(BM, 2, SPAN).permute(0, 2, 1).split()
+        if low_ptr is not None:
+            gate = add_update(gate, low_rows, b_rows, 0, 0, 0, None, RANK)
+            up = add_update(up, low_rows + RANK, b_rows + WIDTH * RANK, 0, 0, 0, None, RANK)
         # Rounded as a separate product would be, so the backward pass sees the values that were used.
         gate, up = gate.to(dtype), up.to(dtype)
         targets = rows.to(tl.int64)[:, None]
@@ -120,6 +138,10 @@ def _product_kernel(
             tl.store(saved_ptr + targets * OUTPUTS + WIDTH + columns, up, wanted)
         total = activate(gate.to(tl.float32), up.to(tl.float32))
     else:
+        if low_ptr is not None:
+            total = add_update(total, low_rows, b_rows, 0, 0, 0, None, RANK)
+        if gain is not None:
+            total *= gain
         targets = _stored_at(slots_ptr, real_rows, 1)[:, None]
     tl.store(out_ptr + targets * WIDTH + columns, total.to(dtype), wanted)
 
@@ -162,6 +184,8 @@ def _multiply(
     gated: bool,
     saved_RO: Tensor | None,
     scales: Scales | None,
+    update: Update | None,
+    gain: float | None,
 ) -> Tensor:
     (experts, outputs, inputs), rows, parts = weight_EOI.shape, len(groups.slots_R), 1 + gated
     x, out = x.contiguous(), x.new_empty(rows, outputs // parts, dtype=scales.dtype if scales else x.dtype)
@@ -181,17 +205,27 @@ def _multiply(
             describe(x, [tile.m, tile.k]) if x_tma else x,
             describe(weight_EOI.view(weight_shape), weight_block) if weight_tma else weight_EOI,
             *((scales.x.contiguous(), scales.weight_EO.contiguous()) if scales else (None, None)),
-            out, saved_RO, *groups, experts, triton.next_power_of_2(experts), inputs, outputs,
+            out, saved_RO, *groups, *(map(Tensor.contiguous, update) if update else (None, None)), gain,
+            update.b_EOK.shape[2] if update else 0, experts, triton.next_power_of_2(experts), inputs, outputs,
             weight_EOI.stride(2), weight_EOI.stride(1), share, gated, x_tma, weight_tma, **tile.options(),
         )  # fmt: skip
     return out
 
 
 def product(
-    x: Tensor, share: int, weight_EOI: Tensor, groups: Groups, scales: Scales | None = None
+    x: Tensor,
+    share: int,
+    weight_EOI: Tensor,
+    groups: Groups,
+    scales: Scales | None = None,
+    update: Update | None = None,
+    gain: float | None = None,
 ) -> Tensor:
-    """Each row times its expert's weight, stored by slot: [T·S, O]. The weight may be a transposed view."""
-    return _multiply(x, share, weight_EOI, groups, False, None, scales)
+    """gain · (each row times its expert's weight + update), stored by slot: [T·S, O].
+
+    The weight may be a transposed view.
+    """
+    return _multiply(x, share, weight_EOI, groups, False, None, scales, update, gain)
 
 
 def gated_product(
@@ -201,9 +235,10 @@ def gated_product(
     groups: Groups,
     saved_RO: Tensor | None,
     scales: Scales | None = None,
+    update: Update | None = None,
 ) -> Tensor:
     """SwiGLU of the product's two halves, sorted: [R, O / 2]. `saved_RO` receives the product itself."""
-    return _multiply(x, share, gate_up_EOI, groups, True, saved_RO, scales)
+    return _multiply(x, share, gate_up_EOI, groups, True, saved_RO, scales, update, None)
 
 
 def weight_gradient(grad: Tensor, grad_share: int, x: Tensor, x_share: int, groups: Groups) -> Tensor:

@@ -1,5 +1,7 @@
 """Products of quantised rows on int8 tensor cores, with the letters of ops/reference/int8.py."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -8,20 +10,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from canvasanneal.kernels.align import align
 from canvasanneal.kernels.grouped_product import SORTED, Scales, gated_product, product, suits_tma
+from canvasanneal.kernels.linear import update_product
 from canvasanneal.kernels.quantize import quantize
 from canvasanneal.kernels.slot_sum import slot_sum
 from canvasanneal.kernels.tiles import Tile, product_tiles
 from canvasanneal.kernels.tuning import band, launch_tuned
+from canvasanneal.kernels.update import add_dense_update, part_starts
 
 _BAND = tl.constexpr(8)  # tiles of rows that cross the weight together, so that both operands stay in L2
-_RANKS = tl.constexpr(32)  # terms of an adapter's sum taken at a time
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _int8_linear_kernel(
     x, weight, x_scales_ptr, weight_scales_ptr, bias_ptr, low_ptr, b_ptr, out_ptr, tokens, scale,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, TMA: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, SECOND: tl.constexpr,
+    THIRD: tl.constexpr, TMA: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (OUTPUTS + BN - 1) // BN
     band, within = tl.program_id(0) // (_BAND * ACROSS), tl.program_id(0) % (_BAND * ACROSS)
@@ -48,11 +51,7 @@ def _int8_linear_kernel(
     if bias_ptr is not None:
         total += tl.load(bias_ptr + real_columns).to(tl.float32)[None, :]
     if low_ptr is not None:
-        for first in range(0, RANK, _RANKS):
-            ranks = first + tl.arange(0, _RANKS)
-            low = tl.load(low_ptr + real_rows[:, None] * RANK + ranks[None, :], ranks[None, :] < RANK, 0.0)
-            b = tl.load(b_ptr + real_columns[None, :] * RANK + ranks[:, None], ranks[:, None] < RANK, 0.0)
-            total = tl.dot((low.to(tl.float32) * scale).to(dtype), b, total)
+        total = add_dense_update(total, low_ptr, b_ptr, real_rows, left, scale, OUTPUTS, RANK, SECOND, THIRD)
     out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
     tl.store(out_ptrs, total.to(dtype), (rows < tokens)[:, None] & (columns < OUTPUTS)[None, :])
 
@@ -64,16 +63,17 @@ def int8_linear(
     weight_OP: Tensor,
     scales_O: Tensor,
     bias_O: Tensor | None,
-    low_TK: Tensor | None,
+    low_TL: Tensor | None,
     b_OK: Tensor | None,
     scale: float,
+    widths: Sequence[int] = (),
 ) -> Tensor:
-    if low_TK is not None and b_OK is not None and x_TI.dtype == torch.float32:  # not for tensor cores
+    if low_TL is not None and b_OK is not None and x_TI.dtype == torch.float32:  # not for tensor cores
         y_TO = int8_linear(x_TI, values_TP, scales_T, weight_OP, scales_O, bias_O, None, None, 0.0)
-        return y_TO.addmm_(low_TK, b_OK.T, alpha=scale)
+        return y_TO.add_(update_product(None, low_TL, b_OK, scale, widths))
     tokens, (outputs, inputs) = len(values_TP), weight_OP.shape
     values_TP, weight_OP = values_TP.contiguous(), weight_OP.contiguous()
-    terms = [None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TK, b_OK)]
+    terms = [None if x is None else x.contiguous() for x in (scales_T, scales_O, bias_O, low_TL, b_OK)]
     out_TO, rank = x_TI.new_empty(tokens, outputs), 0 if b_OK is None else b_OK.shape[1]
     is_aligned, describe = suits_tma(values_TP) and suits_tma(weight_OP), TensorDescriptor.from_tensor
 
@@ -82,7 +82,8 @@ def int8_linear(
         _int8_linear_kernel[(triton.cdiv(tokens, tile.m) * triton.cdiv(outputs, tile.n),)](
             describe(values_TP, [tile.m, tile.k]) if tma else values_TP,
             describe(weight_OP, [tile.n, tile.k]) if tma else weight_OP,
-            *terms, out_TO, tokens, scale, inputs, outputs, rank, tma, **tile.options(),
+            *terms, out_TO, tokens, scale, inputs, outputs, rank, *part_starts(widths, outputs), tma,
+            **tile.options(),
         )  # fmt: skip
 
     kind = (

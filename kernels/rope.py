@@ -1,7 +1,7 @@
 """Per-head RMSNorm and rotary embedding in one pass.
 
 T tokens, H heads, K head width, P positions, J <= K / 2. A row is one head of one token, held as the two
-halves that are rotated and the rest.
+halves that are rotated and the rest. C cells of a KV cache, G key-value heads, X = H + 2G.
 """
 
 import torch
@@ -46,20 +46,25 @@ def _store_rest(row_pointers, rest, real, J: tl.constexpr, K: tl.constexpr, REST
     tl.store(row_pointers + lanes, rest.to(row_pointers.dtype.element_ty), real & (lanes < K))
 
 
-@triton.jit(do_not_specialize=["tokens", "table_rows"])
-def _rope_kernel(
-    x_ptr, weight_ptr, positions_ptr, cos_ptr, sin_ptr, out_ptr,
-    token_stride, head_stride, tokens, table_rows, eps, H: tl.constexpr, K: tl.constexpr, J: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
+@triton.jit
+def _locate_heads(program, H: tl.constexpr, ROWS: tl.constexpr):
+    """The token and the head of each of a program's rows."""
+    rows = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return rows // H, rows % H
+
+
+@triton.jit
+def _rotate_rows(
+    x_rows, out_rows, real, weight_ptr, positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, eps,
+    K: tl.constexpr, J: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
-    dtype = out_ptr.dtype.element_ty
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, lanes = rows // H, tl.arange(0, BLOCK)[None, :]
-    inside, x_rows = (token < tokens) & (lanes < J), x_ptr + token * token_stride + rows % H * head_stride
+    dtype = out_rows.dtype.element_ty
+    lanes = tl.arange(0, BLOCK)[None, :]
+    inside = real & (lanes < J)
     low, high = _load_halves(x_rows + lanes, inside, J)
     cos, sin = _load_angles(positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, lanes, J)
     if REST:
-        rest = _load_rest(x_rows, token < tokens, J, K, REST)
+        rest = _load_rest(x_rows, real, J, K, REST)
     if weight_ptr is not None:
         weight_low, weight_high = _load_halves(weight_ptr + lanes, lanes < J, J)
         squares = tl.sum(low * low + high * high, 1, keep_dims=True)
@@ -70,9 +75,51 @@ def _rope_kernel(
         high = ((high * scale).to(dtype).to(tl.float32) * weight_high).to(dtype).to(tl.float32)
         if REST:
             rest = (rest * scale).to(dtype).to(tl.float32) * _load_rest(weight_ptr, True, J, K, REST)
-    _store_halves(out_ptr + rows * K + lanes, low * cos - high * sin, high * cos + low * sin, inside, J)
+    _store_halves(out_rows + lanes, low * cos - high * sin, high * cos + low * sin, inside, J)
     if REST:
-        _store_rest(out_ptr + rows * K, rest, token < tokens, J, K, REST)
+        _store_rest(out_rows, rest, real, J, K, REST)
+
+
+@triton.jit(do_not_specialize=["tokens", "table_rows"])
+def _rope_kernel(
+    x_ptr, weight_ptr, positions_ptr, cos_ptr, sin_ptr, out_ptr,
+    token_stride, head_stride, tokens, table_rows, eps, H: tl.constexpr, K: tl.constexpr, J: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
+):  # fmt: skip
+    token, head = _locate_heads(tl.program_id(0), H, ROWS)
+    _rotate_rows(
+        x_ptr + token * token_stride + head * head_stride, out_ptr + (token * H + head) * K, token < tokens,
+        weight_ptr, positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, eps, K, J, BLOCK, REST,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens", "table_rows", "cells"])
+def _rope_into_cache_kernel(
+    qkv_ptr, q_weight_ptr, k_weight_ptr, positions_ptr, cos_ptr, sin_ptr, cells_ptr, keys_ptr, values_ptr,
+    q_ptr, tokens, table_rows, cells, eps, H: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr,
+    K: tl.constexpr, J: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
+):  # fmt: skip
+    """The first programs take the queries, and the others the keys and their values."""
+    X: tl.constexpr = H + 2 * G
+    key_program = tl.program_id(0) - tl.cdiv(tokens.to(tl.int64) * H, ROWS)
+    if key_program < 0:
+        token, head = _locate_heads(tl.program_id(0), H, ROWS)
+        _rotate_rows(
+            qkv_ptr + (token * X + head) * K, q_ptr + (token * H + head) * K, token < tokens,
+            q_weight_ptr, positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, eps, K, J, BLOCK, REST,
+        )  # fmt: skip
+    else:
+        token, head = _locate_heads(key_program, G, ROWS)
+        cell = tl.load(cells_ptr + token, token < tokens, -1)
+        real = (cell >= 0) & (cell < cells)  # a cell outside the cache is not written
+        k_rows, targets = qkv_ptr + (token * X + H + head) * K, (cell * G + head) * K
+        _rotate_rows(
+            k_rows, keys_ptr + targets, real,
+            k_weight_ptr, positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, eps, K, J, BLOCK, REST,
+        )  # fmt: skip
+        lanes = tl.arange(0, WIDTH)[None, :]
+        inside = real & (lanes < K)
+        tl.store(values_ptr + targets + lanes, tl.load(k_rows + G * K + lanes, inside), inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -145,6 +192,31 @@ def qk_norm_rope(
             *x_THK.stride()[:2], tokens, len(cos_PJ), eps, heads, **tile,
         )  # fmt: skip
     return out_THK
+
+
+def rope_into_cache(
+    qkv_TXK: Tensor,
+    q_weight_K: Tensor | None,
+    k_weight_K: Tensor | None,
+    positions_T: Tensor,
+    cos_PJ: Tensor,
+    sin_PJ: Tensor,
+    eps: float,
+    cells_T: Tensor,
+    keys_CGK: Tensor,
+    values_CGK: Tensor,
+) -> Tensor:
+    (tokens, heads, width), (cells, key_heads, _) = qkv_TXK.shape, keys_CGK.shape
+    heads -= 2 * key_heads
+    q_THK, tile = qkv_TXK.new_empty(tokens, heads, width), _tile(width, cos_PJ.shape[1])
+    inputs = qkv_TXK, q_weight_K, k_weight_K, positions_T, cos_PJ, sin_PJ, cells_T
+    programs = triton.cdiv(tokens * heads, tile["ROWS"]) + triton.cdiv(tokens * key_heads, tile["ROWS"])
+    with on_device(qkv_TXK):
+        _rope_into_cache_kernel[(programs,)](
+            *(None if x is None else x.contiguous() for x in inputs), keys_CGK, values_CGK, q_THK,
+            tokens, len(cos_PJ), cells, eps, heads, key_heads, triton.next_power_of_2(width), **tile,
+        )  # fmt: skip
+    return q_THK
 
 
 def qk_norm_rope_backward(

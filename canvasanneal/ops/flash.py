@@ -68,11 +68,9 @@ def _from_torch(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, lengths: tuple, sca
     from torch.nn.attention.varlen import varlen_attn  # imports the compiler, which takes seconds
 
     options: dict = {"scale": scale}
-    if (repeats := q_THK.shape[1] // k_UGK.shape[1]) > 1:
-        if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.12 and later
-            options["enable_gqa"] = True
-        else:
-            k_UGK, v_UGK = k_UGK.repeat_interleave(repeats, 1), v_UGK.repeat_interleave(repeats, 1)
+    # The kernel takes fewer key heads than query heads. From 2.12 on, torch wants to be told so.
+    if q_THK.shape[1] != k_UGK.shape[1] and "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
     out_THK = varlen_attn(q_THK, k_UGK, v_UGK, *lengths, **options)
     assert isinstance(out_THK, Tensor)
     return out_THK

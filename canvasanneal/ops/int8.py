@@ -13,7 +13,7 @@ from torch import Tensor
 
 from canvasanneal.errors import InputError
 from canvasanneal.ops.grouped_linear import grouped_linear_backward
-from canvasanneal.ops.linear import Update, check_update, linear_backward, update_gradients
+from canvasanneal.ops.linear import Update, checked_update, linear_backward, update_gradients
 from canvasanneal.ops.moe import Slots, leaves_slots, moe_backward
 from canvasanneal.ops.quantize import Quantized, check_quantized, dequantize, quantize
 from canvasanneal.ops.reference import int8 as reference
@@ -48,9 +48,9 @@ def int8_linear(
     operands = _operands(op, x_TI, quantized, "weight", weight)
     check_shapes(op, x_TI=x_TI, weight_OP=weight.values, bias_O=bias)
     check_floats(op, x_TI, bias)
-    if update is not None:
-        check_update(op, x_TI, weight.values, update)
-    return _linear(*operands, bias, *(update or (None, None, 0.0)))
+    if update is None:
+        return _linear(*operands, bias, None, None, 0.0, [])
+    return _linear(*operands, bias, *checked_update(op, x_TI, weight.values, update))
 
 
 def int8_grouped_linear(
@@ -75,7 +75,7 @@ def int8_moe(
     quantized: Quantized | None = None,
 ) -> Tensor:
     """`moe`, for weights that were [E, 2F, D] and [E, D, F]. Each slot's SwiGLU values are quantised too."""
-    operands = _moe_operands(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
+    operands = moe_operands(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
     if torch.is_grad_enabled() and (x_TD.requires_grad or weights_TS.requires_grad):
         return _moe_saving(*operands, weights_TS, experts_TS)[0]
     return _moe(*operands, weights_TS, experts_TS)
@@ -92,7 +92,7 @@ def int8_moe_before_norm(
     """`int8_moe`, which may leave its last sum to `fused_rms_norm`."""
     arguments = x_TD, gate_up, down, weights_TS, experts_TS, quantized
     if leaves_slots(x_TD):
-        return Slots(_moe_slots(*_moe_operands(*arguments), experts_TS), weights_TS)
+        return Slots(_moe_slots(*moe_operands(*arguments), experts_TS), weights_TS)
     return int8_moe(*arguments)
 
 
@@ -110,7 +110,7 @@ def _operands(op: str, x: Tensor, quantized: Quantized | None, name: str, weight
     return x, *quantized, *weight
 
 
-def _moe_operands(
+def moe_operands(
     x_TD: Tensor,
     gate_up: Quantized,
     down: Quantized,
@@ -118,6 +118,7 @@ def _moe_operands(
     experts_TS: Tensor,
     quantized: Quantized | None,
 ) -> tuple:
+    """The checked operands of a layer: x, then the values and scales of x, of gate_up and of down."""
     op = "int8_moe"
     operands = _operands(op, x_TD, quantized, "gate_up", gate_up)
     routing = {"weights_TS": weights_TS, "experts_TS": experts_TS}
@@ -132,19 +133,19 @@ def _moe_operands(
 
 
 def _linear_save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x_TI, _, _, weight_OP, scales_O, _, low_TK, b_OK, ctx.scale = inputs
+    x_TI, _, _, weight_OP, scales_O, _, low_TL, b_OK, ctx.scale, ctx.widths = inputs
     ctx.width = x_TI.shape[1]
-    ctx.save_for_backward(weight_OP, scales_O, low_TK, b_OK)
+    ctx.save_for_backward(weight_OP, scales_O, low_TL, b_OK)
 
 
 def _linear_gradients(ctx: Any, grad_TO: Tensor) -> tuple:
-    weight_OP, scales_O, low_TK, b_OK = ctx.saved_tensors
-    need_x, *_, need_bias, need_low, need_b, _ = ctx.needs_input_grad
+    weight_OP, scales_O, low_TL, b_OK = ctx.saved_tensors
+    need_x, *_, need_bias, need_low, need_b, _, _ = ctx.needs_input_grad
     dx_TI = None
     if need_x:
         weight_OI = dequantize(Quantized(weight_OP, scales_O), ctx.width, grad_TO.dtype)
         dx_TI = linear_backward(grad_TO, None, weight_OI, True)[0]
-    dupdate = update_gradients(grad_TO, Update(low_TK, b_OK, ctx.scale), need_low, need_b)
+    dupdate = update_gradients(grad_TO, Update(low_TL, b_OK, ctx.scale, ctx.widths), need_low, need_b)
     return dx_TI, *[None] * 4, grad_TO.sum(0) if need_bias else None, *dupdate
 
 

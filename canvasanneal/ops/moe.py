@@ -50,7 +50,7 @@ def moe(
 
     An expert's gate rows come before its up rows. Weights and experts are as `route` returns them.
     """
-    _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    check_moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
     floats = x_TD, gate_up_EGD, down_EDF, weights_TS
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats):
         return _saving(*floats, experts_TS)[0]
@@ -68,11 +68,11 @@ def moe_before_norm(
     """`moe`, which may leave its last sum to `fused_rms_norm`."""
     if not leaves_slots(x_TD):
         return moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
-    _check(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
+    check_moe(x_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS)
     return Slots(_slots(x_TD, gate_up_EGD, down_EDF, experts_TS), weights_TS)
 
 
-def _check(
+def check_moe(
     x_TD: Tensor, gate_up_EGD: Tensor, down_EDF: Tensor, weights_TS: Tensor, experts_TS: Tensor
 ) -> None:
     sizes = check_shapes(

@@ -13,7 +13,13 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("canvasanneal", "FRAGMENT")
 
 
-def define(reference: Callable[..., Any], fake: Callable[..., Any], *, triton: bool = True) -> Any:
+def define(
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    triton: bool = True,
+    mutates: tuple[str, ...] = (),
+) -> Any:
     """Make the op `canvasanneal::<name>` from a reference function, whose annotations give the schema.
 
     The op calls the function of the same module and name in the back end of its first argument.
@@ -28,7 +34,7 @@ def define(reference: Callable[..., Any], fake: Callable[..., Any], *, triton: b
         return getattr(implementation(module, device), name)(*args)
 
     # Unlike torch.library.custom_op, these calls do not import the compiler, which takes seconds.
-    schema = torch.library.infer_schema(reference, mutates_args=(), op_name=name)
+    schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.canvasanneal, name).default

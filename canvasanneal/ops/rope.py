@@ -1,4 +1,7 @@
-"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2."""
+"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2.
+
+C cells of a KV cache, G key-value heads, X = H + 2G.
+"""
 
 from typing import Any
 
@@ -15,6 +18,11 @@ def _fake_backward(grad_THK: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     return empty_as(grad_THK), grad_THK.new_empty(grad_THK.shape[2] if weight_grad else 0)
 
 
+def _fake_queries(qkv_TXK: Tensor, *rest: Any) -> Tensor:
+    return empty_as(qkv_TXK[:, 2 * rest[-1].shape[1] :])
+
+
+_into_cache = define(reference.rope_into_cache, _fake_queries, mutates=("keys_CGK", "values_CGK"))
 _forward = define(reference.qk_norm_rope, empty_as)
 _backward = define(reference.qk_norm_rope_backward, _fake_backward)
 
@@ -32,12 +40,53 @@ def qk_norm_rope(
         op, x_THK=x_THK, weight_K=weight_K, positions_T=positions_T, cos_PJ=cos_PJ, sin_PJ=sin_PJ
     )
     check_floats(op, x_THK, weight_K)
+    _check_angles(op, sizes, positions_T, cos_PJ, sin_PJ)
+    return _forward(x_THK, weight_K, positions_T.long(), cos_PJ, sin_PJ, eps)
+
+
+def rope_into_cache(
+    qkv_TXK: Tensor,
+    q_weight_K: Tensor | None,
+    k_weight_K: Tensor | None,
+    positions_T: Tensor,
+    cos_PJ: Tensor,
+    sin_PJ: Tensor,
+    eps: float,
+    cells_T: Tensor,
+    keys_CGK: Tensor,
+    values_CGK: Tensor,
+) -> Tensor:
+    """The queries after `qk_norm_rope`. The keys after it, and the values, go to `cells_T` of a KV cache.
+
+    One launch does it all, for the sampler: there is no gradient. The heads are q's, then k's, then v's.
+    A cell that several tokens name is left with some mixture of theirs.
+    """
+    op = "rope_into_cache"
+    sizes = check_shapes(
+        op, qkv_TXK=qkv_TXK, q_weight_K=q_weight_K, k_weight_K=k_weight_K, positions_T=positions_T,
+        cos_PJ=cos_PJ, sin_PJ=sin_PJ, cells_T=cells_T, keys_CGK=keys_CGK, values_CGK=values_CGK,
+    )  # fmt: skip
+    check_floats(op, qkv_TXK, q_weight_K, k_weight_K, keys_CGK, values_CGK)
+    check_dtype(op, torch.int64, cells_T=cells_T)
+    _check_angles(op, sizes, positions_T, cos_PJ, sin_PJ)
+    if sizes["X"] <= 2 * sizes["G"]:
+        raise InputError(
+            f"{op}: {sizes['X']} heads leave no queries beside {sizes['G']} of keys and of values"
+        )
+    if not (keys_CGK.is_contiguous() and values_CGK.is_contiguous()):
+        raise InputError(f"{op}: the cache must be contiguous, since it is written in place")
+    weights, cache = (q_weight_K, k_weight_K), (cells_T, keys_CGK, values_CGK)
+    return _into_cache(qkv_TXK, *weights, positions_T.long(), cos_PJ, sin_PJ, eps, *cache)
+
+
+def _check_angles(
+    op: str, sizes: dict[str, int], positions_T: Tensor, cos_PJ: Tensor, sin_PJ: Tensor
+) -> None:
     check_dtype(op, torch.float32, cos_PJ=cos_PJ, sin_PJ=sin_PJ)
     if not 0 < 2 * sizes["J"] <= sizes["K"]:
         raise InputError(f"{op}: tables have width {sizes['J']}; it must be from 1 to half of {sizes['K']}")
     if positions_T.is_floating_point():
         raise InputError(f"{op}: positions_T must hold integers, not {positions_T.dtype}")
-    return _forward(x_THK, weight_K, positions_T.long(), cos_PJ, sin_PJ, eps)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from canvasanneal import ops
 from canvasanneal.errors import RunError
+from canvasanneal.ops.adapted_moe import Adapted, adapted_moe_before_norm
 from canvasanneal.ops.backends import backend_for, use_backend
 from canvasanneal.ops.fused import fused_rms_norm, fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
+from canvasanneal.ops.linear import fp32_linear
 from canvasanneal.ops.logprobs import IGNORED
 from canvasanneal.ops.moe import Slots, moe_before_norm
+from canvasanneal.ops.reference.grouped_linear import sum_slots
+from canvasanneal.ops.rope import rope_into_cache
 from canvasanneal.ops.sampling import commit, draw
 
 # A few roundings of the dtype. The fp32 limit admits cuBLAS in TF32 mode, which some containers turn on.
@@ -33,6 +37,8 @@ class Projection(NamedTuple):
     bias: bool
     rank: int
     """Its adapter's rank, or 0."""
+    parts: tuple[int, ...] = ()
+    """The outputs of each projection, where several share the product."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Widths:
     rotations: tuple[tuple[int, bool], ...] = ((128, True), (128, False), (64, True))
     """How many channels of a head RoPE turns, and whether a QK-norm comes first."""
     attention: tuple[str, ...] = ("attention", "block_attention")
-    projections: tuple[Projection, ...] = (Projection(256, 512, True, 16),)
+    projections: tuple[Projection, ...] = (Projection(256, 512, True, 16, (160, 48, 48)),)
     mlp_widths: tuple[int, ...] = (256,)
     experts: int = 8
     """0 in a dense model."""
@@ -143,6 +149,10 @@ def _row_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
             ops.qk_norm_rope,
             (normal(37, heads, head), normal(head) if normed else None, *rope),
         )
+        if heads == widths.heads:
+            qkv = make.constant(37, heads + 2 * widths.key_heads, head)
+            norms = make.constant(2, head) if normed else (None, None)
+            yield "rope_into_cache", _rope_into_cache, (qkv, widths.key_heads, *norms, *rope)
     for width in widths.mlp_widths:
         yield "swiglu", ops.swiglu, (normal(37, width), normal(37, width))
         if int8:
@@ -154,11 +164,12 @@ def _row_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
 
 def _projection_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
     normal = make.normal
-    for outputs, inputs, biased, rank in widths.projections:
+    for outputs, inputs, biased, rank, parts in widths.projections:
         weight, bias = normal(outputs, inputs, scale=inputs**-0.5), normal(outputs) if biased else None
         for suffix, tokens in (", few tokens", 37), ("", 137):
             x = normal(tokens, inputs)
-            update = (normal(tokens, rank), normal(outputs, rank, scale=rank**-0.5)) if rank else ()
+            lows = rank * (len(parts) or 1)
+            update = (normal(tokens, lows), normal(outputs, rank, scale=rank**-0.5), parts) if rank else ()
             if int8:
                 yield f"int8_linear{suffix}", _int8_linear, (x, weight.detach(), bias, *update)
         yield "linear", _linear, (x, weight, bias, *update)
@@ -174,6 +185,7 @@ def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
         if grouping is None:
             yield "route", ops.route, (normal(37, experts), top_k, renormalize)
         else:
+            yield "router's fp32_linear", fp32_linear, (normal(37, hidden), normal(experts, hidden))
             logits = normal(37, experts, dtype=torch.float32)
             bias = make.constant(experts, scale=0.1, dtype=torch.float32)
             yield "group_route", ops.group_route, (logits, bias, top_k, *grouping, renormalize, 2.5)
@@ -186,7 +198,10 @@ def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
         x, weights = normal(tokens, hidden), normal(tokens, top_k, dtype=torch.float32)
         yield f"moe{suffix}", ops.moe, (x, *stacks, weights, chosen)
         if rank:
-            yield f"grouped_linear{suffix}", ops.grouped_linear, (x, normal(experts, rank, hidden), chosen)
+            shapes = (2 * rank, hidden), (2 * inner, rank), (rank, inner), (hidden, rank)
+            factors = (normal(experts, *shape, scale=shape[1] ** -0.5) for shape in shapes)
+            layer = x, *frozen, weights, chosen, *factors, int8
+            yield f"{'int8_' * int8}moe with an adapter{suffix}", _adapted_moe, layer
         if int8:
             yield f"int8_moe{suffix}", _int8_moe, (x, *frozen, weights, chosen)
 
@@ -196,8 +211,6 @@ def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
     yield "moe and norm", _moe_and_norm, (*rollout, False)
     if int8:
         yield "int8_moe and norm", _moe_and_norm, (*rollout, True)
-    if int8 and rank:
-        yield "int8_grouped_linear", _int8_grouped_linear, (x, frozen[0], chosen)
 
 
 def _attention_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
@@ -234,24 +247,42 @@ def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Cas
         yield name, partial(commit, mask_id=0, threshold=threshold), canvas
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
-    return ops.linear(x, weight, bias, _update(*factors) if factors else None)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *update: Any) -> Tensor:
+    return ops.linear(x, weight, bias, _update(*update) if update else None)
 
 
-def _int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
-    return ops.int8_linear(x, ops.quantize(weight), bias, _update(*factors) if factors else None)
+def _int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *update: Any) -> Tensor:
+    return ops.int8_linear(x, ops.quantize(weight), bias, _update(*update) if update else None)
 
 
-def _update(low: Tensor, b: Tensor) -> ops.Update:
-    return ops.Update(low, b, 0.5)
+def _update(low: Tensor, b: Tensor, parts: tuple[int, ...]) -> ops.Update:
+    return ops.Update(low, b, 0.5, parts)
 
 
 def _requantized(x: Tensor) -> Tensor:
     return ops.dequantize(ops.quantize(x), x.shape[1])
 
 
-def _int8_grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
-    return ops.int8_grouped_linear(x, ops.quantize(weight), experts)
+def _rope_into_cache(qkv: Tensor, key_heads: int, *norms_and_angles: Any) -> tuple[Tensor, ...]:
+    tokens, _, width = qkv.shape
+    keys, values = qkv.new_zeros(2, 2 * tokens, key_heads, width)
+    q_weight, k_weight, positions, cos, sin, eps = norms_and_angles
+    cells = 2 * torch.arange(tokens, device=qkv.device).flip(0)
+    return (
+        rope_into_cache(qkv, q_weight, k_weight, positions, cos, sin, eps, cells, keys, values),
+        keys,
+        values,
+    )
+
+
+def _adapted_moe(*arguments: Any) -> Tensor:
+    x, gate_up, down, weights, experts, *factors, int8 = arguments
+    if int8:
+        gate_up, down = ops.quantize(gate_up), ops.quantize(down)
+    y = adapted_moe_before_norm(
+        x, Adapted(gate_up, *factors[:2]), Adapted(down, *factors[2:]), 0.5, weights, experts
+    )
+    return sum_slots(y.y_TSD, weights) if isinstance(y, Slots) else y
 
 
 def _int8_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, experts: Tensor) -> Tensor:

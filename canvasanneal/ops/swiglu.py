@@ -9,7 +9,7 @@ from canvasanneal.ops.reference import swiglu as reference
 from canvasanneal.ops.registry import check_floats, check_shapes, define, empty_as
 
 _forward = define(reference.swiglu, empty_as)
-_backward = define(reference.swiglu_backward, lambda grad, *_: (empty_as(grad), empty_as(grad)))
+swiglu_backward = define(reference.swiglu_backward, lambda grad, *_: (empty_as(grad), empty_as(grad)))
 
 
 def swiglu(gate_TF: Tensor, up_TF: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad_TF: Tensor) -> tuple:
-    return _backward(grad_TF, *ctx.saved_tensors)
+    return swiglu_backward(grad_TF, *ctx.saved_tensors)
 
 
 torch.library.register_autograd(_forward, _gradients, setup_context=_save)

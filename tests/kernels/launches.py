@@ -8,9 +8,11 @@ from functools import partial
 import torch
 
 from canvasanneal.kernels import (
+    adapted_moe,
     block_attention,
     grouped_linear,
     int8,
+    linear,
     logprobs,
     moe,
     norm,
@@ -70,10 +72,32 @@ def int8_experts(tokens=T, saving=False, width=F, experts=E):
     (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing)
 
 
-def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat16):
-    update = (meta(tokens, rank, dtype=dtype), meta(outputs, rank, dtype=dtype)) if rank else (None, None)
+def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat16, widths=()):
+    update = (
+        (meta(tokens, rank * (len(widths) or 1), dtype=dtype), meta(outputs, rank, dtype=dtype))
+        if rank
+        else (None, None)
+    )
     operands = meta(tokens, inputs, dtype=dtype), *quantized(tokens, inputs), *quantized(outputs, inputs)
-    int8.int8_linear(*operands, meta(outputs, dtype=dtype), *update, 0.5)
+    int8.int8_linear(*operands, meta(outputs, dtype=dtype), *update, 0.5, widths)
+
+
+def adapted_experts(tokens=T, in_int8=False, saves=False, rank=128):
+    x, gate_up, down, *routing = moe_arguments(tokens)
+    scales = []
+    if in_int8:
+        (gate_up, first), (down, second) = quantized(*gate_up.shape), quantized(*down.shape)
+        scales = [*quantized(tokens, D), first, second]
+    layer = gate_up, meta(E, 2 * rank, D), meta(E, 2 * F, rank), down, meta(E, rank, F), meta(E, D, rank)
+    adapted_moe.adapted_moe(x, *layer, *routing, scales, 0.5, saves)
+
+
+def dense_products():
+    """SDAR-4B's q, k and v, then one projection in each dtype, then LLaDA2's router."""
+    linear.update_product(None, meta(T, 3 * 128), meta(6144, 128), 0.5, (4096, 1024, 1024))
+    for dtype in torch.bfloat16, torch.float32:
+        linear.update_product(meta(D, dtype=dtype), meta(T, 8, dtype=dtype), meta(D, 8, dtype=dtype), 0.5, ())
+    linear.fp32_linear(meta(T, D), meta(256, D))
 
 
 def int8_projections(model, tokens):
@@ -112,6 +136,7 @@ def rotary(pairs=K // 2):
     angles = meta(T, dtype=torch.int64), table, table, 1e-5
     y = rope.qk_norm_rope(x, meta(K), *angles)
     rope.qk_norm_rope_backward(y, x, meta(K), *angles, True)
+    rope.rope_into_cache(meta(T, 2 * H, K), meta(K), meta(K), *angles, angles[0], *meta(2, 65536, H // 4, K))
     rope.qk_norm_rope(x, None, *angles)
     rope.qk_norm_rope_backward(y, None, None, *angles, False)
 
@@ -169,6 +194,11 @@ CASES = {
     "moe backward": moe_backward,
     "moe, ragged fp32": lambda: moe_backward(dtype=torch.float32, hidden=100, width=36, experts=9),
     "expert LoRA": expert_lora,
+    "adapted moe": adapted_experts,
+    "adapted moe, few tokens, saving": lambda: adapted_experts(12 * 32, saves=True, rank=8),
+    "adapted moe, quantised": lambda: adapted_experts(in_int8=True),
+    "dense products": dense_products,
+    "int8 linear in three parts": lambda: int8_projection(outputs=6144, widths=(4096, 1024, 1024)),
     "int8 moe": int8_experts,
     "int8 moe, few tokens, saving": lambda: int8_experts(12 * 32, saving=True),
     "int8 moe, LLaDA2-mini": lambda: int8_experts(STEP_TOKENS["LLaDA2-mini"], **LLADA2_EXPERTS),

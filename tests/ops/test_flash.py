@@ -32,7 +32,7 @@ def flash_attn_varlen_func(
 
 
 def varlen_attn_of_torch_2_11(q, k, v, *lengths, return_aux=None, scale=None, window_size=(-1, -1)):
-    assert q.shape[1] == k.shape[1]
+    assert k.shape[1] == v.shape[1] == 2, "grouped keys, which may be a whole cache, were repeated"
     return kernel(q, k, v, *lengths, scale)
 
 

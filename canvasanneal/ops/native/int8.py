@@ -9,21 +9,21 @@ from canvasanneal.ops.native.slots import SortedSlots, in_chunks
 from canvasanneal.ops.native.swiglu import quantized_swiglu
 
 
-def _multiply_groups(
+def multiply_groups(
     dtype: torch.dtype,
     x: tuple[Tensor, Tensor],
     index_R: Tensor | None,
     weight: tuple[Tensor, Tensor],
     starts: Tensor,
     bias_O: Tensor | None = None,
-    update: tuple = products.NO_UPDATE,
+    update: products.Adapter | None = None,
 ) -> Tensor:
     """y[r] = weight[group of r] · x[index[r]] + bias + update, for x and weight as values and scales."""
     outputs, depth = weight[0].shape[-2:]
     y_RO = x[0].new_empty((x[0] if index_R is None else index_R).shape[0], outputs, dtype=dtype)
     operands = *map(Tensor.contiguous, x), index_R, *map(Tensor.contiguous, weight)
     sizes = starts.shape[0] - 1, outputs, depth
-    call("multiply_int8_groups", dtype, *operands, *sizes, bias_O, *update, starts, y_RO)
+    call("int8_grouped_product", dtype, *operands, *sizes, bias_O, update, starts, y_RO)
     return y_RO
 
 
@@ -34,13 +34,15 @@ def int8_linear(
     weight_OP: Tensor,
     scales_O: Tensor,
     bias_O: Tensor | None,
-    low_TK: Tensor | None,
+    low_TL: Tensor | None,
     b_OK: Tensor | None,
     scale: float,
+    widths: list[int],
 ) -> Tensor:
     operands = (values_TP, scales_T), None, (weight_OP, scales_O), products.one_group(x_TI.shape[0])
     bias_O = None if bias_O is None else bias_O.contiguous()
-    return _multiply_groups(x_TI.dtype, *operands, bias_O, products.update_arguments(low_TK, b_OK, scale))
+    update = None if low_TL is None or b_OK is None else products.Adapter(low_TL, b_OK, scale, widths)
+    return multiply_groups(x_TI.dtype, *operands, bias_O, update)
 
 
 def int8_grouped_linear(
@@ -48,7 +50,7 @@ def int8_grouped_linear(
 ) -> Tensor:
     slots = SortedSlots(experts_TS, len(weight_EOP))
     matrix, index_R = slots.locate(values)
-    y_RO = _multiply_groups(x.dtype, (matrix, scales), index_R, (weight_EOP, scales_EO), slots.starts)
+    y_RO = multiply_groups(x.dtype, (matrix, scales), index_R, (weight_EOP, scales_EO), slots.starts)
     return y_RO[slots.rows_TS]
 
 
@@ -57,9 +59,9 @@ def _experts(
 ) -> tuple[Tensor, Tensor]:
     """The experts' outputs, and their gate and up values, as sorted rows."""
     gate_up, down = (layer[0], layer[1]), (layer[2], layer[3])
-    saved_RG = _multiply_groups(x_TD.dtype, (values_TP, scales_T), slots.tokens_R, gate_up, slots.starts)
+    saved_RG = multiply_groups(x_TD.dtype, (values_TP, scales_T), slots.tokens_R, gate_up, slots.starts)
     active = quantized_swiglu(*saved_RG.chunk(2, 1))[1:]
-    return _multiply_groups(x_TD.dtype, active, None, down, slots.starts), saved_RG
+    return multiply_groups(x_TD.dtype, active, None, down, slots.starts), saved_RG
 
 
 def int8_moe_slots(*arguments: Tensor) -> Tensor:

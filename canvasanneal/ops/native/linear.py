@@ -10,7 +10,9 @@ _PART = 1024  # outputs
 _REPACKED = 384  # tokens, from which gathering a transposed weight for each block costs more than one copy
 
 
-def _multiply(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, update: tuple) -> Tensor:
+def _multiply(
+    x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, update: products.Adapter | None
+) -> Tensor:
     if x_TI.shape[0] >= _REPACKED and weight_OI.stride(1) != 1:
         weight_OI = weight_OI.contiguous()
     bias_O = None if bias_O is None else bias_O.contiguous()
@@ -22,15 +24,25 @@ def _multiply(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, update: tu
 def linear(x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
     if products.torch_multiplies(x_TI.dtype):
         return reference.linear(x_TI, weight_OI, bias_O)
-    return _multiply(x_TI, weight_OI, bias_O, products.NO_UPDATE)
+    return _multiply(x_TI, weight_OI, bias_O, None)
+
+
+def fp32_linear(x_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    return linear(x_TI.float(), weight_OI.float(), None)
 
 
 def updated_linear(
-    x_TI: Tensor, weight_OI: Tensor, bias_O: Tensor | None, low_TK: Tensor, b_OK: Tensor, scale: float
+    x_TI: Tensor,
+    weight_OI: Tensor,
+    bias_O: Tensor | None,
+    low_TL: Tensor,
+    b_OK: Tensor,
+    scale: float,
+    widths: list[int],
 ) -> Tensor:
     if products.torch_multiplies(x_TI.dtype):
-        return reference.updated_linear(x_TI, weight_OI, bias_O, low_TK, b_OK, scale)
-    return _multiply(x_TI, weight_OI, bias_O, products.update_arguments(low_TK, b_OK, scale))
+        return reference.updated_linear(x_TI, weight_OI, bias_O, low_TL, b_OK, scale, widths)
+    return _multiply(x_TI, weight_OI, bias_O, products.Adapter(low_TL, b_OK, scale, widths))
 
 
 def _input_gradient(grad_TO: Tensor, weight_OI: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Launchers for csrc/products.cpp. R rows in E groups, I inputs, O outputs; `starts` has E + 1 entries."""
 
+import ctypes
 import functools
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,7 +11,24 @@ from torch import Tensor
 from canvasanneal.ops.native.library import call, supported_isas
 from canvasanneal.ops.native.strides import strided
 
-NO_UPDATE = None, None, 0, 0.0
+
+class Adapter(ctypes.Structure):
+    """An adapter's part of a product, scale · low · bᵀ, as csrc/block.h takes it."""
+
+    _fields_ = (
+        ("low_RL", ctypes.c_void_p),
+        ("b_EOK", ctypes.c_void_p),
+        ("scale", ctypes.c_double),
+        ("rank", ctypes.c_int64),
+        ("parts", ctypes.c_int64),
+        ("ends", ctypes.c_int64 * 3),
+    )
+
+    def __init__(self, low_RL: Tensor, b: Tensor, scale: float, widths: Sequence[int]) -> None:
+        self.tensors = low_RL, b = low_RL.contiguous(), b.contiguous()  # held, since they may be copies
+        super().__init__(
+            low_RL.data_ptr(), b.data_ptr(), scale, b.shape[-1], len(widths), tuple(accumulate(widths))
+        )
 
 
 @functools.cache
@@ -26,27 +46,20 @@ def one_group(rows: int) -> Tensor:
     return torch.tensor([0, rows], device="cpu")
 
 
-def update_arguments(low_RK: Tensor | None, b_OK: Tensor | None, scale: float) -> tuple:
-    """An adapter's part of a product, scale · low · bᵀ, as the kernels take it."""
-    if low_RK is None or b_OK is None:
-        return NO_UPDATE
-    return low_RK.contiguous(), b_OK.contiguous(), b_OK.shape[1], float(scale)
-
-
 def multiply_groups(
     x: Tensor,
     weight_EOI: Tensor,
     starts: Tensor,
     index_R: Tensor | None = None,
     bias_O: Tensor | None = None,
-    update: tuple = NO_UPDATE,
+    update: Adapter | None = None,
 ) -> Tensor:
     """y[r] = weight[group of r] · x[index[r]] + bias + update. A transposed weight is read where it lies."""
     if 1 not in weight_EOI.stride()[1:]:
         weight_EOI = weight_EOI.contiguous()
     y_RO = x.new_empty((x if index_R is None else index_R).shape[0], weight_EOI.shape[1])
     weight = weight_EOI, *weight_EOI.shape, *weight_EOI.stride()
-    call("multiply_groups", x.dtype, *strided(x), index_R, *weight, bias_O, *update, starts, y_RO)
+    call("grouped_product", x.dtype, *strided(x), index_R, *weight, bias_O, update, starts, y_RO)
     return y_RO
 
 

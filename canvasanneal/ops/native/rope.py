@@ -1,4 +1,7 @@
-"""Launchers for the rotation of csrc/norm.cpp. T tokens, H heads, K head width, P positions, J <= K / 2."""
+"""Launchers for the rotation of csrc/norm.cpp. T tokens, H heads, K head width, P positions, J <= K / 2.
+
+C cells of a KV cache, G key-value heads, X = H + 2G.
+"""
 
 import ctypes
 
@@ -7,7 +10,7 @@ from torch import Tensor
 from canvasanneal.ops.native.library import call
 from canvasanneal.ops.native.norm import rms_norm_backward
 from canvasanneal.ops.native.strides import dense_rows
-from canvasanneal.ops.reference.rope import position_error
+from canvasanneal.ops.reference.rope import cell_error, position_error
 
 
 def qk_norm_rope(
@@ -26,6 +29,38 @@ def qk_norm_rope(
     if not valid:
         raise position_error(len(cos_PJ))
     return out_THK
+
+
+def rope_into_cache(
+    qkv_TXK: Tensor,
+    q_weight_K: Tensor | None,
+    k_weight_K: Tensor | None,
+    positions_T: Tensor,
+    cos_PJ: Tensor,
+    sin_PJ: Tensor,
+    eps: float,
+    cells_T: Tensor,
+    keys_CGK: Tensor,
+    values_CGK: Tensor,
+) -> Tensor:
+    (tokens, heads, width), (cells, key_heads, _) = qkv_TXK.shape, keys_CGK.shape
+    heads -= 2 * key_heads
+    q_THK, valid_positions, valid_cells = (
+        qkv_TXK.new_empty(tokens, heads, width),
+        ctypes.c_bool(),
+        ctypes.c_bool(),
+    )
+    inputs = qkv_TXK, q_weight_K, k_weight_K, positions_T, cos_PJ, sin_PJ
+    call(
+        "rope_into_cache", qkv_TXK.dtype, *(None if x is None else x.contiguous() for x in inputs),
+        *cos_PJ.shape, tokens, heads, float(eps), cells_T.contiguous(), keys_CGK, values_CGK,
+        cells, key_heads, width, q_THK, valid_positions, valid_cells,
+    )  # fmt: skip
+    if not valid_positions:
+        raise position_error(len(cos_PJ))
+    if not valid_cells:
+        raise cell_error(cells)
+    return q_THK
 
 
 def qk_norm_rope_backward(

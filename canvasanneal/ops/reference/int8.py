@@ -1,13 +1,15 @@
 """Products of quantised rows. Each takes x and its quantised form, and reads only the latter.
 
 T tokens, S slots, R = T·S rows sorted by expert, E experts, I inputs, O outputs, K an adapter's rank,
-D hidden width, F expert width, G = 2F. P and Q are widths rounded up to whole rotations.
+L = K for each part of the outputs, D hidden width, F expert width, G = 2F.
+P and Q are widths rounded up to whole rotations.
 """
 
 import torch
 from torch import Tensor
 
 from canvasanneal.ops.reference.grouped_linear import Groups, sum_slots
+from canvasanneal.ops.reference.linear import add_update
 from canvasanneal.ops.reference.quantize import quantize
 from canvasanneal.ops.reference.swiglu import swiglu
 
@@ -21,7 +23,7 @@ def _product(values_TP: Tensor, scales_T: Tensor, weight_OP: Tensor, scales_O: T
     return sums_TO.float() * scales_T[:, None] * scales_O
 
 
-def _multiply(
+def multiply_groups(
     groups: Groups, values_RP: Tensor, scales_R: Tensor, weight_EOP: Tensor, scales_EO: Tensor
 ) -> Tensor:
     rows = values_RP.split(groups.counts), scales_R.split(groups.counts)
@@ -39,20 +41,21 @@ def int8_linear(
     weight_OP: Tensor,
     scales_O: Tensor,
     bias_O: Tensor | None,
-    low_TK: Tensor | None,
+    low_TL: Tensor | None,
     b_OK: Tensor | None,
     scale: float,
+    widths: list[int],
 ) -> Tensor:
     y_TO = _product(values_TP, scales_T, weight_OP, scales_O)
     y_TO = (y_TO if bias_O is None else y_TO + bias_O).to(x_TI.dtype)
-    return y_TO if low_TK is None or b_OK is None else y_TO.addmm_(low_TK, b_OK.T, alpha=scale)
+    return y_TO if low_TL is None or b_OK is None else add_update(y_TO, low_TL, b_OK, scale, widths)
 
 
 def int8_grouped_linear(
     x: Tensor, values: Tensor, scales: Tensor, weight_EOP: Tensor, scales_EO: Tensor, experts_TS: Tensor
 ) -> Tensor:
     groups = Groups(experts_TS, len(weight_EOP))
-    y_RO = _multiply(groups, *_gather(groups, values, scales), weight_EOP, scales_EO)
+    y_RO = multiply_groups(groups, *_gather(groups, values, scales), weight_EOP, scales_EO)
     return groups.scatter(y_RO.to(x.dtype))
 
 
@@ -60,8 +63,8 @@ def _experts(
     x_TD: Tensor, values_TP: Tensor, scales_T: Tensor, weights: tuple[Tensor, ...], experts_TS: Tensor
 ) -> tuple[Tensor, Tensor]:
     groups = Groups(experts_TS, len(weights[0]))
-    saved_RG = _multiply(groups, *_gather(groups, values_TP, scales_T), *weights[:2]).to(x_TD.dtype)
-    y_RD = _multiply(groups, *quantize(swiglu(*saved_RG.chunk(2, 1))), *weights[2:])
+    saved_RG = multiply_groups(groups, *_gather(groups, values_TP, scales_T), *weights[:2]).to(x_TD.dtype)
+    y_RD = multiply_groups(groups, *quantize(swiglu(*saved_RG.chunk(2, 1))), *weights[2:])
     return groups.scatter(y_RD.to(x_TD.dtype)), saved_RG
 
 

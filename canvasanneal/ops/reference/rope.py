@@ -1,4 +1,7 @@
-"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2."""
+"""Per-head RMSNorm and rotary embedding. T tokens, H heads, K head width, P positions, J <= K / 2.
+
+C cells of a KV cache, G key-value heads, X = H + 2G.
+"""
 
 import torch
 from torch import Tensor
@@ -9,6 +12,10 @@ from canvasanneal.ops.reference.norm import rms_norm, rms_norm_backward
 
 def position_error(rows: int) -> InputError:
     return InputError(f"qk_norm_rope: positions_T must lie in [0, {rows}), the rows of the tables")
+
+
+def cell_error(cells: int) -> InputError:
+    return InputError(f"rope_into_cache: cells_T must lie in [0, {cells}), the cells of the cache")
 
 
 def _rotate(x_THK: Tensor, cos_TJ: Tensor, sin_TJ: Tensor) -> Tensor:
@@ -28,6 +35,27 @@ def qk_norm_rope(
     if weight_K is not None:
         x_THK = rms_norm(x_THK, weight_K, eps)
     return _rotate(x_THK, cos_PJ[positions_T], sin_PJ[positions_T]).to(x_THK.dtype).contiguous()
+
+
+def rope_into_cache(
+    qkv_TXK: Tensor,
+    q_weight_K: Tensor | None,
+    k_weight_K: Tensor | None,
+    positions_T: Tensor,
+    cos_PJ: Tensor,
+    sin_PJ: Tensor,
+    eps: float,
+    cells_T: Tensor,
+    keys_CGK: Tensor,
+    values_CGK: Tensor,
+) -> Tensor:
+    if cells_T.is_cpu and ((cells_T < 0) | (cells_T >= len(keys_CGK))).any():
+        raise cell_error(len(keys_CGK))
+    key_heads, angles = keys_CGK.shape[1], (positions_T, cos_PJ, sin_PJ, eps)
+    q_THK, k_TGK, v_TGK = qkv_TXK.tensor_split([-2 * key_heads, -key_heads], 1)
+    keys_CGK.index_copy_(0, cells_T, qk_norm_rope(k_TGK, k_weight_K, *angles))
+    values_CGK.index_copy_(0, cells_T, v_TGK)
+    return qk_norm_rope(q_THK, q_weight_K, *angles)
 
 
 def qk_norm_rope_backward(
