@@ -15,7 +15,8 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.budget import default_batch_tokens
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.sampling.runner import borrow_runner, return_runner, upload
+from canvasanneal.sampling.records import Launched, Records
+from canvasanneal.sampling.runner import borrow_runner, download, is_asynchronous, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
 from canvasanneal.sampling.step import State
 
@@ -64,6 +65,9 @@ class Batcher:
     """Denoises up to `rows` rows of up to `width` tokens, prompt included; further rows wait their turn.
 
     Settings that `add` does not take are the same for all rows. Use it from one thread.
+
+    On a GPU the host reads a step's tokens after it has queued the next, unless it needs them to plan that
+    one. Rows then end, and show their progress, one step late, with the same results.
     """
 
     def __init__(self, model: Policy, config: SamplingConfig, rows: int, width: int) -> None:
@@ -78,6 +82,9 @@ class Batcher:
         slots, cells = self._state.tokens_SW.shape
         kind = BlockSchedule if model.block_size else Schedule
         self._schedule = kind(slots - 1, cells, config, model.shift, budget)
+        self._is_asynchronous = is_asynchronous(model.device)
+        self._records = Records(model, rows, cells)
+        self._unread: deque[Launched] = deque()
         self._free = list(reversed(range(rows)))
         self._waiting: deque[Row] = deque()
         self._running: dict[int, Row] = {}
@@ -143,39 +150,27 @@ class Batcher:
 
     def step(self) -> list[Row]:
         """Advance every running row by one step. Returns the rows that ended, with a result or an error."""
-        ended = self._admit()
-        if not self._running:
-            return ended
-        schedule, thresholded = self._schedule, self.config.threshold is not None
-        plan, longest = schedule.plan(self._runner.padded)
-        self._runner.run(self.model, plan, longest)
-        slots, left_S = np.flatnonzero(schedule.left_S), schedule.left_S - plan.k_S
-        stopped_S, tokens_BW = np.zeros(len(left_S), bool), None
-        # Only these make the next step depend on the tokens, and so wait for the device.
-        if thresholded or self.config.stop_early or schedule.has_followers:
-            tokens_SW = self._state.tokens_SW
-            tokens_BW = tokens_SW.index_select(0, upload(slots, tokens_SW.device)).cpu().numpy()
-            if thresholded:
-                block_BL = schedule.block_start()[slots, None] + np.arange(self.config.block_length)
-                is_mask_BL = np.take_along_axis(tokens_BW, block_BL, 1) == self.model.mask_id
-                left_S[slots] = (is_mask_BL & (block_BL < schedule.limit_S[slots, None])).sum(1)
-            if self.config.stop_early:
-                stopped_S[slots] = self._text_is_complete(slots, tokens_BW)
-        stopped_S[schedule.advance(left_S)] = True
-        if tokens_BW is not None:
-            going_on_B = ~stopped_S[slots]
-            self._copy_cells(*schedule.regroup(slots[going_on_B], tokens_BW[going_on_B]))
-        if stopped_S.any():
-            ended += self._retire(np.flatnonzero(stopped_S), plan.step_S)
+        ended, schedule = self._admit(), self._schedule
+        if schedule.left_S.any():
+            self._unread.append(self._launch())
+        needs_tokens = self._plans_from_tokens()
+        lag = int(self._is_asynchronous and not needs_tokens)
+        while len(self._unread) > (lag if schedule.left_S.any() else 0):
+            ended += self._take_in(self._unread.popleft())
+        going_on = schedule.left_S.nonzero()[0]
+        if needs_tokens:
+            self._copy_cells(*schedule.regroup(going_on, self._records.tokens_SW[going_on]))
+        elif schedule.has_followers:
+            self._copy_cells(*schedule.part(going_on))
         return ended
 
     def finished_length(self, row: Row) -> int:
-        """How many leading tokens of a row are in finished blocks. This does not read the device."""
+        """How many leading tokens of a row are in finished blocks."""
         if row.tokens is not None:
             return len(row.tokens)
         if row._slot is None:
             return 0
-        return max(0, int(self._schedule.block_start()[row._slot]) - row._group.start)
+        return max(0, int(self._records.finished_S[row._slot]) - row._group.start)
 
     def read(self, row: Row) -> Tensor:
         """A copy of the row's canvas as it stands, on the CPU. Also brings `row.error` up to date."""
@@ -183,8 +178,8 @@ class Batcher:
             return row.tokens.clone()
         if row._slot is None:
             return torch.tensor(row._group.cells[row._group.canvas])
-        row.error = _failure(int(self._state.failed_at_S[row._slot]))
-        return self._state.tokens_SW[row._slot, row._group.canvas].to("cpu", copy=True)
+        row.error = self._records.error(row._slot)
+        return torch.tensor(self._records.tokens_SW[row._slot, row._group.canvas])
 
     def cancel(self, row: Row) -> None:
         """Drop a row that is waiting or running. One that has ended is left as it is."""
@@ -225,8 +220,47 @@ class Batcher:
         )
         schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW, leader_B)
         self._runner.seat(slots, tokens_BW, [row._group.config for row in rows], self.model.vocab_size)
+        self._records.seat(slots, tokens_BW, start_B, schedule.end_S[slots], schedule.block_start()[slots])
         full = slots[schedule.left_S[slots] == 0]
-        return self._retire(full, schedule.step_S) if len(full) else []
+        return self._retire(full, schedule.step_S)
+
+    def _launch(self) -> Launched:
+        schedule = self._schedule
+        plan, longest = schedule.plan(self._runner.padded)
+        self._runner.run(self.model, plan, longest)
+        fetch = download(self._state.block_SL, self._state.draws_SL3)
+        running_S, step_S = schedule.left_S > 0, schedule.step_number()
+        if self.config.threshold is None:
+            left_S = schedule.left_S - plan.k_S
+        else:
+            block_SL, _ = fetch()
+            to_fill_SL = np.arange(block_SL.shape[1]) < (schedule.limit_S - schedule.block_start())[:, None]
+            left_S = ((block_SL == self.model.mask_id) & to_fill_SL).sum(1) * running_S
+        schedule.advance(left_S)
+        return Launched(fetch, running_S, plan.block_S, step_S, schedule.block_start(), schedule.left_S == 0)
+
+    def _plans_from_tokens(self) -> bool:
+        """Whether the next step is planned from this one's tokens, which then have to be waited for.
+
+        A block model's steps are so short that a GPU loses more by idling than by running a row once past
+        its end, or by running equal rows apart. With a threshold it would waste a step in every block.
+        """
+        if self.config.threshold is not None:
+            return True
+        if self.model.block_size and self._is_asynchronous:
+            return False
+        return self.config.stop_early or self._schedule.has_followers
+
+    def _take_in(self, step: Launched) -> list[Row]:
+        """Record a step. Returns the rows that ended with it."""
+        slots = step.running_S.nonzero()[0]
+        if not len(slots):
+            return []
+        self._records.write(slots, step)
+        ends_B = step.is_last_S[slots]
+        if self.config.stop_early:
+            ends_B |= self._records.text_is_complete(slots)
+        return self._retire(slots[ends_B], step.step_S)
 
     def _copy_cells(self, sources: Ints, targets: Ints) -> None:
         if (cache := self._state.cache) is None or not len(sources):
@@ -236,35 +270,18 @@ class Batcher:
         for part_LCGK in cache.flatten(0, 1).chunk(parts):
             part_LCGK.index_copy_(1, target_C, part_LCGK.index_select(1, source_C))
 
-    def _text_is_complete(self, slots: Ints, tokens_BW: Ints) -> np.ndarray:
-        """Which of these rows have an end token with no mask before it."""
-        schedule, cell_W = self._schedule, np.arange(self._schedule.width)
-        canvas_BW = (cell_W >= schedule.start_S[slots, None]) & (cell_W < schedule.end_S[slots, None])
-        stop_BW = np.isin(tokens_BW, self.model.stop_ids) & canvas_BW
-        first_B = (stop_BW | ((tokens_BW == self.model.mask_id) & canvas_BW)).argmax(1)
-        return stop_BW[np.arange(len(slots)), first_B]
-
     def _retire(self, slots: Ints, step_S: Ints) -> list[Row]:
-        state = self._state
-        slots_B = upload(slots, state.tokens_SW.device)
-        records = state.tokens_SW, state.commit_step_SW, state.logprobs_SW, state.entropy_SW
-        *results, failed_at_B = (
-            x.index_select(0, slots_B).cpu().numpy() for x in (*records, state.failed_at_S)
-        )
-        unfilled_BW = results[0] == self.model.mask_id  # left by an early stop
-        fillings: tuple[int | Ints, ...] = self.model.eos_id, step_S[slots, None], 0, 0
-        for x_BW, filling in zip(results, fillings, strict=True):
-            np.copyto(x_BW, filling, where=unfilled_BW)
-        rows = self._vacate(slots)
-        for index, row in enumerate(rows):
-            row.tokens, row.commit_step, row.logprobs, row.entropy = (
-                torch.from_numpy(x_BW[index, row._group.canvas]) for x_BW in results
-            )
-            row.error = _failure(failed_at_B[index])
+        rows = self._vacate(slots) if len(slots) else []
+        for slot, row in zip(slots.tolist(), rows, strict=True):
+            results = self._records.results(slot, row._group.canvas, step_S[slot])
+            row.tokens, row.commit_step, row.logprobs, row.entropy = map(torch.from_numpy, results)
+            row.error = self._records.error(slot)
         return rows
 
     def _vacate(self, slots: Ints) -> list[Row]:
         self._schedule.free(slots)
+        for step in self._unread:
+            step.running_S[slots] = False
         rows = [self._running.pop(slot) for slot in slots.tolist()]
         self._free += reversed(slots.tolist())
         for row in rows:
@@ -291,10 +308,6 @@ def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
 def text_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
     """For work that reads a completion up to its end token, at which a block model's rows always stop."""
     return replace(config, stop_early=True) if model.block_size else config
-
-
-def _failure(step: int) -> str | None:
-    return None if step < 0 else f"the model's logits were not finite (NaN or inf) at denoising step {step}"
 
 
 def digest(data: bytes) -> int:

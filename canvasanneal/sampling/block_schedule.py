@@ -36,6 +36,9 @@ class BlockSchedule(Schedule):
         self.stored_S = self._zeros()  # how many leading positions have their final keys
         self.passes_S = self._zeros()
 
+    def _has_cache(self) -> bool:
+        return True
+
     def reserve(self, slot: int, group: Hashable, first_mask: int, length: int) -> bool:
         common = self._settled(first_mask - first_mask % self.block_length)
         shared = self._groups.get(group)

@@ -16,10 +16,11 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.ops import attention_backend, block_attention_backend
 from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.sampling.schedule import Ints
+from canvasanneal.sampling.schedule import MOST_PADDED_TOKENS, Ints
 from canvasanneal.sampling.step import Fixed, Longest, Plan, State, denoise
 
 _MAX_GRAPHS = 256
+_CAPTURE_BYTES = 8 << 30  # more than the largest step that is captured needs
 
 
 class Runner:
@@ -45,10 +46,6 @@ class Runner:
             (state.top_k_S, np.array([min(config.top_k or 0, vocab_size) for config in configs], np.int64)),
         ):
             record.index_copy_(0, slots_B, upload(values, device))
-        for record in state.commit_step_SW, state.failed_at_S:
-            record.index_fill_(0, slots_B, -1)
-        for record in state.logprobs_SW, state.entropy_SW:
-            record.index_fill_(0, slots_B, 0)
 
     def follow(self, model: Policy) -> None:
         """Take note of where the model's weights, and the cache, are now."""
@@ -69,7 +66,7 @@ class Runner:
 
 
 class GraphRunner(Runner):
-    """Replays a graph for each bucket of sizes. Graphs read the weights in place, and outlive updates."""
+    """Replays a graph for each bucket of small steps. Graphs read weights in place, and outlive updates."""
 
     padded = True
 
@@ -87,10 +84,12 @@ class GraphRunner(Runner):
             self._addresses, self._pool, self._graphs = addresses, None, {}
 
     def run(self, model: Policy, plan: Plan[Ints], longest: Longest) -> None:
+        if len(plan.cells_T) > MOST_PADDED_TOKENS:
+            return super().run(model, plan, longest)
         sizes = [len(part) for part in plan]
         flat, key = upload(np.concatenate(plan), self.state.tokens_SW.device), (*sizes, *longest)
         if key not in self._graphs:
-            # A bucket's first step runs directly: it compiles the kernels, and many buckets never recur.
+            # A bucket's first step runs directly: it compiles and tunes the kernels, and many never recur.
             with torch.inference_mode(False):
                 buffer, replay = flat.clone(), None
             denoise(model, self.state, Plan(*buffer.split_with_sizes(sizes)), longest)
@@ -106,15 +105,22 @@ class GraphRunner(Runner):
             del self._graphs[next(iter(self._graphs))]
 
     def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        # Graphs can share a pool in any order, since a step leaves its results in `state` alone.
+        """Record a step while the GPU works on. `torch.cuda.graph` would wait, and empty the caches."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.state.tokens_SW.device), _no_collection():
             # A capture cannot create this thread's handle, and the bucket may first have run on another.
             torch.cuda.current_blas_handle()
+            # Nor can it take memory that the allocator has cached for others, such as the learner.
+            if torch.cuda.mem_get_info()[0] < _CAPTURE_BYTES:
+                torch.cuda.empty_cache()
             self._stream = self._stream or torch.cuda.Stream()
-            pool = self._pool and self._pool.pool()
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                step()
+            with torch.cuda.stream(self._stream):
+                # Graphs can share a pool in any order, since a step leaves its results in `state` alone.
+                graph.capture_begin(self._pool and self._pool.pool(), capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
         self._pool = self._pool or graph  # a pool lasts only as long as one of its graphs
         return graph.replay
 
@@ -176,6 +182,26 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy from pinned memory does not wait for the steps already queued."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the device works through a queue of steps while the host goes on."""
+    return device.type == "cuda"
+
+
+def download(*tensors: Tensor) -> Callable[[], list[np.ndarray]]:
+    """Queue copies to the host. The returned function gives them, and waits for nothing queued after them."""
+    device = tensors[0].device
+    queued = is_asynchronous(device)
+    copies = [tensor.to("cpu", non_blocking=queued, copy=True) for tensor in tensors]  # pinned, if queued
+    copied = torch.cuda.current_stream(device).record_event() if queued else None
+
+    def fetch() -> list[np.ndarray]:
+        if copied is not None:
+            copied.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return fetch
 
 
 def _fits(state: State, model: Policy, fixed: Fixed, cached: bool, slots: int, width: int) -> bool:

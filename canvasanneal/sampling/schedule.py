@@ -16,8 +16,12 @@ from canvasanneal.sampling.step import Longest, Plan
 
 Ints = NDArray[np.int64]
 
-# Significant bits of a padded size. One more halves the filler, and about doubles the graphs.
-_TOKEN_BITS, _READ_BITS = 6, 3
+# A larger step takes a GPU longer than it takes the host to launch, so it gets no filler and no graph.
+MOST_PADDED_TOKENS = 8192
+# Significant bits of a padded size. One more halves the filler, and about doubles the graphs. Whole rows keep
+# their number of tokens for many steps; with a KV cache it changes whenever a row opens a block.
+_TOKEN_BITS, _CACHED_TOKEN_BITS, _READ_BITS = 6, 4, 1
+_LEAST_ROWS = 64  # of a product: fewer take a GPU as long, since reading the weights is all that it waits for
 _QUERY_TILE = 128  # flash attention runs a block for each so many queries of the longest sequence
 
 
@@ -32,6 +36,7 @@ class Schedule:
             shift,
         )
         self.config, self.budget = config, budget
+        self.token_bits = _CACHED_TOKEN_BITS if self._has_cache() else _TOKEN_BITS
         self.slot_S, zeros = np.arange(slots + 1), self._zeros
         self.start_S, self.end_S = zeros(), zeros()  # of the canvas, within the slot
         self.limit_S = zeros()  # no cell from this one on is filled
@@ -44,6 +49,9 @@ class Schedule:
         self.masks = np.zeros(
             (slots + 1, width // self.block_length), np.int64
         )  # in each block not yet opened
+
+    def _has_cache(self) -> bool:
+        return self.cache is not None
 
     def _zeros(self) -> Ints:
         return np.zeros_like(self.slot_S)
@@ -97,8 +105,12 @@ class Schedule:
         is_equal_B = (tokens_BW == tokens_BW[first_B]).all(1) & (kind_B == kind_B[first_B])
         return self._lead(slots, np.where(is_equal_B, slots[first_B], slots))
 
+    def part(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Give each of these rows a forward pass of its own. Returns the cells to copy, as `regroup` does."""
+        return self._lead(slots, slots)
+
     def hand_over(self, slot: int) -> tuple[Ints, Ints]:
-        """Give the followers of a row that is leaving another leader. Returns what `regroup` does."""
+        """Give the followers of a row that is leaving another leader. Returns the cells to copy."""
         followers = np.flatnonzero((self.leader_S == slot) & (self.slot_S != slot))
         return self._lead(followers, followers[:1].repeat(len(followers)))
 
@@ -146,20 +158,22 @@ class Schedule:
         self.masks[slots, block] = 0
 
     def plan(self, padded: bool) -> tuple[Plan[Ints], Longest]:
-        """The next step. `padded` rounds every size up to a bucket, with filler in the spare slot."""
+        """The next step. `padded` rounds a small one's sizes up to buckets, with filler in the spare slot."""
         block_S, step_S = self.block_start(), self.step_number()
         runs_S = (self.left_S > 0) & (self.leader_S == self.slot_S)
         first_S, last_S = self._window(block_S)
         tokens_S, reads_S, draws_S = (last_S - first_S) * runs_S, self.left_S * runs_S, self.left_S.copy()
-        if padded:  # at least one filler token, so that the spare slot's reads have a key
-            tokens_S[-1] = _bucket(tokens_S.sum() + 1, _TOKEN_BITS, least=32) - tokens_S.sum()
+        padded = padded and tokens_S.sum() <= MOST_PADDED_TOKENS
+        if padded:
+            tokens_S[-1] = _bucket(tokens_S.sum(), self.token_bits, _LEAST_ROWS) - tokens_S.sum()
             for count_S in reads_S, draws_S:
-                count_S[-1] = _bucket(count_S.sum(), _READ_BITS, least=32) - count_S.sum()
+                count_S[-1] = _bucket(count_S.sum(), _READ_BITS, _LEAST_ROWS) - count_S.sum()
         token_bounds, token_slot_T, offset_T = self._spread(tokens_S)
         read_bounds, read_slot_R, rank_R = self._spread(reads_S)
         _, slot_N, rank_N = self._spread(draws_S)
         positions_T = first_S[token_slot_T] + offset_T
-        floor_S, origin_S = token_bounds[:-1], self.slot_S * self.width
+        floor_S = np.minimum(token_bounds[:-1], len(offset_T) - 1)  # filler reads need no filler token
+        origin_S = self.slot_S * self.width
         base_S = floor_S + block_S - self.shift - first_S
         cells_T = origin_S[token_slot_T] + positions_T
         plan = Plan(
@@ -178,7 +192,6 @@ class Schedule:
             key_N=mix(self.key_S, step_S)[slot_N],
             block_S=origin_S + block_S,
             k_S=self.quota(),
-            step_S=step_S,
         )
         return self._with_keys(plan, token_slot_T, runs_S, padded)
 
@@ -186,18 +199,15 @@ class Schedule:
         self, plan: Plan[Ints], slot_T: Ints, runs_S: Ints, padded: bool
     ) -> tuple[Plan[Ints], Longest]:
         """The plan, completed with where its keys go and which of them each token sees."""
-        tokens_S = plan.token_bounds[1:] - plan.token_bounds[:-1]
-        tokens, reads = int(tokens_S.max()), self.block_length
-        if padded:
-            tokens, reads = (
-                1 << (tokens - 1).bit_length(),
-                max(reads, _unit(len(plan.rank_R), _READ_BITS, 32)),
-            )
-        if not self.cache and not padded:
-            return plan, Longest(tokens, reads, tokens)
+        slots, tokens_S = runs_S.nonzero()[0], plan.token_bounds[1:] - plan.token_bounds[:-1]
+        reads = self.block_length + (_unit(len(plan.rank_R), _READ_BITS, _LEAST_ROWS) if padded else 0)
+        plan.read_bounds[slots[-1] + 1 :] = len(plan.rank_R)  # filler reads see the last row's keys
         if not self.cache:
-            tokens = _bucket(int(tokens_S[:-1].max()), 8, least=_QUERY_TILE)
-            return _only_running(plan, np.flatnonzero(runs_S), tokens), Longest(tokens, reads, tokens)
+            tokens = int(tokens_S[:-1].max())
+            tokens = _bucket(tokens, 8, least=_QUERY_TILE) if padded else tokens
+            return _only_running(plan, slots, tokens, padded), Longest(tokens, reads, tokens)
+        tokens = int(tokens_S.max())
+        tokens = _bucket(tokens, 1, least=_QUERY_TILE) if padded else tokens
         # A slot is two ranges of keys: its row, and the cells after it, which no query reads.
         origin_S, used_S = self.slot_S * self.width, self.end_S * runs_S
         used_S[-1] = padded
@@ -226,16 +236,18 @@ class Schedule:
         return bounds, slot, rank
 
 
-def _only_running(plan: Plan[Ints], slots: Ints, longest: int) -> Plan[Ints]:
-    """A padded plan whose sequences are the slots that run, then the filler in pieces no longer than those.
+def _only_running(plan: Plan[Ints], slots: Ints, longest: int, padded: bool) -> Plan[Ints]:
+    """A plan whose sequences are the slots that run, then any filler in pieces no longer than those.
 
     Attention's grid covers every sequence at the longest's length, however many slots lie idle.
     """
-    (filler, tokens), (filler_reads, reads) = plan.token_bounds[-2:], plan.read_bounds[-2:]
-    most_pieces = -(-_unit(tokens, _TOKEN_BITS, 32) // longest)
-    piece_P = np.arange(_bucket(len(slots) + most_pieces, 2, least=8) - len(slots) + 1)
-    token_bounds = np.append(plan.token_bounds[slots], np.minimum(filler + piece_P * longest, tokens))
-    read_bounds = np.append(plan.read_bounds[slots], np.where(piece_P, reads, filler_reads))
+    (filler, tokens), pieces = plan.token_bounds[-2:], 0
+    if padded:
+        most_pieces = -(-_unit(tokens, _TOKEN_BITS, _LEAST_ROWS) // longest)
+        pieces = _bucket(len(slots) + most_pieces, 2, least=8) - len(slots)
+    bounds_P = np.minimum(filler + np.arange(pieces + 1) * longest, tokens)
+    token_bounds = np.concatenate([plan.token_bounds[slots], bounds_P])
+    read_bounds = np.concatenate([plan.read_bounds[slots], plan.read_bounds[-1:].repeat(pieces + 1)])
     return plan._replace(token_bounds=token_bounds, read_bounds=read_bounds, key_bounds=token_bounds)
 
 

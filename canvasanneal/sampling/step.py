@@ -42,8 +42,6 @@ class Plan(NamedTuple, Generic[Array]):
     block_S: Array
     """The first cell of each slot's current block."""
     k_S: Array
-    step_S: Array
-    """What `commit_step` records for this step."""
 
 
 class Longest(NamedTuple):
@@ -68,31 +66,27 @@ class State:
 
     fixed: Fixed
     tokens_SW: Tensor
-    commit_step_SW: Tensor
-    """This and the next two describe a cell's latest draw: once it is filled, the one that was committed."""
-    logprobs_SW: Tensor
-    entropy_SW: Tensor
+    block_SL: Tensor
+    """Each slot's current block, as the latest step left it."""
+    draws_SL3: Tensor
+    """The score, log-probability and entropy of that step's draws; -inf where it made none."""
     temperature_S: Tensor
     top_p_S: Tensor
     top_k_S: Tensor
-    failed_at_S: Tensor
-    """The first step at which a row's logits were not finite, or -1."""
     cache: Tensor | None
 
     @classmethod
     def allocate(cls, model: Policy, slots: int, width: int, fixed: Fixed, cached: bool) -> "State":
-        shape, device = (slots + 1, width), model.device
+        blocks, device = (slots + 1, fixed.block_length), model.device
         cache_shape = model.cache_shape((slots + 1) * width) if cached else None
         return cls(
             fixed,
-            tokens_SW=torch.full(shape, model.eos_id, device=device),
-            commit_step_SW=torch.full(shape, -1, device=device),
-            logprobs_SW=torch.zeros(shape, device=device, dtype=torch.float32),
-            entropy_SW=torch.zeros(shape, device=device, dtype=torch.float32),
+            tokens_SW=torch.full((slots + 1, width), model.eos_id, device=device),
+            block_SL=torch.zeros(blocks, device=device, dtype=torch.int64),
+            draws_SL3=torch.zeros((*blocks, 3), device=device, dtype=torch.float32),
             temperature_S=torch.zeros(slots + 1, device=device, dtype=torch.float32),
             top_p_S=torch.ones(slots + 1, device=device, dtype=torch.float32),
             top_k_S=torch.zeros(slots + 1, device=device, dtype=torch.int64),
-            failed_at_S=torch.full((slots + 1,), -1, device=device),
             cache=None if cache_shape is None else torch.empty(cache_shape, dtype=model.dtype, device=device),
         )
 
@@ -113,7 +107,7 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     read_R = torch.maximum(plan.base_R + column_R, plan.floor_R)
     batch = _batch(model, state, plan, longest, tokens.take(plan.cells_T), read_R)
     column_N, slot_N = column_R.take(plan.pick_N), plan.slot_N
-    drawn_N, score_N, logprob_N, entropy_N = model.draw(
+    drawn_N, *figures = model.draw(
         batch,
         plan.pick_N,
         plan.key_N + column_N,
@@ -124,22 +118,12 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     )
 
     place_N = torch.add(column_N, slot_N, alpha=block_length)
-    drawn_SL = _put(before_SL.clone(), place_N, drawn_N)
-    score_SL = _put(score_N.new_full(before_SL.shape, -torch.inf), place_N, score_N)
+    # Not `put_`, which torch's deterministic mode refuses.
+    drawn_SL = before_SL.view(-1).index_copy(0, place_N, drawn_N).view(-1, block_length)
+    state.draws_SL3.fill_(-torch.inf).view(-1, 3).index_copy_(0, place_N, torch.stack(figures, 1))
+    score_SL = state.draws_SL3.select(2, 0)
     after_SL = commit(before_SL, drawn_SL, score_SL, plan.k_S, mask_id=model.mask_id, threshold=threshold)
-    tokens.index_copy_(0, cells_SL.view(-1), after_SL.view(-1))
-    cell_N = cells_SL.take(place_N)
-    _put(state.commit_step_SW, cell_N, plan.step_S.take(slot_N))
-    _put(state.logprobs_SW, cell_N, logprob_N)
-    _put(state.entropy_SW, cell_N, entropy_N)
-    failing_S = score_SL.isnan().any(1) & (state.failed_at_S < 0)
-    torch.where(failing_S, plan.step_S, state.failed_at_S, out=state.failed_at_S)
-
-
-def _put(table: Tensor, place_N: Tensor, values_N: Tensor) -> Tensor:
-    """As `Tensor.put_`, which torch's deterministic mode refuses."""
-    table.view(-1).index_copy_(0, place_N, values_N)
-    return table
+    tokens.index_copy_(0, cells_SL.view(-1), state.block_SL.copy_(after_SL).view(-1))
 
 
 def _batch(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-from contextlib import contextmanager
+import inspect
 from itertools import product
 from unittest import mock
 
@@ -19,12 +19,14 @@ from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import add_lora
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.sampling import runner
+from canvasanneal.sampling import schedule as scheduling
 from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.schedule import Schedule
 from canvasanneal.sampling.step import denoise
 from tests.kernels.sanitizer import DEVICE, poisoned_memory, sanitized_launches
 from tests.models.checkpoints import BLOCK_FAMILIES, FAMILIES, random_ids
+from tests.sampling.queued import asynchronous
 from tests.sampling.test_sampler import MODES, PROMPTS, canvases
 
 
@@ -73,6 +75,11 @@ def captures(monkeypatch):
     return tapes
 
 
+def pad_up_to(tokens, monkeypatch):
+    for module in runner, scheduling:
+        monkeypatch.setattr(module, "MOST_PADDED_TOKENS", tokens)
+
+
 def assert_graphs_equal_eager(model, prompts=PROMPTS, **options):
     starts = canvases(16, 5, 0, 9, 0)[: len(prompts)]
     graphed, eager = (
@@ -114,6 +121,27 @@ def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, fami
         check(PROMPTS)  # in the same buffers, but for a cache that has to grow
 
 
+@pytest.mark.parametrize(("family", "cache"), [("llada-moe", "dual"), ("llada2", None)])
+def test_steps_that_fill_their_bucket_get_no_filler_between_large_direct_ones(
+    checkpoint, captures, monkeypatch, family, cache
+):
+    """Their reads still need filler, which must find keys that were written."""
+    model, ran = checkpoint(family).load(), []
+    block = model.block_size or 8
+    prompts = random_ids(*[2 * block] * (64 // block))
+    pad_up_to(64, monkeypatch)
+    monkeypatch.setattr(
+        runner, "denoise", lambda *arguments: ran.append(len(arguments[2].cells_T)) or denoise(*arguments)
+    )
+    with poisoned_memory(), asynchronous():
+        graphed, eager = (
+            ca.sample(model, prompts, 2 * block, 2 * block, block, 0.8, cache=cache, cuda_graphs=on)
+            for on in (True, False)
+        )
+    assert captures and min(ran[:3]) == 64 < max(ran[:3])
+    torch.testing.assert_close(dataclasses.asdict(graphed), dataclasses.asdict(eager), atol=1e-4, rtol=0)
+
+
 def test_causal_replays_equal_eager_steps_while_rows_part(checkpoint, captures):
     model = checkpoint("llama").load()
     with poisoned_memory():
@@ -126,10 +154,10 @@ def test_causal_replays_equal_eager_steps_while_rows_part(checkpoint, captures):
 
 @pytest.mark.parametrize("family", ["llada", "sdar"])
 def test_draws_are_padded_when_their_reads_need_no_filler(checkpoint, captures, family):
-    """32 shared reads fill a bucket, and the 288 draws from them do not."""
+    """64 shared reads fill a bucket, and the 576 draws from them do not."""
     model = checkpoint(family).load()
     block = model.block_size or 8
-    prompts = random_ids(*[block] * (32 // block))
+    prompts = random_ids(*[block] * (64 // block))
     graphed, eager = (
         ca.sample(model, prompts, block, 2, block, 0.8, group_size=9, cuda_graphs=on).tokens
         for on in (True, False)
@@ -196,7 +224,9 @@ def test_a_model_on_the_triton_kernels_samples_and_learns_as_on_a_cpu(checkpoint
     torch.testing.assert_close(got, run("cpu"), rtol=1e-3, atol=1e-3, check_device=False)
 
 
-def test_a_rollout_after_a_large_evaluation_pays_for_its_own_rows_alone(checkpoint, monkeypatch):
+@pytest.mark.parametrize("most", [0, 8192], ids=["direct", "padded"])
+def test_a_rollout_after_a_large_evaluation_pays_for_its_own_rows_alone(checkpoint, monkeypatch, most):
+    pad_up_to(most, monkeypatch)
     monkeypatch.setattr(runner, "_can_capture", lambda model: True)
     monkeypatch.setattr(runner.GraphRunner, "_capture", lambda self, step: step)
     model, attention, grids = checkpoint("llada").load(), ops.attention, []
@@ -215,8 +245,9 @@ def test_a_rollout_after_a_large_evaluation_pays_for_its_own_rows_alone(checkpoi
     assert rollout() == fresh
 
 
-def test_a_long_filler_is_cut_into_sequences_no_longer_than_the_rows():
+def test_a_long_filler_is_cut_into_sequences_no_longer_than_the_rows(monkeypatch):
     rows, width, config = 300, 120, SamplingConfig(length=32, steps=16)
+    monkeypatch.setattr(scheduling, "MOST_PADDED_TOKENS", 65536)
     schedule, slots = Schedule(rows, width, config, shift=0, budget=rows * width), np.arange(rows)
     assert all(schedule.reserve(slot, slot, width - 32, width) for slot in slots)
     schedule.admit(
@@ -281,29 +312,28 @@ def test_a_step_never_reads_a_tensors_values(checkpoint, monkeypatch, family, mo
             denoise(model, *arguments)
 
 
-def test_a_capture_neither_frees_a_graph_nor_creates_a_handle():
-    events = []
+@pytest.mark.parametrize("free_gib", [1, 40])
+def test_a_capture_frees_no_graph_and_waits_only_if_memory_is_short(free_gib):
+    cuda = mock.MagicMock(mem_get_info=lambda: (free_gib << 30, 80 << 30))
 
     class Garbage:
         def __del__(self):
-            events.append("freed")
-
-    @contextmanager
-    def graph(*arguments, **options):
-        events.append("begin")
-        yield
-        events.append("end")
+            cuda.freed()
 
     def step():
         cycle = [Garbage()]
         cycle.append(cycle)
         del cycle
-        return [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start the collector
+        cuda.step([[] for _ in range(10 * gc.get_threshold()[0])])  # enough to start the collector
 
-    cuda = mock.MagicMock(graph=graph, current_blas_handle=lambda: events.append("handle"))
     with mock.patch.object(torch, "cuda", cuda):
         runner.GraphRunner(mock.Mock())._capture(step)
-    assert events[:3] == ["handle", "begin", "end"]
+    expected = ["CUDAGraph", "device", "device().__enter__", "current_blas_handle"]
+    expected += ["empty_cache"] * (free_gib == 1) + ["Stream", "stream", "stream().__enter__"]
+    expected += ["CUDAGraph().capture_begin", "step", "CUDAGraph().capture_end", "stream().__exit__"]
+    assert [name for name, *_ in cuda.mock_calls][: len(expected)] == expected
+    _, arguments, options = cuda.CUDAGraph().mock_calls[0]
+    inspect.signature(torch.cuda.CUDAGraph.capture_begin).bind(None, *arguments, **options)
     assert gc.isenabled()
 
 
