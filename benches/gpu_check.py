@@ -30,9 +30,10 @@ from canvasanneal.storage import write_text
 
 ROOT = Path(__file__).parents[1]
 STAGE_MINUTES = 20  # ends a stage that hangs; no stage takes time from another
-_PLACED = {"rollout", "training", "agreement"}
+_PLACED = {"rollout", "training", "curriculum", "agreement"}
 _ONLY_IN_FULL = {"approximations", "quantization", "serving"}  # their small models tell little of a GPU
 _NOT_OF_A_GPU = {"data_scaling", "threads"}
+_NEEDS_A_PEER = {"trl"}
 
 
 class Result(NamedTuple):
@@ -52,6 +53,7 @@ def stages_for(device, effort):
         "graphs": ["tests/sampling", "-k", "real_graphs", *_workers(device)],
         "rollout": ["benches/test_rollout.py", "-k", "headline"],
         "training": ["benches/test_training.py"],
+        "curriculum": ["benches/test_curriculum.py"],
         "kernels": ["benches/test_agreement.py"],
         "tests": [
             "tests/kernels",
@@ -63,7 +65,7 @@ def stages_for(device, effort):
         ],
         "bench_rollout": ["benches/test_rollout.py", "-k", "not headline"],
     }
-    left_out = _PLACED | _NOT_OF_A_GPU | (_ONLY_IN_FULL if effort != "full" else set())
+    left_out = _PLACED | _NOT_OF_A_GPU | _NEEDS_A_PEER | (_ONLY_IN_FULL if effort != "full" else set())
     for path in sorted((ROOT / "benches").glob("test_*.py")):
         if (name := path.stem.removeprefix("test_")) not in left_out:
             stages[f"bench_{name}"] = [str(path)]
@@ -110,7 +112,7 @@ def run_pytest(arguments, effort, log, seconds=math.inf, meanwhile=lambda: None)
 
 
 def _end(process):
-    """With whatever it started, which would otherwise keep the card's memory."""
+    """With whatever it started, which would otherwise keep the GPU's memory."""
     if process.poll() is None:
         for each in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):

@@ -7,8 +7,7 @@ import torch
 
 from benches.block_models import llada2_config, sdar_config
 from benches.rollout_model import empty_policy, llada_moe_config
-from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora
+from canvasanneal.models.lora import attach
 from canvasanneal.models.widths import widths_of
 from canvasanneal.ops.selfcheck import compare_kernels
 
@@ -19,7 +18,7 @@ MODELS = {"LLaDA-MoE": llada_moe_config, "SDAR-4B": sdar_config, "LLaDA2-mini": 
 def test_kernels_agree_with_their_references(model, device, effort, report):
     divisor = 32 if effort == "smoke" else 1 if device.type == "cuda" else 8
     skeleton, wrong = empty_policy(MODELS[model](divisor, layers=2), "meta"), []
-    add_lora(skeleton, LoraConfig(targets="all"), seed=0)
+    attach(skeleton, 128 // divisor, 1.0, lambda *_: True)  # LoRA everywhere
     for dtype in [torch.bfloat16, torch.float16, torch.float32][: None if effort == "full" else 1]:
         by_op = defaultdict(list)
         for result in compare_kernels(device, dtype, widths_of(skeleton), quantize="int8"):

@@ -237,7 +237,8 @@ def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Cas
     yield "linear_logprobs", ops.linear_logprobs, (normal(12, 64), normal(vocabulary, 64, scale=0.1), targets)
     # With few likely tokens, rounding cannot move a draw to its neighbour.
     logits = constant(12, vocabulary).scatter_(1, integers(vocabulary, 12, 8), constant(12, 8) + 40)
-    keys, mask_id = integers(2**62, 12), int(logits[0].argmax())
+    keys, mask_id = integers(2**62, 12), vocabulary - 1
+    logits[0, mask_id] = 50  # the best token, which must not be drawn
     for name, temperature in ("greedy draw", 0.0), ("draw", 0.7):
         yield name, partial(draw, mask_id=mask_id, temperature=temperature), (logits, keys)
     truncated = partial(draw, mask_id=mask_id, temperature=0.7, top_p=0.8, top_k=5)

@@ -1,6 +1,6 @@
 """The host's copy of what every row has drawn, so that reading a row never waits for the device.
 
-Shapes as in step.py, with B rows and C tokens that a step committed.
+Shapes as in step.py, with B rows, V vocabulary and C tokens that a step committed.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,8 @@ class Records:
     """The fields of `Samples` for every slot, prompt included."""
 
     def __init__(self, model: Policy, slots: int, width: int) -> None:
-        self._mask_id, self._eos_id, self._stop_ids = model.mask_id, model.eos_id, np.array(model.stop_ids)
+        self._mask_id, self._eos_id = model.mask_id, model.eos_id
+        self._is_stop_V = np.isin(np.arange(model.vocab_size), model.stop_ids)
         self.tokens_SW, self._commit_step_SW = np.zeros((2, slots, width), np.int64)
         self._logprobs_SW, self._entropy_SW = np.zeros((2, slots, width), np.float32)
         self.finished_S = np.zeros(slots, np.int64)
@@ -43,7 +44,7 @@ class Records:
         self._commit_step_SW[slots] = self._failed_at_S[slots] = -1
         self._logprobs_SW[slots] = self._entropy_SW[slots] = 0
         cell_W = np.arange(tokens_BW.shape[1])
-        stop_BW = self._is_stop(tokens_BW) & (cell_W >= start_B[:, None]) & (cell_W < end_B[:, None])
+        stop_BW = self._is_stop_V[tokens_BW] & (cell_W >= start_B[:, None]) & (cell_W < end_B[:, None])
         self._stop_S[slots] = np.where(stop_BW, cell_W, len(cell_W)).min(1)
 
     def write(self, slots: Ints, step: Launched) -> None:
@@ -59,7 +60,7 @@ class Records:
         self._logprobs_SW.put(cell_C, logprob_C)
         self._entropy_SW.put(cell_C, entropy_C)
         self.finished_S[slots] = step.finished_S[slots]
-        if (is_stop_C := self._is_stop(token_C)).any():
+        if (is_stop_C := self._is_stop_V[token_C]).any():
             np.minimum.at(self._stop_S, slot_C[is_stop_C], cell_C[is_stop_C] % self.tokens_SW.shape[1])
         if (is_failing_B := np.isnan(draws_SL3[slots, :, 0]).any(1)).any():
             failing = slots[is_failing_B & (self._failed_at_S[slots] < 0)]
@@ -88,6 +89,3 @@ class Records:
         return (
             None if step < 0 else f"the model's logits were not finite (NaN or inf) at denoising step {step}"
         )
-
-    def _is_stop(self, tokens: Ints) -> NDArray[np.bool_]:
-        return np.logical_or.reduce(np.equal.outer(self._stop_ids, tokens))

@@ -87,6 +87,15 @@ def test_a_slot_that_is_taken_again_gets_nothing_of_its_last_rows_unread_step(st
     assert torch.equal(torch.stack([row.commit_step for row in rows]), expected.commit_step)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["sdar", "llada2", "llama"])
+def test_real_graphs_that_are_read_late_sample_as_a_cpu_does(stopping, family):
+    model = stopping(family)
+    expected = ca.sample(model, PROMPTS, group_size=3, **SETTINGS)
+    late = ca.sample(model.cuda(), PROMPTS, group_size=3, **SETTINGS)
+    torch.testing.assert_close(asdict(late), asdict(expected), atol=1e-3, rtol=0)
+
+
 def test_logits_that_fail_only_after_a_rows_end_do_not_fail_it(checkpoint):
     model, settings = checkpoint("llama").load(), SETTINGS | {"causal": True, "temperature": 0.0}
     [[first, *_]] = ca.sample(model, PROMPTS[:1], **settings).tokens.tolist()

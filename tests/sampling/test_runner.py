@@ -129,14 +129,14 @@ def test_steps_that_fill_their_bucket_get_no_filler_between_large_direct_ones(
     model, ran = checkpoint(family).load(), []
     block = model.block_size or 8
     prompts = random_ids(*[2 * block] * (64 // block))
+    settings = {"length": 2 * block, "tokens_per_step": 1, "block_length": block, "cache": cache}
     pad_up_to(64, monkeypatch)
     monkeypatch.setattr(
         runner, "denoise", lambda *arguments: ran.append(len(arguments[2].cells_T)) or denoise(*arguments)
     )
     with poisoned_memory(), asynchronous():
         graphed, eager = (
-            ca.sample(model, prompts, 2 * block, 2 * block, block, 0.8, cache=cache, cuda_graphs=on)
-            for on in (True, False)
+            ca.sample(model, prompts, temperature=0.8, cuda_graphs=on, **settings) for on in (True, False)
         )
     assert captures and min(ran[:3]) == 64 < max(ran[:3])
     torch.testing.assert_close(dataclasses.asdict(graphed), dataclasses.asdict(eager), atol=1e-4, rtol=0)
