@@ -128,8 +128,8 @@ def _product_kernel(
     if GATED:
         gate, up = total.reshape(BM, 2, SPAN).permute(0, 2, 1).split()
         if low_ptr is not None:
-            gate = add_update(gate, low_rows, b_rows, 0, 0, 0, None, RANK)
-            up = add_update(up, low_rows + RANK, b_rows + WIDTH * RANK, 0, 0, 0, None, RANK)
+            gate = add_update(gate, low_rows, b_rows, 0, 0, 0, RANK)
+            up = add_update(up, low_rows + RANK, b_rows + WIDTH * RANK, 0, 0, 0, RANK)
         # Rounded as a separate product would be, so the backward pass sees the values that were used.
         gate, up = gate.to(dtype), up.to(dtype)
         targets = rows.to(tl.int64)[:, None]
@@ -139,7 +139,7 @@ def _product_kernel(
         total = activate(gate.to(tl.float32), up.to(tl.float32))
     else:
         if low_ptr is not None:
-            total = add_update(total, low_rows, b_rows, 0, 0, 0, None, RANK)
+            total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK)
         if gain is not None:
             total *= gain
         targets = _stored_at(slots_ptr, real_rows, 1)[:, None]

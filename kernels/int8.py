@@ -51,7 +51,8 @@ def _int8_linear_kernel(
     if bias_ptr is not None:
         total += tl.load(bias_ptr + real_columns).to(tl.float32)[None, :]
     if low_ptr is not None:
-        total = add_dense_update(total, low_ptr, b_ptr, real_rows, left, scale, OUTPUTS, RANK, SECOND, THIRD)
+        total *= 1 / scale
+        total = scale * add_dense_update(total, low_ptr, b_ptr, real_rows, left, OUTPUTS, RANK, SECOND, THIRD)
     out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
     tl.store(out_ptrs, total.to(dtype), (rows < tokens)[:, None] & (columns < OUTPUTS)[None, :])
 
@@ -68,6 +69,8 @@ def int8_linear(
     scale: float,
     widths: Sequence[int] = (),
 ) -> Tensor:
+    if not scale:  # the kernel sums in units of it
+        low_TL = b_OK = None
     if low_TL is not None and b_OK is not None and x_TI.dtype == torch.float32:  # not for tensor cores
         y_TO = int8_linear(x_TI, values_TP, scales_T, weight_OP, scales_O, bias_O, None, None, 0.0)
         return y_TO.add_(update_product(None, low_TL, b_OK, scale, widths))

@@ -36,9 +36,7 @@ def _update_kernel(
     rows, left = _locate_tile(OUTPUTS, BM, BN)
     real_rows, columns = tl.minimum(rows, tokens - 1), left + tl.arange(0, BN)
     total = tl.zeros((BM, BN), tl.float32)
-    total = scale * add_dense_update(
-        total, low_ptr, b_ptr, real_rows, left, None, OUTPUTS, RANK, SECOND, THIRD
-    )
+    total = scale * add_dense_update(total, low_ptr, b_ptr, real_rows, left, OUTPUTS, RANK, SECOND, THIRD)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + columns, columns < OUTPUTS, 0.0).to(tl.float32)[None, :]
     _store_tile(out_ptr, total, rows, columns, tokens, OUTPUTS)

@@ -9,30 +9,32 @@ from itertools import accumulate
 import triton
 import triton.language as tl
 
+_DENSE_TERMS = tl.constexpr(32)  # at 64 the int8 product spills registers on an A100
+
 
 @triton.jit
-def add_update(total, low_rows, b_rows, parts, first, last, scale, RANK: tl.constexpr):
+def add_update(
+    total, low_rows, b_rows, parts, first, last, RANK: tl.constexpr, MOST_TERMS: tl.constexpr = 64
+):
     """`low_rows` [M, 1] and `b_rows` [1, N] point to rows. The columns' `parts` run from `first` to `last`.
 
-    A `scale` takes `low` through the registers, so callers that can apply it elsewhere give None.
+    Callers apply the adapter's scale. Scaling `low` here would make it an operand in registers, which the
+    sm_90 code of Triton 3.7.1 overwrites while the loop's last product is still reading it.
     """
     dtype = low_rows.dtype.element_ty
-    # The steps that spill no registers beside a full tile of sums.
-    TERMS: tl.constexpr = 16 if dtype == tl.float32 else 64 if RANK >= 64 and scale is None else 32
+    TERMS: tl.constexpr = 16 if dtype == tl.float32 else MOST_TERMS if RANK >= MOST_TERMS else 32
     STEPS: tl.constexpr = (RANK + TERMS - 1) // TERMS
     for step in range(first * STEPS, (last + 1) * STEPS):
         part, ranks = step // STEPS, step % STEPS * TERMS + tl.arange(0, TERMS)
         low = tl.load(low_rows + part * RANK + ranks[None, :], ranks[None, :] < RANK, 0.0)
         b = tl.load(b_rows + ranks[:, None], (ranks[:, None] < RANK) & (parts == part), 0.0)
-        if scale is not None:
-            low = (low.to(tl.float32) * scale).to(dtype)
         total = tl.dot(low, b, total, input_precision="ieee")
     return total
 
 
 @triton.jit
 def add_dense_update(
-    total, low_ptr, b_ptr, rows, left, scale,
+    total, low_ptr, b_ptr, rows, left,
     OUTPUTS: tl.constexpr, RANK: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
 ):  # fmt: skip
     """For the tile of those `rows` of low, and of the columns from `left` on."""
@@ -41,10 +43,12 @@ def add_dense_update(
     columns = (left + tl.arange(0, BN)[None, :]) % OUTPUTS  # spare columns repeat the first ones
     low_rows, b_rows = low_ptr + rows[:, None] * LOWS, b_ptr + columns.to(tl.int64) * RANK
     if LOWS == RANK:
-        total = add_update(total, low_rows, b_rows, 0, 0, 0, scale, RANK)
+        total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK, _DENSE_TERMS)
     else:
         first, last = _part(left, SECOND, THIRD), _part(tl.minimum(left + BN, OUTPUTS) - 1, SECOND, THIRD)
-        total = add_update(total, low_rows, b_rows, _part(columns, SECOND, THIRD), first, last, scale, RANK)
+        total = add_update(
+            total, low_rows, b_rows, _part(columns, SECOND, THIRD), first, last, RANK, _DENSE_TERMS
+        )
     return total
 
 

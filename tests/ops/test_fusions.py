@@ -57,6 +57,12 @@ def test_each_part_of_a_product_takes_its_own_update(make, tokens, widths, rank,
     )
 
 
+def test_an_update_of_scale_zero_changes_nothing(make):
+    x, weight = make.normal(3, 64), ops.quantize(make.normal(5, 64))
+    idle = ops.Update(make.normal(3, 2), make.normal(5, 2), 0)
+    assert torch.equal(ops.int8_linear(x, weight, None, idle), ops.int8_linear(x, weight))
+
+
 @pytest.mark.parametrize(
     ("widths", "message"),
     [
