@@ -3,6 +3,7 @@
 import torch
 
 from benches.rollout_model import special_ids
+from canvasanneal.models.joints import stored_views
 
 
 def sdar_config(divisor=1, layers=36):
@@ -69,7 +70,7 @@ def sdar_twin(policy, dtype):
     )
     with torch.device("meta"):
         model = Qwen3ForCausalLM(config)
-    tensors = {policy.published_name(name): weight.to(dtype) for name, weight in policy.state_dict().items()}
+    tensors = {policy.published_name(name): weight.to(dtype) for name, weight in stored_views(policy).items()}
     model.load_state_dict(tensors, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(policy.device)
     return model.eval().requires_grad_(False)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from canvasanneal.models.joints import stored_views
+
 # Those for which it has matrix kernels of their own on some CPU, and the two of 16 bits.
 FORMATS = ["Q4_0", "Q4_K", "IQ4_NL", "MXFP4_MOE", "Q8_0", "F16", "BF16"]
 _LAYER_NAMES = {
@@ -93,9 +95,10 @@ def _tensors(policy):
     yield "token_embd", policy.embed_tokens.weight
     yield "output_norm", policy.norm.weight
     yield "output", policy.lm_head.weight
+    weights = stored_views(policy)
     for index, layer in enumerate(policy.layers):
         for theirs, own in _LAYER_NAMES.items():
-            yield f"blk.{index}.{theirs}", layer.get_submodule(own).weight
+            yield f"blk.{index}.{theirs}", weights[f"layers.{index}.{own}.weight"]
         experts = layer.mlp.experts
         for projection, weight in experts.split(experts.gate_up, experts.down).items():
             yield f"blk.{index}.ffn_{projection.removesuffix('_proj')}_exps", weight

@@ -4,6 +4,7 @@ import torch
 
 from canvasanneal.models.family import find_family
 from canvasanneal.models.files import Settings
+from canvasanneal.models.joints import stored_views
 from canvasanneal.models.loading import build_transformer
 from canvasanneal.models.policy import Origin
 from canvasanneal.models.tokenizer import find_special_tokens
@@ -52,7 +53,7 @@ def random_policy(config, device, dtype=torch.bfloat16):
     """
     policy = empty_policy(config, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
-    for name, weight in policy.named_parameters():
+    for name, weight in stored_views(policy).items():
         if weight.ndim == 1:
             weight.fill_(1.8 if "self_attn" in name else 1)
         else:
@@ -92,7 +93,7 @@ def transformers_twin(policy, experts, dtype=None):
         ("" if "lm_head" in name else "model.") + name + ("_proj" if ".experts." in name else ""): weight.to(
             dtype
         )
-        for name, weight in policy.state_dict().items()
+        for name, weight in stored_views(policy).items()
         if ".lora." not in name
     }
     model.load_state_dict(tensors, assign=True)

@@ -13,7 +13,8 @@ import torch
 from benches.learner_baseline import BaselineLearner
 from benches.rollout_model import llada_moe_config, random_policy
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.joints import stored_factors
+from canvasanneal.models.lora import add_lora
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.engines.base import twin
@@ -49,6 +50,9 @@ class OurLearner:
         self.learner = Learner(config, policy)
         self.learner.reference = twin(policy, blank)
 
+    def first_moments(self):
+        return {name: self.engine.read("exp_avg", name) for name in self.engine.trained}
+
     def learn(self, rollouts):
         with self.engine.whole_policy() as policy:
             rollouts = self.learner.with_frozen_scores(policy, rollouts)
@@ -66,12 +70,12 @@ def test_baseline_makes_the_same_update(experts):
     theirs, rollouts = BaselineLearner(policy, experts, config), random_rollouts(policy, 2, 8, 16)
     add_lora(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
-    for factor, same in zip(lora_parameters(policy).values(), theirs.trained.values(), strict=True):
+    for factor, same in zip(stored_factors(policy).values(), theirs.trained.values(), strict=True):
         same.data.copy_(factor.data.normal_(std=0.1, generator=generator))
     ours = OurLearner(policy, config)
     ours.learn(rollouts)
     theirs.update(*rows_of(rollouts, "cpu"))
-    found = torch.cat([ours.engine.read("exp_avg", name).flatten() for name in ours.engine.trained])
+    found = torch.cat([value.flatten() for value in stored_factors(policy, ours.first_moments()).values()])
     expected = torch.cat(
         [theirs.optimizer.state[each]["exp_avg"].flatten() for each in theirs.trained.values()]
     )

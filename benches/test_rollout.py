@@ -21,7 +21,8 @@ from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.step_inputs import seconds_of
 from canvasanneal import sample
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.joints import stored_factors
+from canvasanneal.models.lora import add_lora
 from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
@@ -55,7 +56,7 @@ class Subject:
             policy = random_policy(llada_moe_config(self.divisor, self.layers), self.device)
             add_lora(policy, self.lora, seed=0)
             generator = torch.Generator(self.device).manual_seed(0)
-            for factor in lora_parameters(policy).values():
+            for factor in stored_factors(policy).values():
                 factor.detach().normal_(std=0.01, generator=generator)
             self._held[weights] = quantize_policy(policy) if weights == "int8" else policy
         return self._held[weights]

@@ -11,7 +11,8 @@ from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.test_learner import GROUP, OurLearner, random_rollouts, rows_of
 from canvasanneal import cli, recipes
 from canvasanneal.models.config import LoraConfig
-from canvasanneal.models.lora import add_lora, lora_parameters
+from canvasanneal.models.joints import stored_factors
+from canvasanneal.models.lora import add_lora
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.learner import Learner
 
@@ -71,12 +72,12 @@ def test_baseline_makes_the_same_update():
     theirs = BaselineLearner(policy, "eager", config)
     add_lora(policy, config.lora, seed=0)
     generator = torch.Generator().manual_seed(0)
-    for factor, same in zip(lora_parameters(policy).values(), theirs.trained.values(), strict=True):
+    for factor, same in zip(stored_factors(policy).values(), theirs.trained.values(), strict=True):
         same.data.copy_(factor.data.normal_(std=0.1, generator=generator))
     ours = OurLearner(policy, config)
     ours.learn(rollouts)
     replay(theirs, *rows_of(rollouts, "cpu"), rollouts.commit_step_BGN[0], states=4)
-    found = torch.cat([ours.engine.read("exp_avg", name).flatten() for name in ours.engine.trained])
+    found = torch.cat([value.flatten() for value in stored_factors(policy, ours.first_moments()).values()])
     moments = [theirs.optimizer.state[each]["exp_avg"].flatten() for each in theirs.trained.values()]
     assert (found - torch.cat(moments)).norm() < 1e-4 * torch.cat(moments).norm()
 

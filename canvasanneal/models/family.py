@@ -53,7 +53,7 @@ class Architecture:
     dense_width: int = 0
     qk_norm: bool = False
     fused_qkv: bool = False
-    """Whether Q, K and V are the rows of one weight, which LoRA then adapts as one."""
+    """Whether a checkpoint stores Q, K and V as one weight, which LoRA then adapts as one."""
     qkv_bias: bool = False
     tied_head: bool = False
     shift: int = 0

@@ -2,12 +2,13 @@
 
 Shapes: T tokens, D hidden size, E experts, S experts a token, F expert width, I inputs, O outputs.
 Where the weights are int8, `quantized` is the input's quantised form, which several products may share.
+Projections of one input share a weight, whose `parts` give the name and outputs of each: see joints.py.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 from canvasanneal import ops
 from canvasanneal.models.family import Architecture, Grouping
 from canvasanneal.ops import Quantized
+from canvasanneal.ops.adapted_moe import Adapted, adapted_moe_before_norm
 from canvasanneal.ops.fused import fused_swiglu
 from canvasanneal.ops.int8 import int8_moe_before_norm
+from canvasanneal.ops.linear import fp32_linear
 from canvasanneal.ops.moe import Slots, moe_before_norm
 
 _ROUNDED_SUMS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
@@ -28,20 +31,31 @@ def parameter(*shape: int) -> nn.Parameter:
 
 
 class LowRank(nn.Module):
-    """The update (alpha / rank) B A to a weight, or to each weight of a stack of experts."""
+    """The update (alpha / rank) B A to a weight, or to each weight of a stack of experts.
 
-    def __init__(self, a: Tensor, b: Tensor, alpha: float) -> None:
+    Each of a weight's `parts` has its own rows of A and of B. Those of a part that is not among the `targets`
+    are zero in both, and so get no gradient and stay zero.
+    """
+
+    def __init__(
+        self, a: Tensor, b: Tensor, alpha: float, parts: dict[str, int], targets: Collection[str]
+    ) -> None:
         super().__init__()
         self.a, self.b = nn.Parameter(a), nn.Parameter(b)
-        self.rank, self.alpha = a.shape[-2], alpha
+        self.rank, self.alpha, self.scale = b.shape[-1], alpha, alpha / b.shape[-1]
+        self.parts, self.targets = parts, targets
 
-    def forward(self, x: Tensor, base: Callable[..., Tensor], experts_TS: Tensor | None = None) -> Tensor:
-        """What `base` gives, plus the update. Folded into a bf16 weight, it would be rounded away."""
-        scale = self.alpha / self.rank
-        if experts_TS is None:
-            return base(update=ops.Update(ops.linear(x, self.a), self.b, scale))
-        update = ops.grouped_linear(ops.grouped_linear(x, self.a, experts_TS), self.b, experts_TS)
-        return torch.add(base(), update, alpha=scale)
+    def forward(self, x: Tensor, op: Callable[[Tensor, Tensor, Tensor], Any]) -> Any:
+        """op(x, A, B), which adds the update to a product. Folded into bf16 weights, it would be lost."""
+        return op(x, self.a, self.b)
+
+
+def _adapted(product: Callable[..., Tensor], x_TI: Tensor, lora: LowRank | None) -> Tensor:
+    """A dense product of x, with its adapter's update if it has one."""
+    if lora is None:
+        return product(x_TI)
+    settings = lora.scale, tuple(lora.parts.values())
+    return lora(x_TI, lambda x, a, b: product(x, update=ops.Update(ops.linear(x, a), b, *settings)))
 
 
 class Matrices(nn.Module):
@@ -65,19 +79,23 @@ class Matrices(nn.Module):
 class Linear(Matrices):
     MATRICES = ("weight",)
 
-    def __init__(self, weight_OI: nn.Parameter, bias_O: nn.Parameter | None = None) -> None:
+    def __init__(
+        self, weight_OI: nn.Parameter, bias_O: nn.Parameter | None = None, parts: dict[str, int] | None = None
+    ) -> None:
         super().__init__()
-        self.weight, self.bias = weight_OI, bias_O
+        self.weight, self.bias, self.parts = weight_OI, bias_O, parts or {}
         self.shape = weight_OI.shape  # an int8 weight's rows are padded
         self.lora: LowRank | None = None
 
     def forward(self, x: Tensor, quantized: Quantized | None = None) -> Tensor:
         x_TI = x if x.ndim == 2 else x.flatten(0, -2)
         if self.int8:
-            base = partial(ops.int8_linear, x_TI, self.quantized("weight"), self.bias, quantized=quantized)
+            product = partial(
+                ops.int8_linear, weight=self.quantized("weight"), bias=self.bias, quantized=quantized
+            )
         else:
-            base = partial(ops.linear, x_TI, self.weight, self.bias)
-        y_TO = base() if self.lora is None else self.lora(x_TI, base)
+            product = partial(ops.linear, weight_OI=self.weight, bias=self.bias)
+        y_TO = _adapted(product, x_TI, self.lora)
         return y_TO if x.ndim == 2 else y_TO.unflatten(0, x.shape[:-1])
 
 
@@ -95,12 +113,11 @@ class Weight(nn.Module):
 class DenseMlp(nn.Module):
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_proj = Linear(parameter(width, hidden))
-        self.up_proj = Linear(parameter(width, hidden))
+        self.gate_up_proj = Linear(parameter(2 * width, hidden), parts={"gate_proj": width, "up_proj": width})
         self.down_proj = Linear(parameter(hidden, width))
 
     def forward(self, x_TD: Tensor, quantized: Quantized | None = None) -> Tensor:
-        gate_TF, up_TF = self.gate_proj(x_TD, quantized), self.up_proj(x_TD, quantized)
+        gate_TF, up_TF = self.gate_up_proj(x_TD, quantized).chunk(2, 1)
         return self.down_proj(*fused_swiglu(gate_TF, up_TF, self.down_proj.int8))
 
 
@@ -115,7 +132,11 @@ class Experts(Matrices):
         self.count = count
         self.gate_up = parameter(count, 2 * width, hidden)
         self.down = parameter(count, hidden, width)
-        self.shapes = {name: weight.shape for name, weight in self.split(self.gate_up, self.down).items()}
+        self.products = {
+            "gate_up_proj": (self.gate_up.shape, {"gate_proj": width, "up_proj": width}),
+            "down_proj": (self.down.shape, {}),
+        }
+        """The shape and parts of each weight, by the name that its update has in `lora`."""
         self.lora = nn.ModuleDict()
 
     @classmethod
@@ -127,31 +148,24 @@ class Experts(Matrices):
         self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor, quantized: Quantized | None = None
     ) -> Tensor | Slots:
         if self.lora:
-            return self._adapted(x_TD, weights_TS, experts_TS, quantized)
+            return self._adapted(x_TD, [], weights_TS, experts_TS, quantized)
         if self.int8:
             gate_up, down = map(self.quantized, self.MATRICES)
             return int8_moe_before_norm(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
         return moe_before_norm(x_TD, self.gate_up, self.down, weights_TS, experts_TS)
 
-    def _adapted(
-        self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor, quantized: Quantized | None
-    ) -> Tensor:
-        def product(name: str, x: Tensor, quantized: Quantized | None) -> Tensor:
-            if self.int8:
-                return ops.int8_grouped_linear(x, self.quantized(name), experts_TS, quantized)
-            return ops.grouped_linear(x, getattr(self, name), experts_TS)
+    def _adapted(self, x_TD: Tensor, lent: list[Adapted], *routing: Any) -> Tensor | Slots:
+        """Each update lends its factors in turn, from within its own `forward`. The last runs the layer."""
+        if len(lent) == len(self.MATRICES):
+            scale = cast(LowRank, next(self.lora.children())).scale
+            return adapted_moe_before_norm(x_TD, lent[0], lent[1], scale, *routing)
+        name = self.MATRICES[len(lent)]
+        weight = self.quantized(name) if self.int8 else getattr(self, name)
 
-        def adapted(name: str, x: Tensor, base: Tensor) -> Tensor:
-            return self.lora[name](x, lambda: base, experts_TS) if name in self.lora else base
+        def lend(x_TD: Tensor, *factors: Tensor) -> Tensor | Slots:
+            return self._adapted(x_TD, [*lent, Adapted(weight, *factors)], *routing)
 
-        gate_TSF, up_TSF = product("gate_up", x_TD, quantized).chunk(2, dim=-1)
-        gate_TSF, up_TSF = adapted("gate_proj", x_TD, gate_TSF), adapted("up_proj", x_TD, up_TSF)
-        inner_RF, quantized = fused_swiglu(gate_TSF.flatten(0, 1), up_TSF.flatten(0, 1), self.int8)
-        inner_TSF = inner_RF.view(gate_TSF.shape)
-        if quantized is not None:
-            quantized = Quantized(*(part.unflatten(0, experts_TS.shape) for part in quantized))
-        y_TSD = adapted("down_proj", inner_TSF, product("down", inner_TSF, quantized))
-        return (y_TSD * weights_TS[..., None].to(y_TSD.dtype)).sum(1)
+        return self.lora[f"{name}_proj"](x_TD, lend) if f"{name}_proj" in self.lora else lend(x_TD)
 
 
 @contextmanager
@@ -179,9 +193,8 @@ class SoftmaxRouter(nn.Module):
         self.lora: LowRank | None = None
 
     def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
-        base = partial(ops.linear, x_TD, self.weight)
         with nullcontext() if x_TD.is_cpu else _sums_in_fp32():
-            logits_TE = base() if self.lora is None else self.lora(x_TD, base)
+            logits_TE = _adapted(partial(ops.linear, weight_OI=self.weight), x_TD, self.lora)
         return ops.route(logits_TE, *self.choice)
 
 
@@ -201,7 +214,7 @@ class GroupRouter(nn.Module):
         return self.bias_bits.view(torch.float32)
 
     def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
-        logits_TE = ops.linear(x_TD.float(), self.weight.float())
+        logits_TE = fp32_linear(x_TD, self.weight)
         return ops.group_route(logits_TE, self.expert_bias, *self.choice)
 
 

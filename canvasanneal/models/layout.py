@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from canvasanneal import ops
+from canvasanneal.models.joints import StoredTensors, stored_views
 from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank
 from canvasanneal.models.policy import Policy
 
@@ -50,22 +51,20 @@ class Place:
 
 def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[str, Place]:
     """By published name, a tied tensor once. `weights` stand in for the parameters that they name."""
-    values = {
-        name: value.detach() for name, value in {**dict(policy.named_parameters()), **(weights or {})}.items()
-    }
+    values, pieces = stored_views(policy, weights), StoredTensors(policy).pieces
     modules = dict(policy.named_modules())
+    owners = {name: modules[piece.parameter.rpartition(".")[0]] for name, piece in pieces.items()}
 
     def place(weight: Tensor, scales: Tensor | None, lora: str, expert: int | slice = slice(None)) -> Place:
         scales = None if scales is None else scales[expert]
-        if not isinstance(update := modules.get(lora), LowRank):
+        if not isinstance(update := owners.get(f"{lora}.a"), LowRank):
             return Place(weight[expert], scales=scales)
         a, b = values[f"{lora}.a"], values[f"{lora}.b"]
-        return Place(weight[expert], a[expert], b[expert], update.alpha / update.rank, scales=scales)
+        return Place(weight[expert], a[expert], b[expert], update.scale, scales=scales)
 
     found = {}
-    for name, _ in policy.named_parameters():
+    for name, module in owners.items():
         owner, _, leaf = name.rpartition(".")
-        module = modules[owner]
         if isinstance(module, Experts) and leaf == "down":
             scales = (
                 Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
@@ -77,7 +76,9 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
                         stack, scales.get(projection), f"{owner}.lora.{projection}", expert
                     )
         elif leaf == "weight":
-            scales_O = module.quantized(leaf).scales if isinstance(module, Linear) and module.int8 else None
+            scales_O = None
+            if isinstance(module, Linear) and module.int8:
+                scales_O = pieces[name].of(module.quantized(leaf).scales)
             found[policy.published_name(name)] = place(values[name], scales_O, f"{owner}.lora")
         elif not isinstance(module, Experts | LowRank):
             found[policy.published_name(name)] = Place(values[name])

@@ -8,6 +8,7 @@ from torch import nn
 
 from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig
+from canvasanneal.models.joints import stored_factors
 from canvasanneal.models.layers import Experts, Linear, LowRank, SoftmaxRouter
 from canvasanneal.models.policy import Policy
 
@@ -24,10 +25,11 @@ def add_lora(policy: Policy, config: LoraConfig, seed: int) -> None:
     attach(policy, config.rank, config.alpha, chosen)
     policy.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for name, factor in lora_parameters(policy).items():
+    for name, factor in stored_factors(policy).items():
         if name.endswith(".a") and not factor.is_meta:
             bound = factor.shape[-1] ** -0.5  # as PEFT starts A
             factor.copy_(torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
+    for factor in lora_parameters(policy).values():
         factor.requires_grad_()
 
 
@@ -46,21 +48,28 @@ def attach(policy: Policy, rank: int, alpha: float, chosen: Callable[[str, bool]
         not lora_parameters(policy), "the model already has an adapter: train that one, or merge it first"
     )
 
-    def update(shape: torch.Size) -> LowRank:
-        *stack, outputs, inputs = shape
+    def update(name: str, shape: torch.Size, parts: dict[str, int], attention: bool) -> LowRank | None:
+        (*stack, outputs, inputs), (parent, _, own) = shape, name.rpartition(".")
+        names = list(parts) or [own]
+        targets = [part for part in names if chosen(policy.published_name(f"{parent}.{part}"), attention)]
+        if not targets:
+            return None
         zeros = partial(torch.zeros, dtype=policy.dtype, device=policy.device)
-        return LowRank(zeros(*stack, rank, inputs), zeros(*stack, outputs, rank), alpha)
+        a, b = zeros(*stack, len(names) * rank, inputs), zeros(*stack, outputs, rank)
+        return LowRank(a, b, alpha, parts, targets)
 
     for name, attention in policy.projections().items():
         module = policy.get_submodule(name)
         if isinstance(module, Experts):
-            for projection, shape in module.shapes.items():
-                if chosen(policy.published_name(f"{name}.0.{projection}"), attention):
-                    module.lora[projection] = update(shape)
-        elif chosen(policy.published_name(name), attention):
-            if isinstance(module, nn.Linear):
-                module = Linear(module.weight, module.bias)  # type: ignore[arg-type]
-                policy.set_submodule(name, module)
-            assert isinstance(module, Linear | SoftmaxRouter)
-            module.lora = update(module.shape if isinstance(module, Linear) else module.weight.shape)
+            for product, layout in module.products.items():
+                if lora := update(f"{name}.0.{product}", *layout, attention):
+                    module.lora[product] = lora
+        elif isinstance(module, Linear):
+            module.lora = update(name, module.shape, module.parts, attention)
+        elif isinstance(module, SoftmaxRouter):
+            module.lora = update(name, module.weight.shape, {}, attention)
+        elif isinstance(module, nn.Linear) and (lora := update(name, module.weight.shape, {}, attention)):
+            adapted = Linear(module.weight, module.bias)  # type: ignore[arg-type]
+            adapted.lora = lora
+            policy.set_submodule(name, adapted)
     require(lora_parameters(policy), "the adapter's targets match none of this model's projections")

@@ -6,6 +6,7 @@ Shapes: P positions, J pairs of channels that are rotated.
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,10 +40,11 @@ class Rotary:
     scaling: Llama3Scaling | None = None
 
     def tables(self, length: int, device: torch.device) -> Rope:
-        frequency_J = 1.0 / self.theta ** (torch.arange(0, self.size, 2, device=device).float() / self.size)
+        count = partial(torch.arange, dtype=torch.float32, device=device)
+        frequency_J = (self.theta ** (count(0, self.size, 2) / self.size)).reciprocal()
         if self.scaling is not None:
             frequency_J = self.scaling.apply(frequency_J)
-        angle_PJ = torch.outer(torch.arange(length, device=device).float(), frequency_J)
+        angle_PJ = torch.outer(count(length), frequency_J)
         return angle_PJ.cos(), angle_PJ.sin()
 
 

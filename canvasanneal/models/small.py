@@ -10,6 +10,7 @@ from tokenizers import Tokenizer as Pipeline
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.families.llada_moe import FAMILY
 from canvasanneal.models.files import Settings
+from canvasanneal.models.joints import stored_views
 from canvasanneal.models.loading import build_transformer
 from canvasanneal.models.policy import Origin, Policy
 from canvasanneal.models.tokenizer import Tokenizer, find_special_tokens
@@ -69,7 +70,7 @@ def build_small_model(config: SmallModelConfig, seed: int, words: Sequence[str] 
     origin = Origin(None, published, special, Tokenizer(backend, special), companions)
     policy = build_transformer(settings, FAMILY, origin, "cpu", torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    for weight in policy.parameters():
+    for weight in stored_views(policy).values():
         if weight.ndim == 1:
             weight.fill_(1.0)
         else:

@@ -1,6 +1,7 @@
 """One transformer for every family, on packed sequences.
 
-Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key-value heads, K head size.
+Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key-value heads, K head size,
+X = H + 2G.
 """
 
 from functools import partial
@@ -19,6 +20,7 @@ from canvasanneal.models.policy import Origin, Policy, tempered
 from canvasanneal.models.rotary import Rope
 from canvasanneal.ops import Quantized
 from canvasanneal.ops.fused import fused_rms_norm
+from canvasanneal.ops.rope import rope_into_cache
 from canvasanneal.ops.sampling import head_draw
 
 
@@ -26,15 +28,16 @@ class Attention(nn.Module):
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
         self.index, self.eps, self.head_dim = index, shape.norm_eps, shape.head_dim
-
-        def projection(heads: int) -> Linear:
-            width = heads * shape.head_dim
-            return Linear(parameter(width, shape.hidden), parameter(width) if shape.qkv_bias else None)
-
         self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        self.qkv_proj = projection(sum(self.heads)) if shape.fused_qkv else None
-        if not shape.fused_qkv:
-            self.q_proj, self.k_proj, self.v_proj = map(projection, self.heads)
+        parts = {
+            f"{name}_proj": heads * shape.head_dim for name, heads in zip("qkv", self.heads, strict=True)
+        }
+        width = sum(parts.values())
+        self.qkv_proj = Linear(
+            parameter(width, shape.hidden),
+            parameter(width) if shape.qkv_bias else None,
+            None if shape.fused_qkv else parts,
+        )
         self.o_proj = Linear(parameter(shape.hidden, shape.heads * shape.head_dim))
         self.q_norm = Weight(shape.head_dim) if shape.qk_norm else None
         self.k_norm = Weight(shape.head_dim) if shape.qk_norm else None
@@ -42,32 +45,23 @@ class Attention(nn.Module):
     def forward(
         self, x_TD: Tensor, quantized: Quantized | None, batch: Batch, rope: Rope, only_reads: bool
     ) -> Tensor:
-        positions_T = batch.positions_T
-        q_THK, k_TGK, v_TGK = self._project(x_TD, quantized, batch.read_R if only_reads else None)
-        k_TGK = self._rotate(k_TGK, self.k_norm, positions_T, rope)
-        if batch.cache is not None and batch.cells_T is not None:
-            k_TGK = batch.cache[self.index, 0].index_copy_(0, batch.cells_T, k_TGK)
-            v_TGK = batch.cache[self.index, 1].index_copy_(0, batch.cells_T, v_TGK)
-        if only_reads:
-            positions_T = positions_T.index_select(0, batch.read_R)
-        q_THK = self._rotate(q_THK, self.q_norm, positions_T, rope)
-        return self.o_proj(batch.attend(q_THK, k_TGK, v_TGK, only_reads).flatten(1))
-
-    def _project(
-        self, x_TD: Tensor, quantized: Quantized | None, read_R: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        """Queries, keys and values by head. Given `read_R`, only those tokens have queries."""
-
         def asking(x: Tensor) -> Tensor:
-            return x if read_R is None else x.index_select(0, read_R)
+            return x.index_select(0, batch.read_R) if only_reads else x
 
-        by_head = -1, self.head_dim
-        if self.qkv_proj is not None:
-            q_THK, k_TGK, v_TGK = self.qkv_proj(x_TD, quantized).unflatten(1, by_head).split(self.heads, 1)
-            return asking(q_THK), k_TGK, v_TGK
-        k, v = self.k_proj(x_TD, quantized), self.v_proj(x_TD, quantized)
-        q = self.q_proj(asking(x_TD), quantized and Quantized(*map(asking, quantized)))
-        return tuple(x.unflatten(1, by_head) for x in (q, k, v))
+        qkv_TXK, positions_T = (
+            self.qkv_proj(x_TD, quantized).unflatten(1, (-1, self.head_dim)),
+            batch.positions_T,
+        )
+        if batch.cache is None or batch.cells_T is None:
+            q_THK, k_TGK, values = qkv_TXK.split(self.heads, 1)
+            keys = self._rotate(k_TGK, self.k_norm, positions_T, rope)
+            q_THK = self._rotate(asking(q_THK), self.q_norm, asking(positions_T), rope)
+        else:  # only the sampler has a cache, and it never runs on sharded weights
+            keys, values = batch.cache[self.index].unbind()
+            q_scale, k_scale = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
+            angles = positions_T, *rope, self.eps
+            q_THK = asking(rope_into_cache(qkv_TXK, q_scale, k_scale, *angles, batch.cells_T, keys, values))
+        return self.o_proj(batch.attend(q_THK, keys, values, only_reads).flatten(1))
 
     def _rotate(self, x_THK: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:
         rest = positions_T, *rope, self.eps

@@ -14,7 +14,13 @@ def widths_of(policy: Policy) -> Widths:
         return Widths(vocabulary=policy.vocab_size, rotations=(), attention=(), mlp_widths=(), experts=0)
     shape, grouping, modules = policy.shape, policy.shape.grouping, list(policy.modules())
     projections = {
-        Projection(part.shape[0], part.shape[1], part.bias is not None, part.lora.rank if part.lora else 0)
+        Projection(
+            part.shape[0],
+            part.shape[1],
+            part.bias is not None,
+            part.lora.rank if part.lora else 0,
+            tuple(part.parts.values()),
+        )
         for part in modules
         if isinstance(part, Linear)
     }

@@ -101,8 +101,9 @@ def _gradients(ctx: Any, grad_TD: Tensor | None, _: Tensor | None) -> tuple:
         grad_TD[:, None].expand(*by_slot, -1).contiguous(), (active_TSF * weights_TS1).to(x_TD.dtype),
         down, down_a, down_b, ctx.scale, experts_TS, needed[4],
     )  # fmt: skip
-    dweights_TS = torch.linalg.vecdot(pulled_TSF.float(), active_TSF.float())
+    dweights_TS = active_TSF.mul_(pulled_TSF).sum(2, dtype=torch.float32)
     dsaved_RG = torch.cat(swiglu_backward(pulled_TSF.mul_(weights_TS1).flatten(0, 1), gate, up), 1)
+    del gate, up, active_TSF, pulled_TSF, down  # the peak of memory comes next
     dx_TD, *dgate_up = _product_gradients(
         dsaved_RG.unflatten(0, by_slot), x_TD, gate_up, a, b, ctx.scale, experts_TS, needed[1]
     )

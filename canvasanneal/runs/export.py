@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
+from canvasanneal.models.joints import StoredTensors, stored_views
 from canvasanneal.models.loading import load_model
 from canvasanneal.models.lora import add_lora
 from canvasanneal.models.policy import Origin, Policy
@@ -122,15 +123,18 @@ def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge:
     check_adapter(run)
     if run.settings["finetune"] == "full":
         policy = _as_trained(run, "cpu")
-        shapes = {name: weight.shape for name, weight in policy.named_parameters()}
+        views = stored_views(policy)
         for name, stored in names.items():  # one at a time, since the fp32 weights may not fit together
             weight = checkpoint.tensor(stored)
-            require(shapes.get(name) == weight.shape, f"the base model of {run.path} no longer fits {name}")
-            policy.get_parameter(name).copy_(weight)
+            fits = name in views and views[name].shape == weight.shape
+            require(fits, f"the base model of {run.path} no longer fits {name}")
+            views[name].copy_(weight)
         save_model(policy, folder)
         return
-    masters = {name: checkpoint.tensor(stored) for name, stored in names.items()}
     skeleton = _as_trained(run, "meta")
+    masters = StoredTensors(skeleton).joined(
+        {name: checkpoint.tensor(stored) for name, stored in names.items()}
+    )
     if is_adapter("lora", skeleton.origin) and not merge:
         save_adapter(skeleton, folder, masters)
     else:

@@ -181,7 +181,7 @@ def _accuracy_fall(before: dict[str, Any], after: dict[str, Any]) -> str | None:
 
 def _weight_sample(engine: Engine) -> list[float]:
     """Values spread over the trained tensors, the same ones on every call and rank."""
-    names = list(engine.trained)
-    chosen = np.random.default_rng(0).permutation(len(names))[:_TENSORS]
-    flat = (engine.read(WEIGHTS, names[index]).flatten() for index in chosen)
+    pieces = [piece for piece in engine.stored.pieces.values() if piece.parameter in engine.trained]
+    chosen = np.random.default_rng(0).permutation(len(pieces))[:_TENSORS]
+    flat = (pieces[i].of(engine.read(WEIGHTS, pieces[i].parameter)).flatten() for i in chosen)
     return torch.cat([x[:: len(x) // _VALUES + 1].cpu() for x in flat]).tolist()

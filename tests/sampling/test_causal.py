@@ -5,6 +5,7 @@ import torch
 
 import canvasanneal as ca
 from canvasanneal.errors import InputError
+from canvasanneal.models.joints import stored_views
 from tests.models.checkpoints import AUTOREGRESSIVE, random_ids
 
 PROMPTS = random_ids(1, 4, 5, 6, 7)
@@ -53,10 +54,10 @@ def test_gradients_are_those_of_transformers_and_shared_beginnings_run_once(chec
     reference = source.reference.model
     hidden = reference(torch.cat([PROMPTS[3].expand(4, -1), tokens], 1)).last_hidden_state[:, 5:-1]
     expected = (hidden @ model.lm_head.weight.detach().T).log_softmax(2).gather(2, tokens[..., None])[..., 0]
-    ours, theirs = (
-        torch.autograd.grad((scores * weights).sum(), each.layers[0].self_attn.k_proj.weight)[0]
-        for scores, each in ((found, model), (expected, reference))
-    )
+    (found * weights).sum().backward()
+    gradients = stored_views(model, {name: weight.grad for name, weight in model.named_parameters()})
+    ours = gradients["layers.0.self_attn.k_proj.weight"]
+    [theirs] = torch.autograd.grad((expected * weights).sum(), reference.layers[0].self_attn.k_proj.weight)
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from canvasanneal import distributed, load_model
+from canvasanneal.models.joints import stored_views
 from canvasanneal.rl.likelihood import one_step_logprobs
 from canvasanneal.training.config import OptimizerConfig, RunConfig
 from canvasanneal.training.engines.base import WEIGHTS
@@ -61,7 +62,7 @@ def check_engine(model, dtype, engine_config):
 
     engine.restore(saved.__getitem__)
     with engine.whole_policy() as policy:
-        for name, weight in policy.named_parameters():
+        for name, weight in stored_views(policy).items():
             assert torch.equal(weight, saved[f"{WEIGHTS}/{name}"].to(dtype)), name
     torch.testing.assert_close(snapshot(), saved, rtol=0, atol=0)
     check_step([0])

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from canvasanneal import load_model
 from canvasanneal.errors import RunError
+from canvasanneal.models.joints import stored_views
 from canvasanneal.models.policy import Policy
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
@@ -44,7 +45,7 @@ def test_a_run_stops_at_its_last_step_and_leaves_the_documented_folder(warm, tmp
     assert summary["eval_after"]["examples"] == summary["eval_before"]["examples"] == 5
     assert summary["backends"]["kernels"].startswith("native")
 
-    saved = load_model(tmp_path / "model").state_dict()
+    saved = stored_views(load_model(tmp_path / "model"))
     assert all(
         torch.equal(weight, state(tmp_path)[f"weights/{name}"]) for name, weight in list(saved.items())[:3]
     )

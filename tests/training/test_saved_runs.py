@@ -10,6 +10,7 @@ import torch
 import yaml
 
 from canvasanneal import api, evaluate, export, generate, load_model, sft, train
+from canvasanneal.models.joints import stored_views
 from canvasanneal.runs.checkpoint import Checkpoint
 from tests.training.support import command, refusal, rows, terminated_at
 
@@ -73,7 +74,8 @@ def printed(capsys, module, flags):
 def assert_holds(model, checkpoint):
     stored = Checkpoint.open(Path(checkpoint))
     names = [name for name in stored.shard_of if name.startswith("weights/")]
-    assert names and all(torch.equal(model.get_parameter(name[8:]), stored.tensor(name)) for name in names)
+    weights = stored_views(model)
+    assert names and all(torch.equal(weights[name[8:]], stored.tensor(name)) for name in names)
 
 
 def test_a_checkpoint_scores_what_was_logged_at_its_step_from_any_folder(project, monkeypatch):

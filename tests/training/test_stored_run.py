@@ -11,7 +11,14 @@ import pytest
 import torch
 
 from canvasanneal import load_model, train
+from canvasanneal.runs.checkpoint import Checkpoint
 from tests.training.support import numbers, rows
+
+
+def layout(folder):
+    """The shapes of the trained tensors, of their moments and of the reference's, by name."""
+    checkpoint, kinds = Checkpoint.open(folder), ("weights/", "exp_avg", "reference/")
+    return {name: checkpoint.tensor(name).shape for name in checkpoint.shard_of if name.startswith(kinds)}
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -22,7 +29,9 @@ def test_a_run_stored_by_an_earlier_release_resumes_to_the_same_result(tmp_path,
     )
     monkeypatch.chdir(shutil.copytree(here / f"stored_run_v{version}", tmp_path, dirs_exist_ok=True))
     assert len(rows("run")) == 2
+    stored = layout(Path("run/checkpoints/step-000002"))
     train.main(["--output", "run", "--resume"])
+    assert layout(max(Path("run/checkpoints").iterdir())) == stored
     for found, expected in zip(rows("run"), map(numbers, rows("unbroken")), strict=True):
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
     base, resumed, unbroken = (

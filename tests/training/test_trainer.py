@@ -12,6 +12,7 @@ import torch
 
 from canvasanneal import load_model
 from canvasanneal.errors import InputError
+from canvasanneal.models.joints import stored_views
 from canvasanneal.tasks.builtin.sorting import Sorting
 from canvasanneal.training.config import EngineConfig
 from canvasanneal.training.outputs import callbacks
@@ -58,7 +59,7 @@ def test_the_best_validated_weights_are_kept_across_a_restart(warm, tmp_path, fi
     best = (
         load_model(tmp_path / "best") if finetune == "full" else load_model(warm, adapter=tmp_path / "best")
     )
-    trained = {name: weight for name, weight in best.named_parameters() if f"weights/{name}" in at_best}
+    trained = {name: weight for name, weight in stored_views(best).items() if f"weights/{name}" in at_best}
     assert trained and all(
         torch.equal(weight, at_best[f"weights/{name}"]) for name, weight in trained.items()
     )

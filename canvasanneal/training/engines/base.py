@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
+from canvasanneal.models.joints import StoredTensors
 from canvasanneal.models.policy import Policy
 from canvasanneal.training.config import OptimizerConfig
 
@@ -26,6 +27,7 @@ class Engine(ABC):
 
     def __init__(self, policy: Policy) -> None:
         self.trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        self.stored = StoredTensors(policy)
         self.origin = policy.origin
         self.applied_updates = 0
 
@@ -59,12 +61,12 @@ class Engine(ABC):
         yield "applied_updates", torch.tensor(self.applied_updates)
         for kind in (WEIGHTS, *MOMENTS):
             for name in self.trained:
-                yield f"{kind}/{name}", self.read(kind, name)
+                yield from self.stored.split(name, self.read(kind, name), f"{kind}/")
 
     def restore(self, stored: Callable[[str], Tensor]) -> None:
         for kind in (WEIGHTS, *MOMENTS):
             for name in self.trained:
-                self._write(kind, name, stored(f"{kind}/{name}"))
+                self._write(kind, name, self.stored.join(name, stored, f"{kind}/"))
         self._set_applied_updates(int(stored("applied_updates")))
 
     def close(self) -> None:  # noqa: B027

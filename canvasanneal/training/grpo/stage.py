@@ -36,7 +36,7 @@ class Reinforcement(Stage):
         self.config, self.steps, self.steps_per_round = config, config.steps, config.updates_per_round
         self.guidance = get_guidance(config, skeleton.mask_id)
         self.actor, self.learner = Actor(config, problems, skeleton, grader), Learner(config, skeleton)
-        self._reference_weights: dict[str, Tensor] = {}
+        self._reference_tensors: list[tuple[str, Tensor]] = []
         self._round_metrics: dict[str, Any] = {}
         untraced = sum(not problem.example.trace for problem in problems)
         if untraced and (config.curriculum.p_pure < 1 or config.guidance.name == "igpo"):
@@ -51,13 +51,17 @@ class Reinforcement(Stage):
             self._round_metrics, self.guidance.state = record["round"], record["guidance"]
         if self.config.objective.kl_weight > 0:
             with engine.whole_policy() as policy:
-                self._reference_weights = {
+                weights = {
                     name: (
-                        checkpoint.tensor(f"reference/{name}") if checkpoint else weight.detach().clone()
+                        engine.stored.join(name, checkpoint.tensor, "reference/")
+                        if checkpoint
+                        else weight.detach().clone()
                     ).to(weight.device)
                     for name, weight in engine.trained.items()
                 }
-                self.learner.reference = twin(policy, self._reference_weights)
+                self.learner.reference = twin(policy, weights)
+            for name, weight in weights.items():
+                self._reference_tensors += engine.stored.split(name, weight, "reference/")
         if checkpoint and self.learner.lacks_scores(self.rollouts):
             with engine.whole_policy() as policy:
                 self.rollouts = self.learner.with_frozen_scores(policy, self.rollouts)
@@ -74,7 +78,7 @@ class Reinforcement(Stage):
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self.rollouts.tensors()
-        yield from ((f"reference/{name}", weight) for name, weight in self._reference_weights.items())
+        yield from self._reference_tensors
 
     def record(self) -> Any:
         return {"round": self._round_metrics, "guidance": self.guidance.state}
