@@ -1,0 +1,26 @@
+"""Budgets of launches and bytes for a step on a GPU, at the published models' shapes."""
+
+import pytest
+
+from benches.step_cost import count_case
+
+
+def test_a_step_of_sdar_makes_few_launches():
+    cost = count_case("SDAR-4B")
+    assert cost.launches["block_attention"] == 36  # or the count has missed Triton's launches
+    assert cost.launches.total() <= 520
+
+
+def test_expert_lora_moves_little_more_than_the_experts_do():
+    cost = count_case("LLaDA-MoE, exact, expert LoRA")
+    # Every slot's output is written and read, in each layer but the last.
+    least = 15 * 2 * (96 * 456 * 8) * 2048 * 2
+    assert least < cost.bytes.total() <= 260e9
+    assert cost.launches["place"] == 16  # one sort a layer
+
+
+@pytest.mark.parametrize("case", ["LLaDA2-mini", "LLaDA-MoE, dual cache"])
+def test_no_layer_copies_or_casts_in_a_launch_of_its_own(case):
+    """As a router's fp32 operands would, or a write to the KV cache."""
+    launches = count_case(case).launches
+    assert sum(launches[name] for name in ("_to_copy", "clone", "cat", "copy_", "index_copy_")) < 16
