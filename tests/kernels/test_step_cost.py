@@ -2,7 +2,9 @@
 
 import pytest
 
-from benches.step_cost import count_case
+from benches.step_cost import CASES, count_case, count_step, meta_model
+from canvasanneal.training.preflight.memory import weight_bytes
+from canvasanneal.training.preflight.traffic import traffic
 
 
 def test_a_step_of_sdar_makes_few_launches():
@@ -24,3 +26,13 @@ def test_no_layer_copies_or_casts_in_a_launch_of_its_own(case):
     """As a router's fp32 operands would, or a write to the KV cache."""
     launches = count_case(case).launches
     assert sum(launches[name] for name in ("_to_copy", "clone", "cat", "copy_", "index_copy_")) < 16
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_dry_runs_arithmetic_follows_the_count(case):
+    config, options, step = CASES[case]
+    model = meta_model(config, **options)
+    counted, reckoned = count_step(model, step), traffic(model)
+    moved = step.rows * (step.tokens * reckoned.token_bytes + step.keys * reckoned.key_bytes)
+    assert reckoned.launches == pytest.approx(counted.launches.total(), rel=0.1)
+    assert moved + weight_bytes(model) == pytest.approx(counted.bytes.total(), rel=0.15)

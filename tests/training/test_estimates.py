@@ -10,6 +10,7 @@ import pytest
 import canvasanneal as ca
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, rollout_flops
+from benches.step_cost import count_case
 from canvasanneal import cli, recipes
 from canvasanneal.errors import InputError
 from canvasanneal.models import loading
@@ -48,7 +49,8 @@ def test_a_dry_run_answers_for_a_card_without_the_card_or_the_weights(dry_run):
     roomy = dry_run(80)
     assert "on a card of 80 GB" in roomy["Memory"] and gib(roomy, "weights") == 13.8  # 7.39 billion in bf16
     (_, a100), (_, h100) = re.findall(r"(\S+) to (\S+) \w+ on 1 × [AH]100", roomy["Time"])
-    assert 60 * float(a100) / float(h100) == pytest.approx(989 / 312, rel=0.03)  # hours, then minutes
+    # Hours, then minutes. An H100 gains less on bytes than on products, which are most of the work.
+    assert (3.35 / 2 + 989 / 312) / 2 < 60 * float(a100) / float(h100) < 0.9 * 989 / 312
     with pytest.raises(InputError, match=r"Try --engine\.checkpoint_activations, --model\.quantize int8"):
         dry_run(24)
     assert "RTX 4090" in dry_run(24, engine={"checkpoint_activations": True})["Time"]
@@ -99,6 +101,16 @@ def test_the_time_of_rollouts_follows_a_count_of_every_step(cache):
         parts = seconds_at_peak(skeleton, config, Sizes(12, 200, held_out=96), card, ranks)
         assert parts["rollouts"] == pytest.approx(counted / ranks, rel=0.1 if cache else 0.01)
     assert parts["evaluation"] == pytest.approx(2 * 12.2e15 / 32, rel=0.02)  # always exact
+
+
+def test_where_products_are_free_rollouts_take_the_time_of_their_bytes_or_their_launches():
+    config, step = TrainConfig(steps=12), count_case("LLaDA-MoE, exact")
+    skeleton, steps = skeleton_for(config), config.sampling.steps
+    for bytes_per_second, expected in (1, step.bytes.total()), (1e30, step.launches.total() * 2e-6):
+        parts = seconds_at_peak(
+            skeleton, config, Sizes(12, 200), Card("", 80, 1e30, 1e30, bytes_per_second), 1
+        )
+        assert parts["rollouts"] == pytest.approx(steps * expected, rel=0.15)
 
 
 @pytest.mark.parametrize(

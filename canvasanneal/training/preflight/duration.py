@@ -1,4 +1,4 @@
-"""An estimate of how long a run takes on a GPU, from its matrix products and the card's data sheet."""
+"""An estimate of how long a run takes on a GPU, from its products, bytes and launches, and a data sheet."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.memory import weight_bytes, weights_met
+from canvasanneal.training.preflight.traffic import Traffic, traffic
 from canvasanneal.training.sft import Supervised
 from canvasanneal.training.stage import Stage
 
@@ -35,8 +36,9 @@ CARDS = (
     Card("A100", 80, 312e12, 19.5e12, 2.0e12),
     Card("H100", 80, 989e12, 67e12, 3.35e12),
 )
-_SHARES_OF_PEAK = 0.55, 0.35
-_INT8_GAIN = 1.5  # in rollouts: the products' rate doubles, and the work between them stays
+_SHARES_OF_PEAK = 0.7, 0.45
+_INT8_GAIN = 1.7  # of the products in rollouts, whose peak rate doubles
+_LAUNCH_SECONDS = 2e-6  # within a CUDA graph
 
 
 class Sizes(NamedTuple):
@@ -64,8 +66,9 @@ def describe_duration(setup: Setup[RunConfig], stages: Sequence[Stage], gb: floa
         lines.append(f"{span(total)} on {ranks} × {card.name} ({shares})")
     most, least = _SHARES_OF_PEAK
     method = (
-        f"This is an estimate: the matrix products of whole, blank canvases at {least:.0%} to {most:.0%} of "
-        "the card's peak.\nIt omits loading, compiling, rewards, checkpoints and messages between ranks."
+        f"This is an estimate: the products, bytes and launches of blank canvases at {least:.0%} to "
+        f"{most:.0%} of the GPU's peak.\n"
+        "It omits loading, compiling, rewards, checkpoints and messages between ranks."
     )
     return "\n".join([*lines, method])
 
@@ -84,7 +87,9 @@ def seconds_at_peak(
     skeleton: Policy, config: RunConfig, sizes: Sizes, card: Card, ranks: int
 ) -> dict[str, float]:
     """Of the busiest rank, by use."""
-    costs = _Costs(skeleton, card, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
+    costs = _Costs(
+        skeleton, traffic(skeleton), card, sizes.prompt, _INT8_GAIN if config.model.quantize else 1
+    )
     length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None, causal=False)
     # A backward pass through frozen weights costs one forward, and through trained weights two.
     passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
@@ -105,7 +110,8 @@ def seconds_at_peak(
 
     return {
         "rollouts": rollouts,
-        "updates": costs.forward(tokens, tokens * length / (sizes.prompt + length), length),
+        "updates": costs.products(tokens, tokens * length / (sizes.prompt + length), length)
+        + costs.activations(tokens, tokens),
         "evaluation": evaluations(sizes.held_out, config.evaluate_every, 2)
         + evaluations(sizes.validation, config.validation.every, 0),
     }
@@ -116,29 +122,40 @@ class _Costs:
     """Seconds at the card's peak."""
 
     skeleton: Policy
+    traffic: Traffic
     card: Card
     prompt: float
     sampling_gain: float
 
-    def forward(self, tokens: float, reads: float, length: int) -> float:
+    def products(self, tokens: float, reads: float, length: int) -> float:
         """Only the tokens that the head reads go through the last layer."""
         model, layers = self.skeleton, self.skeleton.num_layers
         layer = 2 * weights_met(model) / layers + 4 * (self.prompt + length) * model.hidden_size
         flops = tokens * (layers - 1) * layer + reads * (layer + 2 * model.hidden_size * model.vocab_size)
         return flops / (self.card.fp32_flops if model.dtype == torch.float32 else self.card.bf16_flops)
 
+    def activations(self, tokens: float, keys: float) -> float:
+        """The time to move those tokens' activations, and to read so many keys and values."""
+        return (
+            tokens * self.traffic.token_bytes + keys * self.traffic.key_bytes
+        ) / self.card.bytes_per_second
+
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
-        """A step takes at least as long as reading the weights does."""
+        """The weights are read while they are multiplied. Activations and launches are added to that."""
         settings = settings.fitted(self.skeleton.block_size)
         size, length, each = settings.block_length, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
         if self.skeleton.block_size:
             tokens = width + (0 if settings.causal else blocks * each * size)
+            seen = self.prompt + length / 2
         else:
             later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
-            tokens = blocks * (width + (each - 1) * later)
-        products = rows * self.forward(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
-        return max(products, blocks * each * weight_bytes(self.skeleton) / self.card.bytes_per_second)
+            tokens, seen = blocks * (width + (each - 1) * later), width
+        products = rows * self.products(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
+        steps = blocks * each
+        weights = steps * weight_bytes(self.skeleton) / self.card.bytes_per_second
+        launches = steps * self.traffic.launches * _LAUNCH_SECONDS
+        return max(products, weights) + rows * self.activations(tokens, steps * seen) + launches
 
 
 def _sizes(setup: Setup[RunConfig], stages: Sequence[Stage]) -> Sizes:

@@ -1,0 +1,62 @@
+"""What a forward pass costs a GPU besides its products and its weights: bytes moved, and kernel launches.
+
+This is arithmetic on the model's modules. The tests hold it to benches/step_cost.py, which counts a step.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from canvasanneal.models.layers import DenseMlp, Linear, LowRank, SparseMlp
+from canvasanneal.models.policy import Policy
+from canvasanneal.models.transformer import Attention, Layer
+
+_LAUNCHES_AROUND_LAYERS = 45  # to gather a step's tokens, draw and commit
+
+
+class Traffic(NamedTuple):
+    launches: int
+    """In a step of the sampler."""
+    token_bytes: int
+    """The activations that a token writes and reads, in all layers."""
+    key_bytes: int
+    """The keys and values that attention reads for a position of a row, in all layers."""
+
+
+def traffic(skeleton: Policy) -> Traffic:
+    kernels = [values for module in skeleton.modules() for values in _kernels(module, skeleton.hidden_size)]
+    keys = sum(
+        sum(part.heads[1:]) * part.head_dim for part in skeleton.modules() if isinstance(part, Attention)
+    )
+    size = skeleton.dtype.itemsize
+    return Traffic(_LAUNCHES_AROUND_LAYERS + len(kernels), sum(kernels) * size, keys * size)
+
+
+def _kernels(module: nn.Module, hidden: int) -> Iterator[int]:
+    """The values that a token reads and writes in each kernel which the module itself launches."""
+    if isinstance(module, Layer):
+        yield from [4 * hidden] * 2  # a norm also carries the residual stream
+    elif isinstance(module, Attention):
+        query, key, _ = (heads * module.head_dim for heads in module.heads)
+        yield 2 * (query + key)  # RoPE
+        yield 2 * query
+    elif isinstance(module, nn.Linear):
+        yield module.in_features + module.out_features
+    elif isinstance(module, Linear):
+        outputs, inputs = module.shape
+        yield inputs + outputs
+        if module.lora is not None:
+            yield inputs + len(module.lora.a)
+            yield len(module.lora.a) + 2 * outputs  # the main product reads it back
+    elif isinstance(module, DenseMlp):
+        yield 3 * module.down_proj.shape[1]  # SwiGLU
+    elif isinstance(module, SparseMlp):
+        slots, width = module.top_k, module.experts.products["down_proj"][0][2]
+        yield from (hidden, 0, 0, 0)  # the router's product, its choice, and the sort's two halves
+        yield hidden + slots * width
+        yield slots * (width + 2 * hidden)  # the next norm reads each slot's output
+        for update in module.experts.modules():
+            if isinstance(update, LowRank):
+                _, lows, inputs = update.a.shape
+                yield inputs * (1 if update.parts else slots) + 2 * slots * lows
