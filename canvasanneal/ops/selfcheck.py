@@ -205,12 +205,13 @@ def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
         if int8:
             yield f"int8_moe{suffix}", _int8_moe, (x, *frozen, weights, chosen)
 
-    x, weights, chosen = x[:37], weights[:37], chosen[:37]
-    ending = *make.constant(2, *x.shape), make.constant(hidden)
-    rollout = x.detach(), *frozen, weights.detach(), chosen, *ending
-    yield "moe and norm", _moe_and_norm, (*rollout, False)
-    if int8:
-        yield "int8_moe and norm", _moe_and_norm, (*rollout, True)
+    few = x[:37].detach(), *frozen, weights[:37].detach(), chosen[:37]
+    shared, residual = make.constant(2, *few[0].shape)
+    for beside in shared, None:  # the output of a shared expert, if there is one
+        rollout = *few, beside, residual, make.constant(hidden)
+        yield "moe and norm", _moe_and_norm, (*rollout, False)
+        if int8:
+            yield "int8_moe and norm", _moe_and_norm, (*rollout, True)
 
 
 def _attention_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
@@ -296,7 +297,8 @@ def _moe_and_norm(*arguments: Any) -> tuple[Tensor, ...]:
         y = int8_moe_before_norm(x, ops.quantize(gate_up), ops.quantize(down), weights, experts, None)
     else:
         y = moe_before_norm(x, gate_up, down, weights, experts)
-    y = y._replace(shared_TD=shared) if isinstance(y, Slots) else y + shared
+    if shared is not None:
+        y = y._replace(shared_TD=shared) if isinstance(y, Slots) else y + shared
     return _norm(y, residual, norm, int8)
 
 
