@@ -33,7 +33,7 @@ def quantize(x: Tensor) -> Quantized:
     if x.ndim == 0 or x.shape[-1] == 0:
         raise InputError(f"quantize: x has shape {tuple(x.shape)}, but a row needs at least one value")
     if x.ndim == 2:
-        return Quantized(*_quantize(x.detach()))
+        return Quantized(*_quantize(x.detach() if x.requires_grad else x))
     values, scales = _quantize(x.detach().reshape(-1, x.shape[-1]))
     return Quantized(values.view(*x.shape[:-1], values.shape[1]), scales.view(x.shape[:-1]))
 

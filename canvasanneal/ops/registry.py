@@ -60,10 +60,11 @@ def check_shapes(op: str, **tensors: Tensor | None) -> dict[str, int]:
         if tensor is None:
             continue
         _check_tensor(op, name, tensor)
-        letters = name.rpartition("_")[2]
-        if tensor.ndim != len(letters):
-            raise InputError(f"{op}: {name} needs {len(letters)} dimensions, not shape {tuple(tensor.shape)}")
-        for letter, size in zip(letters, tensor.shape, strict=True):
+        letters, shape = name.rpartition("_")[2], tensor.shape
+        if len(shape) != len(letters):
+            raise InputError(f"{op}: {name} needs {len(letters)} dimensions, not shape {tuple(shape)}")
+        for axis, letter in enumerate(letters):  # a strict zip takes twice as long
+            size = shape[axis]
             if sizes.setdefault(letter, size) != size:
                 raise InputError(
                     f"{op}: {name} has shape {tuple(tensor.shape)}, but {letter} = {sizes[letter]}"

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -53,21 +53,28 @@ def call(
     """Run `KERNEL(kernel)` on torch's threads, without the GIL. The caller checks shapes and strides."""
     library = _library()
     library.set_threads(torch.get_num_threads())
-    getattr(library, f"{kernel}_{isa()}")(*map(_to_c, arguments))
+    getattr(library, f"{kernel}_{isa()}")(*_to_c(arguments))
 
 
 def use_huge_pages(tensor: Tensor) -> None:
     """Ask for huge pages under a new, contiguous tensor. Kernels stream weights faster from them."""
-    _library().use_huge_pages(_to_c(tensor), _to_c(tensor.nbytes))
+    _library().use_huge_pages(*_to_c((tensor, tensor.nbytes)))
 
 
-def _to_c(value: Any) -> Any:
-    if isinstance(value, int):  # first, since a failed test for Tensor is the slow one
-        return ctypes.c_int64(value)
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, float):
-        return ctypes.c_double(value)
-    if isinstance(value, torch.dtype):
-        return ctypes.c_int64(DTYPES[value])
-    return None if value is None else ctypes.byref(value)
+def _to_c(values: Iterable[Any]) -> list[Any]:
+    """One loop with no Python call in it, since a small step converts thousands of arguments."""
+    converted: list[Any] = []
+    for value in values:
+        if isinstance(value, int):  # first, since a failed test for Tensor is the slow one
+            converted.append(ctypes.c_int64(value))
+        elif value is None:
+            converted.append(None)
+        elif isinstance(value, Tensor):
+            converted.append(ctypes.c_void_p(value.data_ptr()))
+        elif isinstance(value, float):
+            converted.append(ctypes.c_double(value))
+        elif isinstance(value, torch.dtype):
+            converted.append(ctypes.c_int64(DTYPES[value]))
+        else:
+            converted.append(ctypes.byref(value))
+    return converted
