@@ -242,8 +242,8 @@ class Batcher:
     def _plans_from_tokens(self) -> bool:
         """Whether the next step is planned from this one's tokens, which then have to be waited for.
 
-        A block model's steps are so short that a GPU loses more by idling than by running a row once past
-        its end, or by running equal rows apart. With a threshold it would waste a step in every block.
+        A block model's steps are so short that, by estimate, a GPU loses more by idling than by running a row
+        once past its end, or equal rows apart. With a threshold it would waste a step in every block.
         """
         if self.config.threshold is not None:
             return True
