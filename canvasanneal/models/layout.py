@@ -7,6 +7,7 @@ from torch import Tensor
 
 from canvasanneal import ops
 from canvasanneal.errors import require
+from canvasanneal.models.joints import StoredTensors, stored_views
 from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank
 from canvasanneal.models.policy import Policy
 
@@ -51,23 +52,22 @@ class Place:
 
 def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[str, Place]:
     """By published name, a tied tensor once. `weights` stand in for the parameters that they name."""
-    parameters = dict(policy.named_parameters())
-    unknown = sorted(set(weights or ()) - parameters.keys())
+    unknown = sorted(set(weights or ()) - dict(policy.named_parameters()).keys())
     require(not unknown, f"weights name no parameter of the model: {', '.join(unknown[:3])}")
-    values = {name: value.detach() for name, value in {**parameters, **(weights or {})}.items()}
+    values, pieces = stored_views(policy, weights), StoredTensors(policy).pieces
     modules = dict(policy.named_modules())
+    owners = {name: modules[piece.parameter.rpartition(".")[0]] for name, piece in pieces.items()}
 
     def place(weight: Tensor, scales: Tensor | None, lora: str, expert: int | slice = slice(None)) -> Place:
         scales = None if scales is None else scales[expert]
-        if not isinstance(update := modules.get(lora), LowRank):
+        if not isinstance(update := owners.get(f"{lora}.a"), LowRank):
             return Place(weight[expert], scales=scales)
         a, b = values[f"{lora}.a"], values[f"{lora}.b"]
-        return Place(weight[expert], a[expert], b[expert], update.alpha / update.rank, scales=scales)
+        return Place(weight[expert], a[expert], b[expert], update.scale, scales=scales)
 
     found = {}
-    for name, _ in policy.named_parameters():
+    for name, module in owners.items():
         owner, _, leaf = name.rpartition(".")
-        module = modules[owner]
         if isinstance(module, Experts) and leaf == "down":
             scales = (
                 Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
@@ -79,7 +79,9 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
                         stack, scales.get(projection), f"{owner}.lora.{projection}", expert
                     )
         elif leaf == "weight":
-            scales_O = module.quantized(leaf).scales if isinstance(module, Linear) and module.int8 else None
+            scales_O = None
+            if isinstance(module, Linear) and module.int8:
+                scales_O = pieces[name].of(module.quantized(leaf).scales)
             found[policy.published_name(name)] = place(values[name], scales_O, f"{owner}.lora")
         elif not isinstance(module, Experts | LowRank):
             found[policy.published_name(name)] = Place(values[name])

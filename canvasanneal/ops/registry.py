@@ -15,7 +15,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("canvasanneal", "FRAGMENT")
 
 
-def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Turn an annotated function into `torch.ops.canvasanneal.<name>`; `fake` gives its outputs' shapes."""
 
     def register(function: Callable[..., Any]) -> Any:
@@ -27,7 +27,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
         name = function.__name__.lstrip("_")
         # Unlike torch.library.custom_op, these calls do not import the compiler, which takes seconds.
-        schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+        schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, run, "CompositeExplicitAutograd")
         op = getattr(torch.ops.canvasanneal, name).default
@@ -37,7 +37,13 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def define(reference: Callable[..., Any], fake: Callable[..., Any], *, triton: bool = True) -> Any:
+def define(
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    triton: bool = True,
+    mutates: tuple[str, ...] = (),
+) -> Any:
     """An `operator` that runs `reference`'s namesake in the back end of its first argument.
 
     `triton=False` keeps the reference for an op that has no Triton kernel.
@@ -51,7 +57,7 @@ def define(reference: Callable[..., Any], fake: Callable[..., Any], *, triton: b
             return reference(*args)
         return getattr(implementation(module, device), name)(*args)
 
-    return operator(fake)(dispatch)
+    return operator(fake, mutates)(dispatch)
 
 
 def empty_as(tensor: Tensor, *_: Any) -> Tensor:
@@ -72,10 +78,11 @@ def check_shapes(op: str, **tensors: Tensor | None) -> dict[str, int]:
         if tensor is None:
             continue
         _check_tensor(op, name, tensor)
-        letters = name.rpartition("_")[2]
-        if tensor.ndim != len(letters):
-            raise InputError(f"{op}: {name} needs {len(letters)} dimensions, not shape {tuple(tensor.shape)}")
-        for letter, size in zip(letters, tensor.shape, strict=True):
+        letters, shape = name.rpartition("_")[2], tensor.shape
+        if len(shape) != len(letters):
+            raise InputError(f"{op}: {name} needs {len(letters)} dimensions, not shape {tuple(shape)}")
+        for axis, letter in enumerate(letters):  # a strict zip takes twice as long
+            size = shape[axis]
             if sizes.setdefault(letter, size) != size:
                 raise InputError(
                     f"{op}: {name} has shape {tuple(tensor.shape)}, but {letter} = {sizes[letter]}"

@@ -1,4 +1,4 @@
-"""The Triton step kernels at every card's tiles, tile edges, batches and large offsets."""
+"""The Triton step kernels at every GPU's tiles, tile edges, batches and large offsets."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch
 from canvasanneal import ops
 from canvasanneal.kernels import align, norm, rope, tiles
 from canvasanneal.ops.backends import use_backend
-from tests.kernels.sanitizer import DEVICE, INTERPRETED, poisoned_memory, sanitized_launches
+from tests.kernels.gpus import KINDS, use_tiles
+from tests.kernels.sanitizer import DEVICE, HALF, poisoned_memory, sanitized_launches
 from tests.ops import oracles
 from tests.ops.inputs import Inputs
 from tests.ops.oracles import assert_matches
@@ -17,15 +18,12 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.fixture
 def make():
     with use_backend("triton"), poisoned_memory(), sanitized_launches():
-        yield Inputs(DEVICE, torch.float16)
+        yield Inputs(DEVICE, HALF)
 
 
-@pytest.fixture(params=tiles.TILES)
-def card(request, monkeypatch):
-    if not INTERPRETED and request.param not in ("compact", tiles.card(torch.device(DEVICE))):
-        pytest.skip("the tiles of another card")
-    monkeypatch.setattr(tiles, "card", lambda device: request.param)
-    return tiles.TILES[request.param]
+@pytest.fixture(params=KINDS)
+def gpu(request, monkeypatch):
+    use_tiles(monkeypatch, request.param)
 
 
 def routing(counts, make):
@@ -48,27 +46,27 @@ def test_align_with_more_programs_than_a_block_of_counts(make):
     assert align.align(chosen.to(DEVICE), 512).slots_R.tolist() == chosen[:, 0].argsort(stable=True).tolist()
 
 
-@pytest.mark.parametrize("role", ["few", "many"])
-def test_moe_at_the_edges_of_a_tile(make, card, role):
-    m = card[role].m
+@pytest.mark.parametrize("m", [64, 128])
+def test_moe_at_the_edges_of_a_tile(make, gpu, m):
     counts = [0, m - 1, m, 0, m + 1, 1]
     args = make.moe(routing(counts, make), len(counts), 256, 128)
-    assert tiles.product_tile(args[1], sum(counts)) == card[role]
+    assert tiles.product_tiles(args[1], sum(counts))[0].m == m
     assert_matches(ops.moe, oracles.moe, *args)
 
 
-def test_the_grid_covers_the_worst_split(make, card):
+def test_the_grid_covers_the_worst_split(make, gpu):
     args = make.moe(routing([129, 129, 129], make), 3, 32, 16, train=False)
     assert_matches(ops.moe, oracles.moe, *args)
 
 
-def test_weights_that_start_at_an_odd_address(make, card):
+def test_weights_that_start_at_an_odd_address(make, gpu):
     x, gate_up, down, weights, experts = make.moe(routing([70, 9], make), 2, 128, 64, train=False)
     gate_up, down = (torch.cat([w.new_zeros(1), w.flatten()])[1:].view_as(w) for w in (gate_up, down))
     assert_matches(ops.moe, oracles.moe, x, gate_up, down, weights, experts)
 
 
 def test_an_unknown_expert_touches_no_foreign_memory(make):
+    make.dtype = torch.float16  # for which the tolerance is set
     *floats, experts = make.moe(torch.tensor([[0], [3], [-1], [7], [2]], device=DEVICE), 3, 16, 8)
     y = ops.moe(*floats, experts)
     y.backward(torch.ones_like(y))
@@ -90,7 +88,7 @@ def test_programs_that_take_several_tiles_of_rows(make, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_token_does_not_depend_on_its_batch(make, card):
+def test_a_token_does_not_depend_on_its_batch(make, gpu):
     x, gate_up, down, _, _ = make.moe(make.experts(140, 2, 4), 4, 128, 64)
     weight = make.normal(128)
     _, head_weight, positions, *tables = make.rope(140, 2, 64)
@@ -106,7 +104,7 @@ def test_a_token_does_not_depend_on_its_batch(make, card):
 
 
 def test_rows_more_than_2_to_the_31_elements_apart():
-    make, stride = Inputs(DEVICE, torch.float16), 2**30 + 64
+    make, stride = Inputs(DEVICE, HALF), 2**30 + 64
     x = torch.empty(2 * stride + 16, dtype=make.dtype, device=DEVICE).as_strided((3, 16), (stride, 1))
     x.copy_(make.normal(3, 16, grad=False))  # the pages between are never touched
     _, *rest = make.rope(3, 2, 8)
@@ -119,7 +117,7 @@ def test_rows_more_than_2_to_the_31_elements_apart():
 @needs_gpu
 @torch.no_grad()
 def test_moe_with_more_than_2_to_the_31_slot_elements():
-    make, copies = Inputs(DEVICE, torch.float16), 1400
+    make, copies = Inputs(DEVICE, HALF), 1400
     x, gate_up, down, weights, experts = make.moe(make.experts(100, 8, 8), 8, 2048, 128)
     y = ops.moe(x.repeat(copies, 1), gate_up, down, weights.repeat(copies, 1), experts.repeat(copies, 1))
     assert (y.view(copies, 100, -1) == ops.moe(x, gate_up, down, weights, experts)).all()
@@ -128,7 +126,7 @@ def test_moe_with_more_than_2_to_the_31_slot_elements():
 @needs_gpu
 @torch.no_grad()
 def test_a_captured_graph_follows_new_routing_and_weights():
-    make = Inputs(DEVICE, torch.float16)
+    make = Inputs(DEVICE, HALF)
     x, gate_up, down, _, _ = make.moe(make.experts(300, 2, 4), 4, 256, 128)
 
     def layer():
@@ -143,5 +141,5 @@ def test_a_captured_graph_follows_new_routing_and_weights():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_kernels_run_on_the_gpu_that_holds_their_arguments():
-    for name, args in Inputs("cuda:1", torch.float16).of_every_op().items():
+    for name, args in Inputs("cuda:1", HALF).of_every_op().items():
         assert_matches(getattr(ops, name), getattr(oracles, name), *args)

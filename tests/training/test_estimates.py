@@ -10,6 +10,7 @@ import pytest
 import canvasanneal as ca
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, rollout_flops
+from benches.step_cost import count_case
 from canvasanneal import cli
 from canvasanneal.errors import InputError
 from canvasanneal.models import loading
@@ -101,6 +102,15 @@ def test_the_time_of_rollouts_follows_a_count_of_every_step(cache):
     # Before and after training, one reply to each problem, always without a cache.
     evaluated = 2 * rollout_flops(skeleton.shape, 96, 1, 200, TrainConfig().sampling, config.lora.rank)
     assert parts["evaluation"] == pytest.approx(evaluated / 32, rel=0.02)
+
+
+def test_where_products_are_free_rollouts_take_the_time_of_their_bytes_or_their_launches():
+    config, step = TrainConfig(steps=12), count_case("LLaDA-MoE, exact")
+    skeleton, steps = skeleton_for(config), config.sampling.steps
+    for bytes_per_second, expected in (1, step.bytes.total()), (1e30, step.launches.total() * 2e-6):
+        gpu = Gpu("", 80, 1e30, 1e30, bytes_per_second)
+        parts = seconds_at_peak(skeleton, config, Sizes(12, 200), gpu, 1)
+        assert parts["rollouts"] == pytest.approx(steps * expected, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An estimate of how long a run takes on a GPU, from its matrix products and the GPU's data sheet."""
+"""An estimate of how long a run takes on a GPU, from its products, bytes and launches, and a data sheet."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.memory import weight_bytes, weights_met
 from canvasanneal.training.preflight.probe import most_tokens
+from canvasanneal.training.preflight.traffic import Traffic, traffic
 from canvasanneal.training.sft import Supervised
 from canvasanneal.training.stage import Stage
 
@@ -36,8 +37,9 @@ GPUS = (
     Gpu("A100", 80, 312e12, 19.5e12, 2.0e12),
     Gpu("H100", 80, 989e12, 67e12, 3.35e12),
 )
-_SHARES_OF_PEAK = 0.55, 0.35  # the range of model FLOPs utilisation (MFU) that is assumed
-_INT8_GAIN = 1.5  # in rollouts: the products' rate doubles, and the work between them stays
+_SHARES_OF_PEAK = 0.7, 0.45  # the range of utilisation that is assumed
+_INT8_GAIN = 1.7  # of the products in rollouts, whose peak rate doubles
+_LAUNCH_SECONDS = 2e-6  # within a CUDA graph
 
 
 class Sizes(NamedTuple):
@@ -65,8 +67,9 @@ def describe_duration(setup: Setup[RunConfig], stages: Sequence[Stage], gb: floa
         lines.append(f"{span(total)} on {ranks} × {gpu.name} ({shares})")
     most, least = _SHARES_OF_PEAK
     method = (
-        f"This is an estimate: the matrix products of whole, blank canvases at {least:.0%} to {most:.0%} of "
-        "the GPU's peak.\nIt omits loading, compiling, rewards, checkpoints and messages between ranks."
+        f"This is an estimate: the products, bytes and launches of blank canvases at {least:.0%} to "
+        f"{most:.0%} of the GPU's peak.\n"
+        "It omits loading, compiling, rewards, checkpoints and messages between ranks."
     )
     return "\n".join([*lines, method])
 
@@ -85,7 +88,7 @@ def seconds_at_peak(
     skeleton: Policy, config: RunConfig, sizes: Sizes, gpu: Gpu, ranks: int
 ) -> dict[str, float]:
     """The busiest rank's seconds at the GPU's peak, by use."""
-    costs = _Costs(skeleton, gpu, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
+    costs = _Costs(skeleton, traffic(skeleton), gpu, sizes.prompt, _INT8_GAIN if config.model.quantize else 1)
     length, exact = config.sampling.length, replace(config.sampling, cache=None, threshold=None, causal=False)
     # A backward pass through frozen weights costs one forward, and through trained weights two.
     passes: float = 2 + (config.finetune == "full") + config.engine.checkpoint_activations
@@ -104,7 +107,8 @@ def seconds_at_peak(
 
     return {
         "rollouts": rollouts,
-        "updates": costs.forward(tokens, tokens * length / (sizes.prompt + length), length),
+        "updates": costs.products(tokens, tokens * length / (sizes.prompt + length), length)
+        + costs.activations(tokens, tokens),
         "evaluation": evaluations(sizes.held_out, config.evaluate_every, 2)
         + evaluations(sizes.validation, config.validation.every, 0),
     }
@@ -115,29 +119,38 @@ class _Costs:
     """Seconds at the GPU's peak."""
 
     skeleton: Policy
+    traffic: Traffic
     gpu: Gpu
     prompt: float
     sampling_gain: float
 
-    def forward(self, tokens: float, reads: float, length: int) -> float:
-        """The seconds of a forward pass. Only the tokens that the head reads go through the last layer."""
+    def products(self, tokens: float, reads: float, length: int) -> float:
+        """The seconds of a forward's products. The last layer runs only the tokens that the head reads."""
         model, layers = self.skeleton, self.skeleton.num_layers
         layer = 2 * weights_met(model) / layers + 4 * (self.prompt + length) * model.hidden_size
         flops = tokens * (layers - 1) * layer + reads * (layer + 2 * model.hidden_size * model.vocab_size)
         return flops / (self.gpu.fp32_flops if model.dtype == torch.float32 else self.gpu.bf16_flops)
 
+    def activations(self, tokens: float, keys: float) -> float:
+        """The time to move those tokens' activations, and to read so many keys and values."""
+        return (tokens * self.traffic.token_bytes + keys * self.traffic.key_bytes) / self.gpu.bytes_per_second
+
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
-        """The seconds of sampling. A step takes at least as long as reading the weights (the roofline)."""
+        """The seconds of sampling: products or reading weights, plus activations and launches."""
         settings = settings.fitted(self.skeleton.block_size)
         size, length, each = settings.block_length, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
         if self.skeleton.block_size:
             tokens = width + (0 if settings.causal else blocks * each * size)
+            seen = self.prompt + length / 2
         else:
             later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
-            tokens = blocks * (width + (each - 1) * later)
-        products = rows * self.forward(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
-        return max(products, blocks * each * weight_bytes(self.skeleton) / self.gpu.bytes_per_second)
+            tokens, seen = blocks * (width + (each - 1) * later), width
+        products = rows * self.products(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
+        steps = blocks * each
+        weights = steps * weight_bytes(self.skeleton) / self.gpu.bytes_per_second
+        launches = steps * self.traffic.launches * _LAUNCH_SECONDS
+        return max(products, weights) + rows * self.activations(tokens, steps * seen) + launches
 
 
 def _sizes(setup: Setup[RunConfig], stages: Sequence[Stage]) -> Sizes:
