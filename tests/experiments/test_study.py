@@ -12,7 +12,7 @@ from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
 from canvasanneal.settings.files import dump, read_settings
 
-OBJECTIVE = f"{Path(__file__).parents[2]}/examples/own_objective.py:OBJECTIVE"
+OBJECTIVE = f"{Path(__file__).parents[2]}/examples/credit_by_step.py:OBJECTIVE"
 SWEEP = f"""
 seeds: 2
 tasks:
@@ -25,7 +25,7 @@ shared:
 methods:
   mine:
     settings: {{objective.name: "{OBJECTIVE}"}}
-    grid: {{group_size: [2, 3]}}
+    grid: {{group_size: [2, 3], objective.discount: [0.5]}}
   sft: {{command: sft, seeds: [1]}}
   sequel: {{after: sft, seeds: [1]}}
 evaluations:
@@ -102,13 +102,13 @@ def test_a_sweep_crosses_a_grid_with_seeds_and_pairs_each_run_with_its_start(tmp
     study.main(["--design", "sweep.yaml", "--output", "out", "--jobs", "1"])
     found = json.loads(Path("out/study.json").read_text())["tasks"]["digits"]
     spent = {name: [curve["rollouts"][-1] for curve in seeds] for name, seeds in found["curves"].items()}
-    assert spent == {"mine,group_size=2": [8, 8], "mine,group_size=3": [12, 12], "sft": [0], "sequel": [24]}
+    pairs, triples = (f"mine,group_size={size},objective.discount=0.5" for size in (2, 3))
+    assert spent == {pairs: [8, 8], triples: [12, 12], "sft": [0], "sequel": [24]}
     assert [path.name for path in Path("out/digits/warm-up").iterdir()] == ["seed-0"]
     mine, sequel = (
-        read_settings(Path(f"out/digits/{name}/seed-1/config.yaml"))
-        for name in ("mine,group_size=3", "sequel")
+        read_settings(Path(f"out/digits/{name}/seed-1/config.yaml")) for name in (triples, "sequel")
     )
-    assert (mine["objective"]["name"], mine["seed"]) == (OBJECTIVE, 1)
+    assert (mine["objective"]["name"], mine["objective"]["discount"], mine["seed"]) == (OBJECTIVE, 0.5, 1)
     assert Path(sequel["model"]["path"]).resolve() == tmp_path / "out/digits/warm-up/seed-0/model"
     assert Path(sequel["model"]["adapter"]).resolve() == tmp_path / "out/digits/sft/seed-1/adapter"
 

@@ -31,6 +31,9 @@ from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
 from canvasanneal.training.starting import refuse_extension
 
+Plan = Callable[[], RunConfig]
+"""Makes a run's settings in the worker. With a method's own options, their class cannot be pickled."""
+
 
 def carry_out(design: Design, jobs: int) -> dict[str, Findings]:
     """Finished runs are skipped, and a broken one resumes."""
@@ -49,11 +52,13 @@ def _tune(design: Design, task: str, pool: Executor) -> Trials:
     seed, trials = design.tuning_seed, Trials()
     if WARM_UP in design.tasks[task]:
         is_tuned = any(method.learning_rates for method in design.methods.values())
-        warm_ups = {run.output: run for run in map(partial(design.warm_up, task), range(seed + is_tuned))}
-        _each(pool, f"{task}: warm-ups", _run, list(warm_ups.values()))
+        seeds = sorted({design.warm_up(task, each).seed for each in range(seed + is_tuned)})
+        _each(pool, f"{task}: warm-ups", _run, [partial(design.warm_up, task, each) for each in seeds])
     for names in _waves(design):
         tried = [(name, rate) for name in names for rate in design.methods[name].learning_rates]
-        runs = [_ready(design, task, name, seed, _best(trials) | {name: rate}) for name, rate in tried]
+        runs = [
+            partial(_ready, design, task, name, seed, _best(trials) | {name: rate}) for name, rate in tried
+        ]
         _each(pool, f"{task}: tuning", _run, runs)
         for name, rate in tried:
             metrics = Run.read(design.run_folder(task, name, seed, rate)).metrics
@@ -65,15 +70,14 @@ def _repeat(design: Design, task: str, trials: Trials, pool: Executor) -> Findin
     best, seeds = _best(trials), design.seeds_of
     rates = {name: best[method.variant_of or name] for name, method in design.methods.items() if best}
     for names in _waves(design):
-        runs = [_ready(design, task, name, seed, rates) for name in names for seed in seeds(name)]
+        runs = [partial(_ready, design, task, name, seed, rates) for name in names for seed in seeds(name)]
         _each(pool, f"{task}: seeds", _run, runs)
 
     prefix = {}
     if design.rival:
-        before = [_ready(design, task, design.rival, seed, rates) for seed in seeds(design.rival)]
-        after = [replace(run, model=trained_model(run.output, run.model)) for run in before]
-        for when, runs in (("before", before), ("after", after)):
-            prefix[when] = _each(pool, f"{task}: the prefix {when} RL", measure_prefix, runs)
+        runs = [partial(_ready, design, task, design.rival, seed, rates) for seed in seeds(design.rival)]
+        for when in ("before", "after"):
+            prefix[when] = _each(pool, f"{task}: the prefix {when} RL", partial(_measure, when), runs)
     curves = {name: [read_curve(design, task, name, seed) for seed in seeds(name)] for name in design.methods}
     return Findings(trials, rates, curves, prefix)
 
@@ -114,7 +118,7 @@ def _best(trials: Trials) -> dict[str, float]:
     return {name: max(accuracies, key=accuracies.__getitem__) for name, accuracies in trials.items()}
 
 
-def _each(pool: Executor, label: str, action: Callable[[Any], Any], runs: Sequence[RunConfig]) -> list[Any]:
+def _each(pool: Executor, label: str, action: Callable[[Plan], Any], runs: Sequence[Plan]) -> list[Any]:
     results = []
     with progress(label, len(runs), shown=bool(runs)) as advance:
         for result in pool.map(partial(_with_config, action), map(as_stored, runs)):
@@ -142,7 +146,15 @@ def _follow_parent() -> None:
         os._exit(1)
 
 
-def _run(config: Any) -> None:
+def _measure(when: str, plan: Plan) -> dict[str, float]:
+    run: Any = plan()
+    return measure_prefix(
+        replace(run, model=trained_model(run.output, run.model)) if when == "after" else run
+    )
+
+
+def _run(plan: Plan) -> None:
+    config: Any = plan()
     refuse_extension(config)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
