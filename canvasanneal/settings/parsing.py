@@ -41,7 +41,7 @@ def resolve(
     parser, settings = _parser(config_type), with_home(config_type, settings)
     _check_values(config_type, settings)
     try:
-        parsed = parser.parse_object(settings, parser.get_defaults())
+        parsed = parser.parse_object(settings, _defaults(config_type).clone(), defaults=False)
     except jsonargparse.ArgumentError as error:
         for name, value in flatten(settings).items():  # its own message can run to a dozen lines
             _check_alone(config_type, name, value, f"{file_name}: " if name in in_file else "")
@@ -78,6 +78,11 @@ def _parser(config_type: type) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(exit_on_error=False, parser_mode="yaml_or_text")
     parser.add_class_arguments(config_type, as_group=False)
     return parser
+
+
+@cache  # finding them takes as long as all the rest of parsing
+def _defaults(config_type: type) -> jsonargparse.Namespace:
+    return _parser(config_type).get_defaults()
 
 
 def _check_alone(config_type: type, name: str, value: Any, source: str) -> None:
