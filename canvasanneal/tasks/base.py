@@ -68,6 +68,8 @@ class Task(ABC):
     """Seconds that the Grader allows for one completion."""
     has_brief_form: ClassVar[bool] = False
     """Whether `task.brief` applies."""
+    generates_disjoint_splits: ClassVar[bool] = False
+    """Whether `generate` is known to give no problem in both splits. A subclass must say so anew."""
     lists_tools: ClassVar[bool] = False
     """Whether tools are written into the user's turn, even where the chat template has a place for them."""
     judges: bool = True

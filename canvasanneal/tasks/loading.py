@@ -61,7 +61,8 @@ class Source:
             logger.warning("No task.eval_data: %d examples of task.train_data are held out", len(aside))
         else:
             examples = self._load(self._config.train_data, "train")
-            if (is_scored or self.knows_held_out) if gives_way else self._has_generated_split:
+            avoids_own = (is_scored or self.knows_held_out) if gives_way else self._has_generated_split
+            if avoids_own and not self._is_disjoint:
                 avoided = avoided | all_fingerprints(self.task, self.held_out)
         kept = without(self.task, examples, avoided)
         require(kept, "every training example is also held out; give task.train_data other problems")
@@ -100,6 +101,11 @@ class Source:
     @property
     def _is_one_pool(self) -> bool:
         return self._config.name == CUSTOM and self._eval_data is None
+
+    @property
+    def _is_disjoint(self) -> bool:
+        is_generated = {self._config.train_data, self._config.eval_data} <= {None, GENERATED}
+        return is_generated and vars(type(self.task)).get("generates_disjoint_splits", False)
 
     @property
     def _has_generated_split(self) -> bool:

@@ -7,8 +7,11 @@ import random
 import pytest
 
 from canvasanneal.errors import InputError
+from canvasanneal.tasks import get_task, task_names
+from canvasanneal.tasks.builtin.sorting import Sorting
 from canvasanneal.tasks.config import SourceConfig, TaskConfig
-from canvasanneal.tasks.loading import load_examples
+from canvasanneal.tasks.held_out import all_fingerprints
+from canvasanneal.tasks.loading import Source, load_examples
 
 
 @pytest.fixture
@@ -94,3 +97,18 @@ def test_the_same_row_is_held_out_whatever_else_its_file_holds(file):
 
     config = TaskConfig("custom", file("all", range(200), posed), file("some", range(10), posed))
     assert sides(config) == [set(range(10, 200)), set(range(10))]
+
+
+@pytest.mark.parametrize("name", [name for name in task_names() if get_task(name).generates_disjoint_splits])
+def test_splits_that_are_taken_on_trust_are_disjoint(name):
+    task = get_task(name)
+    train, held_out = (all_fingerprints(task, task.generate(split)) for split in ("train", "eval"))
+    assert train and held_out and train.isdisjoint(held_out)
+
+
+def test_a_subclass_does_not_inherit_that_trust():
+    class Overlapping(Sorting):
+        def generate(self, split):
+            return super().generate("train")[: 5 if split == "train" else 2]
+
+    assert len(Source(Overlapping()).training_problems()) == 3

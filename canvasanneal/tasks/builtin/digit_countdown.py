@@ -22,6 +22,7 @@ class DigitCountdown(Task):
     """
 
     name = "digit_countdown"
+    generates_disjoint_splits = True
 
     def generate(self, split: Split) -> list[Example]:
         return list(_splits()[split])

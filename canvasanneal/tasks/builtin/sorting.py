@@ -16,6 +16,7 @@ class Sorting(Task):
 
     name = "sorting"
     words = ("<reasoning>", "</reasoning>")
+    generates_disjoint_splits = True
 
     def generate(self, split: Split) -> list[Example]:
         return _examples()[:_EVAL] if split == "eval" else _examples()[_EVAL:]
