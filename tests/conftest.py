@@ -1,19 +1,30 @@
 import gc
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.grading import builtin_rewards_in_process
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
 GPU_FOLDERS = ("ops", "kernels", "sampling", "examples", "benches")
+# These make hundreds of tiny runs. The other tests, those of whole commands and every rank keep the workers.
+MANY_RUNS = ("training", "evaluation", "test_reproduce.py", "test_study.py")
+# A worker takes a whole file, so these go first, and no worker is left with one while the other idles.
+LONGEST = ("test_compile.py", "test_learning.py", "test_manual.py", "test_ranks.py")
 
 
 def pytest_configure():
     gc.set_threshold(20_000)  # the default of 700 spends a tenth of the suite's time on collecting
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 def pytest_collection_finish():
@@ -23,7 +34,11 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Hides any GPU from the other folders, whose tests expect fp32 on a CPU and start several ranks."""
-    with pytest.MonkeyPatch.context() as patch:
+    has_many_runs = item.path.name in MANY_RUNS or item.path.parent.name in MANY_RUNS
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        builtin_rewards_in_process() if has_many_runs else nullcontext(),
+    ):
         if torch.cuda.is_available() and item.path.parent.name not in GPU_FOLDERS:
             patch.setattr(torch.cuda, "is_available", lambda: False)
             patch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,12 +1,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from canvasanneal import sft, study, train
 from canvasanneal.errors import InputError
+from canvasanneal.experiments.study import prefix, running
 from canvasanneal.experiments.study.design import SHIPPED, StudyConfig, read_design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
@@ -75,6 +77,15 @@ def test_the_shipped_design_gives_every_method_the_same_examples_and_updates(tmp
         assert not any(design.run(task, name, design.tuning_seed, rates).evaluate for name in design.methods)
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Spares a study its workers' imports, and measures the prefix on fewer groups. The sweep has workers."""
+    pool = SimpleNamespace(map=map, shutdown=lambda **_: None)
+    monkeypatch.setattr(running, "ProcessPoolExecutor", lambda *_, **__: pool)
+    monkeypatch.setattr(prefix, "_GROUPS", 32)
+
+
+@pytest.mark.usefixtures("in_this_process")
 def test_a_study_tunes_on_validation_data_and_resumes(tmp_path, capsys):
     flags = ["--output", str(tmp_path), "--design", design_file(tmp_path, shrink), "--jobs", "1"]
     study.main(flags)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -24,19 +25,20 @@ from canvasanneal.training.preflight.golds import worked_golds
 SORTING = {"name": "sorting", "train_limit": 20, "eval_limit": 10, "instructions": "Sort. " * 30}
 
 
-@pytest.fixture
-def dry_run(warm, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def dry_run(warm, tmp_path_factory):
     """Of the paper's settings, on a folder with the full model's config, a tokenizer and no weights."""
-    folder = shutil.copytree(warm, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = tmp_path_factory.mktemp("estimates") / "model"
+    shutil.copytree(warm, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     ids = {
         key: value for key, value in json.loads((warm / "config.json").read_text()).items() if "_id" in key
     }
     (folder / "config.json").write_text(json.dumps(llada_moe_config() | ids))
-    monkeypatch.setattr(loading, "has_gpu", lambda: pytest.fail("it looked for a GPU"))
 
     def run(gb, model=(), command="train", **more):
         model = {"path": str(folder), **dict(model)}
-        return ca.run(command, model=model, task=SORTING, dry_run=True, card_gb=gb, **more)
+        with patch.object(loading, "has_gpu", lambda: pytest.fail("it looked for a GPU")):
+            return ca.run(command, model=model, task=SORTING, dry_run=True, card_gb=gb, **more)
 
     return run
 
@@ -74,9 +76,14 @@ METHODS = sorted(path.stem for path in (recipes.FOLDER / "train").glob("*.yaml")
 OF_OTHER_SIZES = {"quickstart", "small", "smollm"}
 
 
+@pytest.fixture(scope="module")
+def default_hours(dry_run):
+    return hours(dry_run(80), "A100")
+
+
 @pytest.mark.parametrize("recipe", [name for name in METHODS if name not in OF_OTHER_SIZES])
-def test_what_each_recipe_costs_at_the_papers_sizes(dry_run, recipe):
-    ratio = hours(dry_run(80, recipe=recipe), "A100") / hours(dry_run(80), "A100")
+def test_what_each_recipe_costs_at_the_papers_sizes(dry_run, default_hours, recipe):
+    ratio = hours(dry_run(80, recipe=recipe), "A100") / default_hours
     assert ratio <= MOST.get(recipe, 1.05)
 
 
