@@ -228,7 +228,7 @@ def test_a_runs_data_is_inherited_by_its_own_task_alone(tmp_path):
     for name, data in ((None, "aime.csv"), ("math", "aime.csv"), ("gsm8k", None), ("sudoku", None)):
         with patch("canvasanneal.evaluation.job.evaluate", lambda config: config):
             from_python = api.run("evaluate", run=tmp_path, task={"name": name} if name else {})
-        with patch.object(evaluate, "_evaluate") as action:
+        with patch("canvasanneal.evaluation.job.evaluate") as action, patch.object(evaluate, "describe"):
             run("--run", tmp_path, *["--task.name", name] * bool(name))
         action.assert_called_once_with(from_python)
         assert (from_python.task.name, from_python.task.eval_data) == (name or "math", data)
