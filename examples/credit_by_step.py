@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from canvasanneal.methods import Config, Loss, Rollouts, Scores, group_advantages
+from canvasanneal.methods import Config, Loss, Rollouts, Scores, default_advantages
 from canvasanneal.methods.objectives import trajectory
 
 
@@ -20,7 +20,7 @@ class Options(trajectory.Options):
 def advantages(rollouts: Rollouts, config: Config) -> Tensor:
     step_BGN = rollouts.commit_step_BGN
     last_BG1 = step_BGN.where(rollouts.live_BGN, 0).amax(dim=2, keepdim=True)
-    return group_advantages(rollouts.rewards_BG)[..., None] * config.discount ** (last_BG1 - step_BGN).relu()
+    return default_advantages(rollouts, config)[..., None] * config.discount ** (last_BG1 - step_BGN).relu()
 
 
 def loss(scores: Scores, config: Config) -> Loss:

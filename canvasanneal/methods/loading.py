@@ -1,12 +1,13 @@
 """Objectives and guidances by name, and the settings that each brings with it."""
 
 import copy
-import json
 import pkgutil
-from dataclasses import MISSING, asdict, fields, is_dataclass, make_dataclass
+from dataclasses import MISSING, fields, is_dataclass, make_dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any, get_type_hints
+
+import yaml
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.methods import Guidance, Objective, guidances, objectives
@@ -62,7 +63,7 @@ def _with_options(section: str, bases: tuple[type, ...], options: Any) -> type:
     is_class = isinstance(options, type) and is_dataclass(options)
     require(is_class, f"the {section}'s options must be a dataclass, not {options!r}")
     hints, copies = get_type_hints(options), []
-    for each in fields(options):
+    for each in (each for each in fields(options) if each.init):
         has_default = each.default is not MISSING or each.default_factory is not MISSING
         require(has_default, f"{section}.{each.name} needs a default in the {section}'s options")
         require(each.name != "name", f"the {section} cannot have an option called name")
@@ -70,12 +71,19 @@ def _with_options(section: str, bases: tuple[type, ...], options: Any) -> type:
 
     def validate(self: Any) -> None:
         getattr(bases[0], "__post_init__", lambda _: None)(self)
+        given = {name: getattr(self, name) for name, *_ in copies}
+        for name, value in given.items():
+            try:
+                yaml.safe_dump(value)
+            except yaml.YAMLError:
+                raise InputError(f"{section}.{name} cannot be stored: use numbers, text or lists") from None
         try:
-            json.dumps(asdict(options(**{name: getattr(self, name) for name, *_ in copies})))
+            made = options(**given)
         except InputError:
             raise
         except (AssertionError, TypeError, ValueError) as error:
             raise InputError(f"the {section}'s options: {describe(error)}") from None
+        vars(self).update(getattr(made, "__dict__", {}) | given)  # with what its __post_init__ derived
 
     frozen = make_dataclass("Frozen", copies, bases=bases, frozen=True, namespace={"__post_init__": validate})
     # A dataclass cannot inherit from one that is not frozen, but a plain class can.

@@ -6,6 +6,7 @@ from dataclasses import field, fields, make_dataclass
 from functools import cache
 from typing import Any
 
+from canvasanneal.plugins import Given
 from canvasanneal.runs.upgrade import SHARED_OPTIONS
 from canvasanneal.settings.nested import Layer, flatten, merged
 from canvasanneal.settings.traits import describe
@@ -26,7 +27,9 @@ def with_method_options(
             from canvasanneal.methods import loading  # it needs torch, which --help does not wait for
 
             config_type = _with_section(config_type, section, loading.section_type(section, name))
-        of_others = {key for layer in layers if layer.get(choice, name) != name for key in layer}
+        is_object = isinstance(name, Given)  # whose stored name may be another's too
+        others = (layer for layer in layers if choice in layer and (is_object or layer[choice] != name))
+        of_others = set().union(*others)
         for key, value in flatten({section: given}).items():
             is_default = key in SHARED_OPTIONS and SHARED_OPTIONS[key] == value
             may_go = key not in flatten(typed) and (key in of_others or key in SHARED_OPTIONS)

@@ -238,6 +238,30 @@ def test_another_methods_options_are_left_out_unless_typed(elsewhere, capsys, ca
     assert "no setting objective.drawn" in refusal(capsys, train, "--config typo.yaml")
 
 
+def test_advantages_may_read_a_rewards_parts_in_a_run_that_first_tries_an_update(warm, tmp_path):
+    @dataclass
+    class Options:
+        correction: float = 0.1  # its own, since it does not replay
+
+        def __post_init__(self):
+            self.twice = 2 * self.correction
+
+    def advantages(rollouts, config):
+        return torch.tensor([[grade.parts["correct"] for grade in group] for group in rollouts.grades])
+
+    def loss(scores, config):
+        return scores.now_BVGN.sum(), {"twice": config.twice, "least": scores.correction_BVGN.min()}
+
+    objective = ca.Objective(loss, advantages=advantages, options=Options)
+    from_python(warm, tmp_path / "first", objective=objective, steps=1, evaluate=True)
+    assert [(row["twice"], row["least"]) for row in rows(tmp_path / "first")] == [(0.2, 1)]
+    other = ca.Objective(diffu_grpo.loss)  # of the same stored name, and without the first one's options
+    ca.run(
+        "train", run=tmp_path / "first", objective=other, output=tmp_path / "next", steps=1, evaluate=False
+    )
+    assert "correction" not in yaml.safe_load((tmp_path / "next/config.yaml").read_text())["objective"]
+
+
 def logging_as(metrics):
     return ca.Objective(lambda scores, config: (scores.now_BVGN.sum(), metrics))
 
@@ -259,7 +283,7 @@ def with_options(*fields, **more):
         (ca.Objective(diffu_grpo.loss, advantages=lambda *_: torch.zeros(5, 4) / 0), "not finite"),
         (ca.Objective(diffu_grpo.loss, options=dict), "options must be a dataclass"),
         (with_options(("rate", float)), "objective.rate needs a default"),
-        (with_options(("file", Path, Path())), "options: TypeError.*Path"),
+        (with_options(("file", Path, Path())), "objective.file cannot be stored"),
         (with_options(("rate", float, 0), __post_init__=lambda self: float("x")), "options: ValueError"),
         ({"name": "wd1", "clip": 0.3}, "objective.clip"),
         ({"name": "espo", "states": 2}, "objective.states"),

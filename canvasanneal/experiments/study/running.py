@@ -23,9 +23,6 @@ from canvasanneal.experiments.study.findings import Findings, Trials, read_curve
 from canvasanneal.experiments.study.prefix import measure_prefix
 from canvasanneal.reporting.runs import Run
 from canvasanneal.runs.export import trained_model
-from canvasanneal.runs.folder import config_type_of
-from canvasanneal.settings.files import as_stored
-from canvasanneal.settings.parsing import resolve
 from canvasanneal.terminal import progress
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.runs import fine_tune, train
@@ -121,15 +118,10 @@ def _best(trials: Trials) -> dict[str, float]:
 def _each(pool: Executor, label: str, action: Callable[[Plan], Any], runs: Sequence[Plan]) -> list[Any]:
     results = []
     with progress(label, len(runs), shown=bool(runs)) as advance:
-        for result in pool.map(partial(_with_config, action), map(as_stored, runs)):
+        for result in pool.map(action, runs):
             results.append(result)
             advance()
     return results
-
-
-def _with_config(action: Callable[[Any], Any], stored: dict[str, Any]) -> Any:
-    """A config travels to a worker as plain settings: a class with a method's options cannot be pickled."""
-    return action(resolve(config_type_of(stored), [stored]))
 
 
 def _start_worker(jobs: int) -> None:

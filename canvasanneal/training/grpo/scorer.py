@@ -14,8 +14,9 @@ from torch import Tensor
 from canvasanneal import distributed
 from canvasanneal.methods.loading import get_objective
 from canvasanneal.models.policy import Policy
+from canvasanneal.rl.config import ReplayConfig
 from canvasanneal.rl.likelihood import View
-from canvasanneal.rl.objective import Config, Scores
+from canvasanneal.rl.objective import Scores
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.rl.views import Viewer
 from canvasanneal.training.batching import frozen_logprobs
@@ -70,6 +71,7 @@ class Scorer:
         groups, device = [piece.group for piece in pieces], now_BVGN.device
         whole_BG = minibatch(self.config, step)
         place, config = (step - 1) % self.config.updates_per_round, self.config.objective
+        cap = config.correction if isinstance(config, ReplayConfig) else None  # of the importance weights
 
         def of_views(name: str) -> Tensor:
             values = [[getattr(view, name) for view in piece.views] for piece in pieces]
@@ -91,7 +93,7 @@ class Scorer:
             now_BVGN=now_BVGN,
             old_BVGN=old_BVGN,
             reference_BVGN=frozen(rollouts.reference_BUVGN, place) if self.reference else None,
-            correction_BVGN=_importance_weights(gap_BVGN, config),
+            correction_BVGN=gap_BVGN.exp().clamp(max=cap) if cap else torch.ones_like(gap_BVGN),
             scored_BVGN=scored_BVGN,
             rate_BV=of_views("rate").float(),
             live_BGN=of_groups(covered_BGN) & rows_BG1,
@@ -104,8 +106,3 @@ class Scorer:
             total_tokens=max(1, int(covered_BGN[whole_BG].sum())),
         )
         return scores, torch.stack([gap_BVGN.abs().sum(), replayed_BVGN.sum()])
-
-
-def _importance_weights(log_ratio: Tensor, config: Config) -> Tensor:
-    cap = getattr(config, "correction", None)  # only an objective that replays has one
-    return log_ratio.exp().clamp(max=cap) if cap else torch.ones_like(log_ratio)

@@ -71,9 +71,8 @@ def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, fl
     learner = Learner(small, stage.actor.skeleton)
     scorer, sampling = learner.scorer, config.sampling.fitted(stage.actor.skeleton.block_size)
     scorer.reference = stage.learner.scorer.reference
-    rollouts = with_advantages(
-        made_up(starts, small.group_size, sampling), scorer.objective, config.objective
-    )
+    usual = replace(scorer.objective, advantages=None)  # its own may read what made-up grades lack
+    rollouts = with_advantages(made_up(starts, small.group_size, sampling), usual, config.objective)
     with engine.whole_policy() as policy:
         rollouts = scorer.with_frozen_scores(policy, rollouts)
     return learner.update(engine, 1, rollouts)
