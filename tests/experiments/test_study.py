@@ -1,18 +1,20 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from canvasanneal import sft, study, train
 from canvasanneal.errors import InputError
+from canvasanneal.experiments.study import prefix, running
 from canvasanneal.experiments.study.design import SHIPPED, StudyConfig, read_design
 from canvasanneal.experiments.study.findings import Findings, LearningCurve
 from canvasanneal.experiments.study.summary import write_summary
 from canvasanneal.settings.files import dump, read_settings
 
-OBJECTIVE = f"{Path(__file__).parents[2]}/examples/own_objective.py:OBJECTIVE"
+OBJECTIVE = f"{Path(__file__).parents[2]}/examples/credit_by_step.py:OBJECTIVE"
 SWEEP = f"""
 seeds: 2
 tasks:
@@ -25,7 +27,7 @@ shared:
 methods:
   mine:
     settings: {{objective.name: "{OBJECTIVE}"}}
-    grid: {{group_size: [2, 3]}}
+    grid: {{group_size: [2, 3], objective.discount: [0.5]}}
   sft: {{command: sft, seeds: [1]}}
   sequel: {{after: sft, seeds: [1]}}
 evaluations:
@@ -75,6 +77,15 @@ def test_the_shipped_design_gives_every_method_the_same_examples_and_updates(tmp
         assert not any(design.run(task, name, design.tuning_seed, rates).evaluate for name in design.methods)
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Spares a study its workers' imports, and measures the prefix on fewer groups. The sweep has workers."""
+    pool = SimpleNamespace(map=map, shutdown=lambda **_: None)
+    monkeypatch.setattr(running, "ProcessPoolExecutor", lambda *_, **__: pool)
+    monkeypatch.setattr(prefix, "_GROUPS", 32)
+
+
+@pytest.mark.usefixtures("in_this_process")
 def test_a_study_tunes_on_validation_data_and_resumes(tmp_path, capsys):
     flags = ["--output", str(tmp_path), "--design", design_file(tmp_path, shrink), "--jobs", "1"]
     study.main(flags)
@@ -102,13 +113,13 @@ def test_a_sweep_crosses_a_grid_with_seeds_and_pairs_each_run_with_its_start(tmp
     study.main(["--design", "sweep.yaml", "--output", "out", "--jobs", "1"])
     found = json.loads(Path("out/study.json").read_text())["tasks"]["digits"]
     spent = {name: [curve["rollouts"][-1] for curve in seeds] for name, seeds in found["curves"].items()}
-    assert spent == {"mine,group_size=2": [8, 8], "mine,group_size=3": [12, 12], "sft": [0], "sequel": [24]}
+    pairs, triples = (f"mine,group_size={size},objective.discount=0.5" for size in (2, 3))
+    assert spent == {pairs: [8, 8], triples: [12, 12], "sft": [0], "sequel": [24]}
     assert [path.name for path in Path("out/digits/warm-up").iterdir()] == ["seed-0"]
     mine, sequel = (
-        read_settings(Path(f"out/digits/{name}/seed-1/config.yaml"))
-        for name in ("mine,group_size=3", "sequel")
+        read_settings(Path(f"out/digits/{name}/seed-1/config.yaml")) for name in (triples, "sequel")
     )
-    assert (mine["objective"]["name"], mine["seed"]) == (OBJECTIVE, 1)
+    assert (mine["objective"]["name"], mine["objective"]["discount"], mine["seed"]) == (OBJECTIVE, 0.5, 1)
     assert Path(sequel["model"]["path"]).resolve() == tmp_path / "out/digits/warm-up/seed-0/model"
     assert Path(sequel["model"]["adapter"]).resolve() == tmp_path / "out/digits/sft/seed-1/adapter"
 
