@@ -20,9 +20,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from canvasanneal.kernels.align import Groups
-from canvasanneal.kernels.launch import on_device
-from canvasanneal.kernels.swiglu import activate
-from canvasanneal.kernels.tiles import product_tile, weight_gradient_tile
+from canvasanneal.kernels.swiglu import activate, rounded
+from canvasanneal.kernels.tiles import Tile, product_tiles, weight_gradient_tiles
+from canvasanneal.kernels.tuning import band, launch_tuned
 from canvasanneal.kernels.update import add_update
 
 SORTED = 0
@@ -72,7 +72,7 @@ def _load_tile(pointers, inside, MASKED: tl.constexpr):
 @triton.jit
 def _product_kernel(
     x, weight, x_scales_ptr, weight_scales_ptr, out_ptr, saved_ptr, slots_ptr, starts_ptr,
-    low_ptr, b_ptr, gain, RANK: tl.constexpr,
+    low_ptr, b_ptr, gain, inputs, RANK: tl.constexpr,
     E: tl.constexpr, LANES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, SHARE: tl.constexpr, GATED: tl.constexpr,
     X_TMA: tl.constexpr, WEIGHT_TMA: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -97,7 +97,7 @@ def _product_kernel(
         weight_ptrs = weight + expert.to(tl.int64) * (OUTPUTS * INPUTS) + offsets
 
     total = tl.zeros((BM, BN), tl.float32 if x_scales_ptr is None else tl.int32)
-    for k in range(0, INPUTS, BK):
+    for k in range(0, inputs, BK):  # a short loop to a constant would be unrolled whole, and spill
         if X_TMA:
             x_tile = x.load([first, k])
         else:
@@ -131,19 +131,19 @@ def _product_kernel(
             gate = add_update(gate, low_rows, b_rows, 0, 0, 0, RANK)
             up = add_update(up, low_rows + RANK, b_rows + WIDTH * RANK, 0, 0, 0, RANK)
         # Rounded as a separate product would be, so the backward pass sees the values that were used.
-        gate, up = gate.to(dtype), up.to(dtype)
-        targets = rows.to(tl.int64)[:, None]
+        gate, up = rounded(gate, dtype), rounded(up, dtype)
+        targets = first.to(tl.int64) + tl.arange(0, BM)[:, None]
         if saved_ptr is not None:
-            tl.store(saved_ptr + targets * OUTPUTS + columns, gate, wanted)
-            tl.store(saved_ptr + targets * OUTPUTS + WIDTH + columns, up, wanted)
-        total = activate(gate.to(tl.float32), up.to(tl.float32))
+            tl.store(saved_ptr + columns + targets * OUTPUTS, gate, wanted)
+            tl.store(saved_ptr + WIDTH + columns + targets * OUTPUTS, up, wanted)
+        total = activate(gate, up)
     else:
         if low_ptr is not None:
             total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK)
         if gain is not None:
             total *= gain
         targets = _stored_at(slots_ptr, real_rows, 1)[:, None]
-    tl.store(out_ptr + targets * WIDTH + columns, total.to(dtype), wanted)
+    tl.store(out_ptr + columns + targets * WIDTH, total.to(dtype), wanted)
 
 
 @triton.jit
@@ -176,6 +176,10 @@ def suits_tma(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
+def _band_of(rows: int, experts: int) -> str:
+    return f"{band(-(-rows // experts), 4, 2048)} rows an expert"
+
+
 def _multiply(
     x: Tensor,
     share: int,
@@ -191,24 +195,36 @@ def _multiply(
     x, out = x.contiguous(), x.new_empty(rows, outputs // parts, dtype=scales.dtype if scales else x.dtype)
     if not weight_EOI.mT.is_contiguous():
         weight_EOI = weight_EOI.contiguous()
-    tile = product_tile(weight_EOI, rows)
-    tma = tile.tma and outputs % tile.n == 0 and inputs % tile.k == 0
-    x_tma, weight_tma = (
-        tma and share == SORTED and rows >= tile.m and suits_tma(x),
-        tma and suits_tma(weight_EOI),
-    )
-    describe = TensorDescriptor.from_tensor
-    weight_shape, weight_block = [experts * parts, -1, inputs], [parts, tile.n // parts, tile.k]
-    row_tiles = (rows + min(experts, rows) * (tile.m - 1)) // tile.m  # each expert may end on a single row
-    with on_device(x):
+    scale_arguments = (scales.x.contiguous(), scales.weight_EO.contiguous()) if scales else (None, None)
+    update_arguments = tuple(map(Tensor.contiguous, update)) if update else (None, None)
+    rank, describe = update.b_EOK.shape[2] if update else 0, TensorDescriptor.from_tensor
+
+    def launch(tile: Tile) -> None:
+        tma = tile.tma and outputs % tile.n == 0 and inputs % tile.k == 0
+        x_tma = tma and share == SORTED and rows >= tile.m and suits_tma(x)
+        weight_tma = tma and suits_tma(weight_EOI)
+        weight_shape, weight_block = [experts * parts, -1, inputs], [parts, tile.n // parts, tile.k]
+        row_tiles = (rows + min(experts, rows) * (tile.m - 1)) // tile.m  # each expert may end on one row
         _product_kernel[(row_tiles * triton.cdiv(outputs, tile.n),)](
             describe(x, [tile.m, tile.k]) if x_tma else x,
             describe(weight_EOI.view(weight_shape), weight_block) if weight_tma else weight_EOI,
-            *((scales.x.contiguous(), scales.weight_EO.contiguous()) if scales else (None, None)),
-            out, saved_RO, *groups, *(map(Tensor.contiguous, update) if update else (None, None)), gain,
-            update.b_EOK.shape[2] if update else 0, experts, triton.next_power_of_2(experts), inputs, outputs,
-            weight_EOI.stride(2), weight_EOI.stride(1), share, gated, x_tma, weight_tma, **tile.options(),
+            *scale_arguments, out, saved_RO, *groups, *update_arguments, gain, inputs, rank,
+            experts, triton.next_power_of_2(experts), inputs, outputs, weight_EOI.stride(2),
+            weight_EOI.stride(1), share, gated, x_tma, weight_tma, **tile.options(),
         )  # fmt: skip
+
+    traits = {
+        "gated": gated,
+        "saving": saved_RO is not None,
+        "transposed": not weight_EOI.is_contiguous(),
+        "scaled": gain is not None,
+    }
+    kind = (
+        f"{' '.join(filter(traits.get, traits))} product, {x.dtype} to {out.dtype}, {experts} experts, "
+        f"{inputs} to {outputs}, share {share}, rank {rank}, {_band_of(rows, experts)}"
+    )
+    results = (out,) if saved_RO is None else (out, saved_RO)
+    launch_tuned(kind.lstrip(), product_tiles(weight_EOI, rows), launch, results)
     return out
 
 
@@ -244,18 +260,16 @@ def gated_product(
 def weight_gradient(grad: Tensor, grad_share: int, x: Tensor, x_share: int, groups: Groups) -> Tensor:
     """Σ grad ⊗ x over each expert's rows, in their order: [E, O, I]."""
     experts, outputs, inputs = len(groups.starts) - 1, grad.shape[-1], x.shape[-1]
-    out_EOI = x.new_empty(experts, outputs, inputs)
-    tile = weight_gradient_tile(out_EOI)
-    with on_device(x):
+    grad, x, out_EOI = grad.contiguous(), x.contiguous(), x.new_empty(experts, outputs, inputs)
+
+    def launch(tile: Tile) -> None:
         _weight_gradient_kernel[(experts * triton.cdiv(outputs, tile.m) * triton.cdiv(inputs, tile.n),)](
-            grad.contiguous(),
-            x.contiguous(),
-            out_EOI,
-            *groups,
-            inputs,
-            outputs,
-            grad_share,
-            x_share,
-            **tile.options(),
+            grad, x, out_EOI, *groups, inputs, outputs, grad_share, x_share, **tile.options()
         )
+
+    kind = (
+        f"weight gradient, {x.dtype}, {experts} experts, {inputs} to {outputs}, "
+        f"shares {x_share} and {grad_share}, {_band_of(len(groups.slots_R), experts)}"
+    )
+    launch_tuned(kind, weight_gradient_tiles(out_EOI), launch, (out_EOI,))
     return out_EOI

@@ -90,8 +90,8 @@ def int8_linear(
         )  # fmt: skip
 
     kind = (
-        f"int8 linear, {x_TI.dtype}, {inputs} to {outputs}, rank {rank}, bias {bias_O is not None}, "
-        f"{band(tokens, 32, 8192)} rows"
+        f"int8 linear, {x_TI.dtype}, {inputs} to {outputs}, rank {rank} in {len(widths) or 1} parts, "
+        f"bias {bias_O is not None}, {band(tokens, 32, 8192)} rows"
     )
     launch_tuned(kind, product_tiles(weight_OP[None], tokens), launch, (out_TO,))
     return out_TO

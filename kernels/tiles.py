@@ -89,10 +89,6 @@ def product_tiles(weight_EOI: Tensor, rows: int) -> list[Tile]:
     return _distinct(next(filter(suits, tiles), tiles[-1]), *tiles, widest)
 
 
-def product_tile(weight_EOI: Tensor, rows: int) -> Tile:
-    return product_tiles(weight_EOI, rows)[0]
-
-
 def weight_gradient_tiles(dweight_EOI: Tensor) -> list[Tile]:
     """Tiles of a weight's gradient. Its loop gathers, so half of the stages go to the indices."""
     if dweight_EOI.dtype == torch.float32:
@@ -102,10 +98,6 @@ def weight_gradient_tiles(dweight_EOI: Tensor) -> list[Tile]:
     else:
         tiles = [Tile(64, 128, 32, 4, 5), Tile(128, 128, 32, 4, 5)]
     return _distinct(*(tile._replace(n=_fit(tile.n, dweight_EOI.shape[2])) for tile in tiles))
-
-
-def weight_gradient_tile(dweight_EOI: Tensor) -> Tile:
-    return weight_gradient_tiles(dweight_EOI)[0]
 
 
 def attention_tiles(q_THK: Tensor) -> list[Tile]:

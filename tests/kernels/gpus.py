@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from canvasanneal.kernels import tiles, tuning
+from canvasanneal.kernels import tiles
 from canvasanneal.kernels.tiles import Gpu
 from tests.kernels.sanitizer import DEVICE, INTERPRETED
 
@@ -16,12 +16,12 @@ GPUS = {
 KINDS = "h100", "a100", "rtx4090"  # one GPU for each set of tiles
 
 
-def use_tiles(monkeypatch, name, place=0):
-    """Launch with that GPU's tiles: its default for a large grid, or the alternative at a later `place`."""
+def use_tiles(monkeypatch, name):
+    """Launch with that GPU's tiles for a large grid, untuned."""
     gpu = GPUS[name]
     if not INTERPRETED:
         real = tiles.card(torch.device(DEVICE))
         if name != "rtx4090" and (gpu.major, gpu.shared_bytes) != (real.major, real.shared_bytes):
             pytest.skip("the tiles of another GPU")
     monkeypatch.setattr(tiles, "card", lambda device: gpu._replace(multiprocessors=0))
-    monkeypatch.setattr(tuning, "_choose", lambda kind, candidates, *_: candidates[place % len(candidates)])
+    monkeypatch.setenv("CANVASANNEAL_TUNE", "0")

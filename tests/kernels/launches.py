@@ -101,9 +101,13 @@ def dense_products():
 
 
 def int8_projections(model, tokens):
-    """Attention's two have the default adapter."""
-    for place, widths in enumerate(PROJECTIONS[model]):
-        int8_projection(tokens, *widths, rank=128 if place < 2 else 0)
+    """Attention's two have the default adapter, which has three parts for q, k and v."""
+    qkv, out, *others = PROJECTIONS[model]
+    keys = (qkv[1] - out[0]) // 2
+    int8_projection(tokens, *qkv, widths=(out[0], keys, keys))
+    int8_projection(tokens, *out)
+    for widths in others:
+        int8_projection(tokens, *widths, rank=0)
 
 
 def quantizers():
@@ -198,7 +202,6 @@ CASES = {
     "adapted moe, few tokens, saving": lambda: adapted_experts(12 * 32, saves=True, rank=8),
     "adapted moe, quantised": lambda: adapted_experts(in_int8=True),
     "dense products": dense_products,
-    "int8 linear in three parts": lambda: int8_projection(outputs=6144, widths=(4096, 1024, 1024)),
     "int8 moe": int8_experts,
     "int8 moe, few tokens, saving": lambda: int8_experts(12 * 32, saving=True),
     "int8 moe, LLaDA2-mini": lambda: int8_experts(STEP_TOKENS["LLaDA2-mini"], **LLADA2_EXPERTS),

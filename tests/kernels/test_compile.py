@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.kernels.compiler import PRODUCT_KERNELS
 from tests.kernels.gpus import GPUS
@@ -83,6 +84,14 @@ def test_two_programs_of_the_experts_share_a_multiprocessor(gpu):
     """One multiplies while the other finds its rows or stores its results."""
     rows = [row for row in compiled(gpu) if row["kernel"] == "_product_kernel" and "fp32" not in row["case"]]
     assert rows and [row for row in rows if row["resident"] < 2] == []
+
+
+@pytest.mark.parametrize(("gpu", "most"), [("h100", 650), ("a100", 700)])
+def test_the_swiglu_epilogue_is_short(gpu, most):
+    """Instructions after the loop, for a thread's 64 results. Their arithmetic alone takes 544."""
+    most += 10 * triton.__version__.startswith("3.6")  # it spends more on addresses
+    rows = [row for row in compiled(gpu) if row["gated"] and row["case"] in ("moe", "moe, LLaDA2-mini")]
+    assert len(rows) == 2 and [row for row in rows if row["epilogue"] > most] == []
 
 
 @pytest.mark.parametrize("gpu", ["a100", "rtx4090", "h100"])

@@ -65,6 +65,12 @@ def test_weights_that_start_at_an_odd_address(make, gpu):
     assert_matches(ops.moe, oracles.moe, x, gate_up, down, weights, experts)
 
 
+def test_swiglu_keeps_its_digits_where_the_sigmoid_is_tiny(make):
+    gate = torch.linspace(-60, 20, 321, device=DEVICE)[None]
+    expected = torch.nn.functional.silu(gate.double()).float()
+    torch.testing.assert_close(ops.swiglu(gate, torch.ones_like(gate)), expected, rtol=1e-5, atol=0)
+
+
 def test_an_unknown_expert_touches_no_foreign_memory(make):
     make.dtype = torch.float16  # for which the tolerance is set
     *floats, experts = make.moe(torch.tensor([[0], [3], [-1], [7], [2]], device=DEVICE), 3, 16, 8)

@@ -261,3 +261,10 @@ def test_every_triton_tile_of_block_attention(make):
     starts = torch.arange(33, dtype=torch.int32, device=DEVICE)
     spans = torch.stack([starts, starts + 67], 1)[:, None]
     assert_matches(ops.block_attention, oracles.block_attention, q, k, v, spans)
+
+
+def test_every_triton_tile_of_the_experts_and_their_gradients(make):
+    experts = torch.tensor([0] * 129 + [1], device=DEVICE)[:, None]
+    assert_matches(ops.moe, oracles.moe, *make.moe(experts, 2, 64, 128))
+    kinds = [key.rpartition("; ")[2].partition(",")[0] for key in tile_record.in_use]
+    assert sorted(set(kinds)) == ["gated saving product", "product", "transposed product", "weight gradient"]
