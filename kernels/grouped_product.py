@@ -69,7 +69,7 @@ def _load_tile(pointers, inside, MASKED: tl.constexpr):
     return tl.load(pointers, inside, 0.0) if MASKED else tl.load(pointers)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["inputs"])
 def _product_kernel(
     x, weight, x_scales_ptr, weight_scales_ptr, out_ptr, saved_ptr, slots_ptr, starts_ptr,
     low_ptr, b_ptr, gain, inputs, RANK: tl.constexpr,
@@ -97,18 +97,19 @@ def _product_kernel(
         weight_ptrs = weight + expert.to(tl.int64) * (OUTPUTS * INPUTS) + offsets
 
     total = tl.zeros((BM, BN), tl.float32 if x_scales_ptr is None else tl.int32)
-    for k in range(0, inputs, BK):  # a short loop to a constant would be unrolled whole, and spill
+    # `inputs` is INPUTS. A short loop to a constant would be unrolled whole, and spill. One that might be
+    # skipped makes ptxas wait for each of Hopper's products.
+    tl.assume(inputs >= INPUTS)
+    for k in range(0, inputs, BK):
         if X_TMA:
             x_tile = x.load([first, k])
         else:
-            x_tile = _load_tile(x_ptrs, (terms < INPUTS - k)[None, :], RAGGED_K)
-            x_ptrs += BK
+            x_tile = _load_tile(x_ptrs + k, (terms < INPUTS - k)[None, :], RAGGED_K)
         if WEIGHT_TMA:
             weight_tile = weight.load([expert * PARTS, left, k]).reshape(BN, BK).T
         else:
             inside = (terms < INPUTS - k)[:, None] & (features < WIDTH)[None, :]
-            weight_tile = _load_tile(weight_ptrs, inside, RAGGED_K or WIDTH % SPAN != 0)
-            weight_ptrs += BK * INPUT_STRIDE
+            weight_tile = _load_tile(weight_ptrs + k * INPUT_STRIDE, inside, RAGGED_K or WIDTH % SPAN != 0)
         total = tl.dot(x_tile, weight_tile, total, input_precision="ieee", out_dtype=total.dtype)
 
     if x_scales_ptr is not None:
@@ -122,14 +123,13 @@ def _product_kernel(
     columns = left + tl.arange(0, SPAN)[None, :]
     wanted = (rows < end)[:, None] & (columns < WIDTH)
     if low_ptr is not None:
+        # Before gate and up are parted: products into a part of the sum make ptxas wait in the loop above.
+        parts, real_features = (lanes // SPAN)[None, :], (features % WIDTH)[None, :]
         low_rows = low_ptr + _stored_at(slots_ptr, real_rows, 1)[:, None] * (PARTS * RANK)
-        real_columns = columns if WIDTH % SPAN == 0 else columns % WIDTH
-        b_rows = b_ptr + expert.to(tl.int64) * (OUTPUTS * RANK) + real_columns * RANK
+        b_rows = b_ptr + expert.to(tl.int64) * (OUTPUTS * RANK) + (parts * WIDTH + real_features) * RANK
+        total = add_update(total, low_rows, b_rows, parts, 0, PARTS - 1, RANK)
     if GATED:
         gate, up = total.reshape(BM, 2, SPAN).permute(0, 2, 1).split()
-        if low_ptr is not None:
-            gate = add_update(gate, low_rows, b_rows, 0, 0, 0, RANK)
-            up = add_update(up, low_rows + RANK, b_rows + WIDTH * RANK, 0, 0, 0, RANK)
         # Rounded as a separate product would be, so the backward pass sees the values that were used.
         gate, up = rounded(gate, dtype), rounded(up, dtype)
         targets = first.to(tl.int64) + tl.arange(0, BM)[:, None]
@@ -138,8 +138,6 @@ def _product_kernel(
             tl.store(saved_ptr + WIDTH + columns + targets * OUTPUTS, up, wanted)
         total = activate(gate, up)
     else:
-        if low_ptr is not None:
-            total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK)
         if gain is not None:
             total *= gain
         targets = _stored_at(slots_ptr, real_rows, 1)[:, None]

@@ -9,20 +9,16 @@ from itertools import accumulate
 import triton
 import triton.language as tl
 
-_DENSE_TERMS = tl.constexpr(32)  # at 64 the int8 product spills registers on an A100
-
 
 @triton.jit
-def add_update(
-    total, low_rows, b_rows, parts, first, last, RANK: tl.constexpr, MOST_TERMS: tl.constexpr = 64
-):
+def add_update(total, low_rows, b_rows, parts, first, last, RANK: tl.constexpr):
     """`low_rows` [M, 1] and `b_rows` [1, N] point to rows. The columns' `parts` run from `first` to `last`.
 
     Callers apply the adapter's scale. Scaling `low` here would make it an operand in registers, which the
     sm_90 code of Triton 3.7.1 overwrites while the loop's last product is still reading it.
     """
     dtype = low_rows.dtype.element_ty
-    TERMS: tl.constexpr = 16 if dtype == tl.float32 else MOST_TERMS if RANK >= MOST_TERMS else 32
+    TERMS: tl.constexpr = 16 if dtype == tl.float32 else 32  # at 64 the products spill registers on an A100
     STEPS: tl.constexpr = (RANK + TERMS - 1) // TERMS
     for step in range(first * STEPS, (last + 1) * STEPS):
         part, ranks = step // STEPS, step % STEPS * TERMS + tl.arange(0, TERMS)
@@ -43,12 +39,10 @@ def add_dense_update(
     columns = (left + tl.arange(0, BN)[None, :]) % OUTPUTS  # spare columns repeat the first ones
     low_rows, b_rows = low_ptr + rows[:, None] * LOWS, b_ptr + columns.to(tl.int64) * RANK
     if LOWS == RANK:
-        total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK, _DENSE_TERMS)
+        total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK)
     else:
         first, last = _part(left, SECOND, THIRD), _part(tl.minimum(left + BN, OUTPUTS) - 1, SECOND, THIRD)
-        total = add_update(
-            total, low_rows, b_rows, _part(columns, SECOND, THIRD), first, last, RANK, _DENSE_TERMS
-        )
+        total = add_update(total, low_rows, b_rows, _part(columns, SECOND, THIRD), first, last, RANK)
     return total
 
 

@@ -7,6 +7,7 @@ as it would on that GPU. It needs a process in which TRITON_INTERPRET is not set
 """
 
 import argparse
+import functools
 import json
 import re
 import subprocess
@@ -23,7 +24,7 @@ from tests.kernels.gpus import GPUS
 from tests.kernels.launches import CASES
 
 CAPABILITIES = {"h100": 90, "a100": 80, "rtx4090": 89, "rtx3090": 86}
-PRODUCT_KERNELS = "_product_kernel", "_int8_linear_kernel", "_weight_gradient_kernel"
+PRODUCT_KERNELS = "_product_kernel", "_int8_linear_kernel", "_weight_gradient_kernel", "_fp32_linear_kernel"
 # The smaller GPUs take only the cases whose tiles differ on them, or come near their limit.
 _ONLY = {
     "rtx4090": ("moe", "moe, few tokens", "moe backward", "block attention"),
@@ -35,7 +36,6 @@ _ONLY = {
         "quantize",
     ),
 }
-_TENSOR_CORES = "HMMA", "IMMA", "HGMMA", "IGMMA"
 
 
 def _dump(kernel, option):
@@ -52,22 +52,33 @@ def _resident(kernel, registers, gpu):
     return min(by_registers, (gpu.shared_bytes + 1024) // (kernel.metadata.shared + 1024))
 
 
-def _product_loop(kernel):
-    """What the machine code (SASS) does in the loop around its first product, and how much follows it."""
+def _loads_ahead(kernel):
+    """Whether the first loop with a product copies operands asynchronously, by Triton's own IR."""
+    loops = re.findall(r"^( +)\S+ = scf\.for(.*?)^\1}", kernel.asm["ttgir"], re.MULTILINE | re.DOTALL)
+    bodies = [body for _, body in loops if re.search(r"tt\.dot|warp_group_dot", body)]
+    return bool(bodies and re.search(r"async_(tma_)?copy_global_to_local", bodies[0]))
+
+
+@functools.cache
+def _hopper_loop(kernel):
+    """Whether the loop around the first product waits for all products, and the instructions after it.
+
+    This reads the machine code (SASS), since ptxas may add waits that Triton never asked for.
+    """
     listing = re.findall(r"/\*([0-9a-f]+)\*/ +(?:@\S+ )?(\S[^;]*);", _dump(kernel, "-sass"))
     code = {int(address, 16): text.strip() for address, text in listing if not text.startswith("NOP")}
-    products = [at for at, text in code.items() if text.startswith(_TENSOR_CORES)]
-    if not products:
-        return {}
+    product = min(at for at, text in code.items() if text.startswith("HGMMA"))
     # After the last exit come only the retries of waits, which jump back but are no loops.
     end = max(at for at, text in code.items() if text == "EXIT")
     jumps = [(int(text.split()[-1], 16), at) for at, text in code.items() if text.startswith("BRA")]
-    loops = [(top, bottom) for top, bottom in jumps if top <= products[0] < bottom < end]
-    top, bottom = loops[0] if loops else (products[0], products[-1])  # a short loop may be unrolled
-    body = [text for at, text in code.items() if top <= at <= bottom]
+    loops = [(top, bottom) for top, bottom in jumps if top <= product < bottom < end]
+    if not loops:
+        return {}
+    top, bottom = loops[0]
     return {
-        "prefetches": any(text.startswith(("LDGSTS", "UTMALDG")) for text in body),
-        "drains": any(re.fullmatch(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0", text) for text in body),
+        "drains": any(
+            top <= at <= bottom and text.endswith("DEPBAR.LE gsb0, 0x0") for at, text in code.items()
+        ),
         "epilogue": sum(at > bottom for at in code),
     }
 
@@ -79,7 +90,7 @@ def describe(kernel, gpu):
     def first_in_ptx(**patterns):
         return next((name for name, pattern in patterns.items() if re.search(pattern, ptx)), "")
 
-    return {
+    row = {
         "kernel": kernel.name,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
@@ -94,9 +105,12 @@ def describe(kernel, gpu):
         "loads": first_in_ptx(
             tma=r"cp\.async\.bulk\.tensor", pipelined=r"cp\.async\.c[ag]", vector=r"ld\.global\S*\.v4"
         ),
-        **dict.fromkeys(("prefetches", "drains", "epilogue")),
-        **(_product_loop(kernel) if kernel.name in PRODUCT_KERNELS else {}),
+        "loads ahead": _loads_ahead(kernel),
+        "drains": None,
+        "epilogue": None,
     }
+    is_read = kernel.name in PRODUCT_KERNELS and row["product"] == "wgmma" and not row["int8"]  # it is slow
+    return row | _hopper_loop(kernel) if is_read else row
 
 
 def _try_each(kind, candidates, launch, *_):

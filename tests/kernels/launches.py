@@ -154,6 +154,11 @@ def attend_to_blocks(width=K, heads=32, key_heads=8, dtype=torch.bfloat16):
     block_attention.block_attention_backward(out, q, k, k, spans, out, lse)
 
 
+def llada2_attention():
+    k, tokens = meta(65536, 4, K), STEP_TOKENS["LLaDA2-mini"]
+    block_attention.block_attention(meta(tokens, 16, K), k, k, meta(tokens, 2, 2, dtype=torch.int32))
+
+
 def dense_swiglu():
     gate, up = meta(T, 2 * 12288).chunk(2, 1)
     swiglu.swiglu_backward(swiglu.swiglu(gate, up), gate, up)
@@ -214,6 +219,7 @@ CASES = {
     "rotary": rotary,
     "rotary, partial": lambda: rotary(K // 4),
     "block attention": attend_to_blocks,
+    "block attention, LLaDA2-mini": llada2_attention,
     "block attention, narrow": lambda: attend_to_blocks(64, 9, 3),
     "block attention, wide": lambda: attend_to_blocks(256, 8, 8),
     "block attention, fp32": lambda: attend_to_blocks(dtype=torch.float32),

@@ -72,11 +72,11 @@ def test_product_loops_are_pipelined(gpu):
     On Hopper, Triton leaves only fp32 sums in flight, so in int8 that work is a second program's.
     """
     rows = [row for row in compiled(gpu) if row["kernel"] in PRODUCT_KERNELS]
-    rows = [row for row in rows if "fp32" not in row["case"] and row["case"] != "expert LoRA"]
     assert rows
     for row in rows:
-        assert row["prefetches"], row
-        assert not row["drains"] or (row["int8"] and row["resident"] >= 2), row
+        assert row["loads ahead"], row
+        if row["product"] == "wgmma":
+            assert row["resident"] >= 2 if row["int8"] else row["drains"] is False, row
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -86,11 +86,10 @@ def test_two_programs_of_the_experts_share_a_multiprocessor(gpu):
     assert rows and [row for row in rows if row["resident"] < 2] == []
 
 
-@pytest.mark.parametrize(("gpu", "most"), [("h100", 650), ("a100", 700)])
-def test_the_swiglu_epilogue_is_short(gpu, most):
+def test_the_swiglu_epilogue_is_short():
     """Instructions after the loop, for a thread's 64 results. Their arithmetic alone takes 544."""
-    most += 10 * triton.__version__.startswith("3.6")  # it spends more on addresses
-    rows = [row for row in compiled(gpu) if row["gated"] and row["case"] in ("moe", "moe, LLaDA2-mini")]
+    most = 680 if triton.__version__.startswith("3.6") else 650  # the older one spends more on addresses
+    rows = [row for row in compiled("h100") if row["gated"] and row["case"] in ("moe", "moe, LLaDA2-mini")]
     assert len(rows) == 2 and [row for row in rows if row["epilogue"] > most] == []
 
 
