@@ -38,7 +38,13 @@ def update(low, b, widths):
 
 @pytest.mark.parametrize(
     ("tokens", "widths", "rank", "fp32"),
-    [(131, [150, 9, 100], 33, False), (5, [128, 128], 3, True), (0, [2, 3], 2, False), (3, [1], 1, False)],
+    [
+        (131, [150, 9, 100], 33, False),
+        (5, [128, 128], 3, True),
+        (0, [2, 3], 2, False),
+        (3, [1], 1, False),
+        (5, (256, 128, 128), 40, False),
+    ],
 )
 def test_each_part_of_a_product_takes_its_own_update(make, tokens, widths, rank, fp32):
     make.dtype, outputs = torch.float32 if fp32 else make.dtype, sum(widths)
