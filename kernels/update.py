@@ -40,7 +40,7 @@ def add_dense_update(
     low_rows, b_rows = low_ptr + rows[:, None] * LOWS, b_ptr + columns.to(tl.int64) * RANK
     if LOWS == RANK:
         total = add_update(total, low_rows, b_rows, 0, 0, 0, RANK)
-    elif SECOND % BN == 0 and THIRD % BN == 0:  # a tile lies in one part, and needs no registers for a mask
+    elif (BN - 1) & (SECOND | THIRD) == 0:  # a tile lies in one part, and needs no registers for a mask
         total = add_update(total, low_rows + _part(left, SECOND, THIRD) * RANK, b_rows, 0, 0, 0, RANK)
     else:
         first, last = _part(left, SECOND, THIRD), _part(tl.minimum(left + BN, OUTPUTS) - 1, SECOND, THIRD)

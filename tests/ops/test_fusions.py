@@ -43,7 +43,7 @@ def update(low, b, widths):
         (5, [128, 128], 3, True),
         (0, [2, 3], 2, False),
         (3, [1], 1, False),
-        (5, (256, 128, 128), 40, False),
+        (5, [256, 128, 128], 40, False),
     ],
 )
 def test_each_part_of_a_product_takes_its_own_update(make, tokens, widths, rank, fp32):
