@@ -101,9 +101,13 @@ def dense_products():
 
 
 def int8_projections(model, tokens):
-    """Attention's two have the default adapter."""
-    for place, widths in enumerate(PROJECTIONS[model]):
-        int8_projection(tokens, *widths, rank=128 if place < 2 else 0)
+    """Attention's two have the default adapter, which has three parts for q, k and v."""
+    qkv, out, *others = PROJECTIONS[model]
+    keys = (qkv[1] - out[0]) // 2
+    int8_projection(tokens, *qkv, widths=(out[0], keys, keys))
+    int8_projection(tokens, *out)
+    for widths in others:
+        int8_projection(tokens, *widths, rank=0)
 
 
 def quantizers():
@@ -148,6 +152,11 @@ def attend_to_blocks(width=K, heads=32, key_heads=8, dtype=torch.bfloat16):
         q, spans = meta(tokens, heads, width, dtype=dtype), meta(tokens, slots, 2, dtype=torch.int32)
         out, lse = block_attention.block_attention(q, k, k, spans)
     block_attention.block_attention_backward(out, q, k, k, spans, out, lse)
+
+
+def llada2_attention():
+    k, tokens = meta(65536, 4, K), STEP_TOKENS["LLaDA2-mini"]
+    block_attention.block_attention(meta(tokens, 16, K), k, k, meta(tokens, 2, 2, dtype=torch.int32))
 
 
 def dense_swiglu():
@@ -199,7 +208,6 @@ CASES = {
     "adapted moe, few tokens, saving": lambda: adapted_experts(12 * 32, saves=True, rank=8),
     "adapted moe, quantised": lambda: adapted_experts(in_int8=True),
     "dense products": dense_products,
-    "int8 linear in three parts": lambda: int8_projection(outputs=6144, widths=(4096, 1024, 1024)),
     "int8 moe": int8_experts,
     "int8 moe, few tokens, saving": lambda: int8_experts(12 * 32, saving=True),
     "int8 moe, LLaDA2-mini": lambda: int8_experts(STEP_TOKENS["LLaDA2-mini"], **LLADA2_EXPERTS),
@@ -212,6 +220,7 @@ CASES = {
     "rotary": rotary,
     "rotary, partial": lambda: rotary(K // 4),
     "block attention": attend_to_blocks,
+    "block attention, LLaDA2-mini": llada2_attention,
     "block attention, narrow": lambda: attend_to_blocks(64, 9, 3),
     "block attention, wide": lambda: attend_to_blocks(256, 8, 8),
     "block attention, fp32": lambda: attend_to_blocks(dtype=torch.float32),

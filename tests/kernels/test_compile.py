@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.kernels.compiler import PRODUCT_KERNELS
 from tests.kernels.gpus import GPUS
@@ -71,11 +72,11 @@ def test_product_loops_are_pipelined(gpu):
     On Hopper, Triton leaves only fp32 sums in flight, so in int8 that work is a second program's.
     """
     rows = [row for row in compiled(gpu) if row["kernel"] in PRODUCT_KERNELS]
-    rows = [row for row in rows if "fp32" not in row["case"] and row["case"] != "expert LoRA"]
     assert rows
     for row in rows:
-        assert row["prefetches"], row
-        assert not row["drains"] or (row["int8"] and row["resident"] >= 2), row
+        assert row["loads ahead"], row
+        if row["product"] == "wgmma":
+            assert row["resident"] >= 2 if row["int8"] else row["drains"] is False, row
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -83,6 +84,13 @@ def test_two_programs_of_the_experts_share_a_multiprocessor(gpu):
     """One multiplies while the other finds its rows or stores its results."""
     rows = [row for row in compiled(gpu) if row["kernel"] == "_product_kernel" and "fp32" not in row["case"]]
     assert rows and [row for row in rows if row["resident"] < 2] == []
+
+
+def test_the_swiglu_epilogue_is_short():
+    """Instructions after the loop, for a thread's 64 results. Their arithmetic alone takes 544."""
+    most = 680 if triton.__version__.startswith("3.6") else 650  # the older one spends more on addresses
+    rows = [row for row in compiled("h100") if row["gated"] and row["case"] in ("moe", "moe, LLaDA2-mini")]
+    assert len(rows) == 2 and [row for row in rows if row["epilogue"] > most] == []
 
 
 @pytest.mark.parametrize("gpu", ["a100", "rtx4090", "h100"])
