@@ -99,7 +99,6 @@ def count_step(model, step):
         use_backend("triton"),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: counting.launcher(kernel)),
         mock.patch.object(sampling, "default_chunk_bytes", return_value=gpu_chunk),
-        mock.patch("torch.autocast"),  # which knows no meta device
         counting,
     ):
         denoise(model, state, plan, Longest(step.tokens, step.block, step.keys))

@@ -50,8 +50,8 @@ def adapted_moe_before_norm(
     quantized: Quantized | None = None,
 ) -> Tensor | Slots:
     """`moe` or `int8_moe` with scale · b · a · x added to each product. It may leave its last sum."""
-    (x_TD,) = autocast.lower(x_TD)
-    gate_up, down = (Adapted(*autocast.lower(x_TD, *each)[1:]) for each in (gate_up, down))
+    x_TD, *lowered = autocast.lower(x_TD, *gate_up, *down)
+    gate_up, down = Adapted(*lowered[:3]), Adapted(*lowered[3:])
     first, second, int8 = gate_up.weight, down.weight, []
     if isinstance(first, Quantized) and isinstance(second, Quantized):
         _, values_TP, scales_T, *_ = moe_operands(x_TD, first, second, weights_TS, experts_TS, quantized)
@@ -128,7 +128,8 @@ def _product_gradients(
     dweight_EOI = dweight_EOI if weight_grad else None
     if a is None or b is None:
         return dx, dweight_EOI, None, None
-    lows = grouped_linear(x, a, experts_TS).split(b.shape[2], 2)
+    with autocast.disabled(x):
+        lows = grouped_linear(x, a, experts_TS).split(b.shape[2], 2)
     parts = zip(grad_TSO.chunk(len(lows), 2), lows, b.chunk(len(lows), 1), strict=True)
     dlows, dbs = zip(*(grouped_linear_backward(*part, experts_TS, True) for part in parts), strict=True)
     through_a, da = grouped_linear_backward(torch.cat(dlows, 2).mul_(scale), x, a, experts_TS, True)
