@@ -32,7 +32,7 @@ def subject(tmp_path, effort):
     if path := os.environ.get("CANVASANNEAL_BENCH_MODEL"):
         flags = shlex.split(os.environ.get("CANVASANNEAL_BENCH_SETTINGS", "--recipe gsm8k"))
         parsed = []
-        cli.run(EvaluateConfig, parsed.append, flags, description=None, command="evaluate")
+        cli.command("evaluate", None, EvaluateConfig, parsed.append)(flags)
         return path, parsed[0]
     settings = {"output": str(tmp_path / "run"), "steps": 2 if effort == "smoke" else 300, "evaluate": False}
     config = cli.resolve(SftConfig, [*recipes.load("quickstart", "sft"), settings])

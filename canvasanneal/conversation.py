@@ -1,15 +1,16 @@
 """A conversation as token ids, and a reply read back: the one way for training, evaluation and serving."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self
+
+from torch import Tensor
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.tasks.answers.replies import TAGS, Sampled
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK, parse_reply
 from canvasanneal.tasks.base import Example, Task
@@ -22,11 +23,6 @@ from canvasanneal.tasks.data.chats import (
     uses_tools,
     with_system_prompt,
 )
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from canvasanneal.models.tokenizer import Tokenizer
 
 _OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
 _EMPTY_THOUGHT = re.compile(rf"\A\s*{THINK}\s*{END_THINK}\s*")
@@ -44,11 +40,11 @@ class Conversation:
     """Whether tools go into the user's turn, even where the chat template has a place for them."""
 
     @classmethod
-    def of(cls, task: Task, example: Example) -> Conversation:
+    def of(cls, task: Task, example: Example) -> Self:
         own = task.of(example)
         return cls(own.conversation(example), own.tools(example), own.begun(example), own.lists_tools)
 
-    def posed(self, task: Task) -> Conversation:
+    def posed(self, task: Task) -> Self:
         """The conversation as training would have it, with the user's last words as a problem of the task."""
         places = [place for place, message in enumerate(self.messages) if message["role"] == "user"]
         if not places:

@@ -84,17 +84,6 @@ def in_turn_order(mine: Iterable[Item]) -> list[Item]:
     return merge({rank() + turn * size(): item for turn, item in enumerate(mine)})
 
 
-def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """Indices for each rank: the costliest item left goes to the rank with the least work."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, taker) for taker in range(ranks)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, taker = heapq.heappop(loads)
-        shares[taker].append(index)
-        heapq.heappush(loads, (load + costs[index], taker))
-    return [sorted(share) for share in shares]
-
-
 def deal_rows(costs: Sequence[int], group_size: int, ranks: int) -> list[list[int]]:
     """Rows for each rank, given what a row of each group costs. A group's rows are numbered together.
 
@@ -114,5 +103,6 @@ def deal_rows(costs: Sequence[int], group_size: int, ranks: int) -> list[list[in
     return [sorted(share) for share in shares]
 
 
-def my_share(costs: Sequence[float]) -> list[int]:
-    return deal(costs, size())[rank()]
+def my_share(costs: Sequence[int]) -> list[int]:
+    """This rank's indices, where the costliest item left goes to the rank with the least work."""
+    return deal_rows(costs, 1, size())[rank()]

@@ -1,15 +1,10 @@
 """Answer one prompt or fill the gaps in a text, and show the canvas filling in the terminal."""
 
 import sys
-from collections.abc import Sequence
 
 from canvasanneal import cli
 from canvasanneal.errors import escape_controls
 from canvasanneal.evaluation.config import GenerateConfig
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(GenerateConfig, _generate, argv, description=__doc__, command="generate")
 
 
 def _generate(config: GenerateConfig) -> None:
@@ -18,6 +13,8 @@ def _generate(config: GenerateConfig) -> None:
     reply = answer(config)
     print(escape_controls(reply) if sys.stdout.isatty() else reply)
 
+
+main = cli.command("generate", __doc__, GenerateConfig, _generate)
 
 if __name__ == "__main__":
     main()

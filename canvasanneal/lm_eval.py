@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from canvasanneal.conversation import Conversation, encode_text, opening_of, ren
 from canvasanneal.errors import require
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.evaluation.subject import Subject
+from canvasanneal.grouping import grouped
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
@@ -178,11 +179,8 @@ class CanvasAnnealLM(LM):
     def _sample(
         self, prompts: list[Tensor], configs: Sequence[SamplingConfig], keys: list[int]
     ) -> list[Tensor]:
-        alike: dict[Any, list[int]] = defaultdict(list)
-        for index, config in enumerate(configs):
-            alike[config].append(index)
         rows: dict[int, Tensor] = {}
-        for config, indices in alike.items():
+        for config, indices in grouped(range(len(configs)), configs.__getitem__).items():
             chosen, own_keys = [prompts[i] for i in indices], [keys[i] for i in indices]
             samples = sample(self.model, chosen, config, seed=self.config.seed, keys=own_keys)
             rows.update(zip(indices, samples.tokens, strict=True))

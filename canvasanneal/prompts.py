@@ -1,12 +1,12 @@
 """Examples as token ids. A prompt is never cut: one that does not fit is refused or left out."""
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
 
 from canvasanneal.conversation import (
     Conversation,
@@ -16,22 +16,17 @@ from canvasanneal.conversation import (
     encode_reply,
     needs_template,
 )
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import require
+from canvasanneal.grouping import batched
+from canvasanneal.models.policy import Policy
+from canvasanneal.models.tokenizer import Tokenizer
+from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.tasks.data.row import texts_in
 from canvasanneal.tasks.held_out import require_every_source
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from canvasanneal.models.policy import Policy
-    from canvasanneal.models.tokenizer import Tokenizer
-    from canvasanneal.tasks.base import Example, Task
-
 # The tokenizer takes about a hundred bytes for each token of a batch, so it is given a little at a time.
 _BATCH_CHARS, _TEMPLATE_CHARS = 200_000, 100
-
-Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +42,7 @@ def encode_problems(
     examples: Sequence[Example], task: Task, policy: Policy, length: int, config: PromptConfig
 ) -> list[Problem]:
     """The examples whose prompts leave `policy` room for a canvas of `length`. Its weights are not read."""
-    if policy.tokenizer is None:
-        raise InputError("the model has no tokenizer files, so it cannot read text")
+    assert policy.tokenizer is not None
     room = policy.max_length - length
     require(room > 0, f"a canvas of {length} leaves no room for a prompt in the model's {policy.max_length}")
     limit, source = min(
@@ -63,7 +57,7 @@ def encode_problems(
 
     def encode(some: Sequence[Example]) -> Iterator[Problem]:
         conversations = (_conversation(task, example, tokenizer) for example in some)
-        batches = _batches(conversations, lambda each: _size([each.messages, each.tools, each.begun]))
+        batches = batched(conversations, lambda x: _size([x.messages, x.tools, x.begun]), _BATCH_CHARS)
         prompts = chain.from_iterable(_packed_prompts(encode_prompts(tokenizer, batch)) for batch in batches)
         for example, (ids, opening) in zip(some, prompts, strict=True):
             require(
@@ -107,7 +101,8 @@ def token_counts(tokenizer: Tokenizer, texts: Iterable[str]) -> list[int]:
 
 
 def _encode_texts(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[Tensor]:
-    return chain.from_iterable(_packed(tokenizer.encode_batch(batch)) for batch in _batches(texts, len))
+    for batch in batched(texts, _size, _BATCH_CHARS):
+        yield from _packed(tokenizer.encode_batch(batch))
 
 
 def _conversation(task: Task, example: Example, tokenizer: Tokenizer) -> Conversation:
@@ -121,22 +116,8 @@ def _conversation(task: Task, example: Example, tokenizer: Tokenizer) -> Convers
     return Conversation.of(task, example)
 
 
-def _batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    batch, total = [], 0
-    for item in items:
-        batch.append(item)
-        total += size(item) + _TEMPLATE_CHARS
-        if total >= _BATCH_CHARS:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
 def _packed(rows: list[Tensor]) -> list[Tensor]:
     """The rows in one block of memory. Apart, they fragment the heap, and the tokenizer gets ever slower."""
-    import torch
-
     ids, ends = torch.cat(rows).numpy(), list(accumulate(map(len, rows), initial=0))
     return [torch.from_numpy(ids[start:end]) for start, end in pairwise(ends)]  # a view would pickle them all
 
@@ -146,4 +127,4 @@ def _packed_prompts(prompts: list[Prompt]) -> Iterator[Prompt]:
 
 
 def _size(value: object) -> int:
-    return sum(map(len, texts_in(value)))
+    return sum(map(len, texts_in(value))) + _TEMPLATE_CHARS

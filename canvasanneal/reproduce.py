@@ -1,13 +1,7 @@
 """Run a table of the paper (SFT, RL and evaluation), and print it beside the paper's figures."""
 
-from collections.abc import Sequence
-
 from canvasanneal import cli
 from canvasanneal.experiments.config import ReproduceConfig
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(ReproduceConfig, _reproduce, argv, description=__doc__, command="reproduce")
 
 
 def _reproduce(config: ReproduceConfig) -> None:
@@ -29,6 +23,8 @@ def _reproduce(config: ReproduceConfig) -> None:
         print(f"\n{describe_table(config, table, runs)}")
     distributed.leave()
 
+
+main = cli.command("reproduce", __doc__, ReproduceConfig, _reproduce)
 
 if __name__ == "__main__":
     main()

@@ -1,7 +1,5 @@
 """Serve a model or adapter through OpenAI's chat completions API."""
 
-from collections.abc import Sequence
-
 from canvasanneal import cli
 from canvasanneal.endpoints import read_key
 from canvasanneal.serving.config import ServeConfig
@@ -27,9 +25,7 @@ def serve(config: ServeConfig) -> None:
             web_server(create_app(chat, config.max_request_bytes, api_key), "info").run([listener])
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(ServeConfig, serve, argv, description=__doc__, command="serve")
-
+main = cli.command("serve", __doc__, ServeConfig, serve)
 
 if __name__ == "__main__":
     main()

@@ -1,15 +1,17 @@
 """Files: read as text in one way, and written by one job at a time, either whole or not at all."""
 
+import json
 import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
-from canvasanneal.errors import InputError, RunError
+from canvasanneal.errors import InputError, RunError, require
 
 # What to do after a failed write.
 RESUME = "Earlier checkpoints are intact: make room, then add --resume"
@@ -57,6 +59,16 @@ def read_saved_text(path: Path) -> str:
         message = "%s is not UTF-8, so it was read as %s. If that is wrong, save the file as UTF-8"
         logger.warning(message, path, read.original_encoding)
     return (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_object(content: bytes, place: str | Path, advice: str = "", **options: Any) -> dict[str, Any]:
+    """The object that a file, or one line of it, holds. `options` are those of `json.loads`."""
+    try:
+        value = json.loads(decode(content), **options)
+    except ValueError as error:
+        raise InputError(f"{place} is not valid JSON ({error}){advice}") from None
+    require(isinstance(value, dict), f"{place} must hold a JSON object{advice}")
+    return value
 
 
 def write_text(target: Path, text: str, advice: str) -> None:

@@ -1,13 +1,7 @@
 """Sweep methods and settings over tasks and seeds, and compare them by held-out accuracy."""
 
-from collections.abc import Sequence
-
 from canvasanneal import cli
 from canvasanneal.experiments.study.design import StudyConfig, read_design
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(StudyConfig, _study, argv, description=__doc__, command="study")
 
 
 def _study(config: StudyConfig) -> None:
@@ -19,6 +13,8 @@ def _study(config: StudyConfig) -> None:
     print(write_summary(design, carry_out(design, config.jobs)))
     print(f"Tables, figures and every run are in {design.folder}")
 
+
+main = cli.command("study", __doc__, StudyConfig, _study)
 
 if __name__ == "__main__":
     main()

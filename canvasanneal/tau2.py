@@ -1,7 +1,5 @@
 """Score a model on Tau2's Retail, Airline and Telecom with the official harness."""
 
-from collections.abc import Sequence
-
 from canvasanneal import cli
 from canvasanneal.serving.config import Tau2Config
 
@@ -12,9 +10,7 @@ def score(config: Tau2Config) -> None:
     print(table(run_tau2(config)))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(Tau2Config, score, argv, description=__doc__, command="tau2")
-
+main = cli.command("tau2", __doc__, Tau2Config, score)
 
 if __name__ == "__main__":
     main()

@@ -189,7 +189,7 @@ def test_the_recipes_of_several_tasks_are_mixed_in_any_order(tmp_path, capsys):
 
 def test_a_terminal_that_lacks_a_character_does_not_end_the_command(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    cli.run(PromptConfig, lambda _: print("μ"), [])
+    cli.command("generate", None, PromptConfig, lambda _: print("μ"))([])
     assert sys.stdout.buffer.getvalue() == b"\\u03bc\n"
 
 

@@ -69,7 +69,7 @@ def grade(model, task, problem, written, ends=True):
 
 def served(flags, **request):
     configs = []
-    cli.run(ServeConfig, configs.append, flags.split(), description=serve.__doc__, command="serve")
+    cli.command("serve", serve.__doc__, ServeConfig, configs.append)(flags.split())
     [config] = configs
     subject = Subject.find(trained_model(config.run, config.model), config.sampling)
     prompting = Prompting.of(subject, config.task and build_task(config.task))

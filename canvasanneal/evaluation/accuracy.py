@@ -7,7 +7,7 @@ from typing import Any
 import rich
 
 from canvasanneal import distributed
-from canvasanneal.evaluation.generation import complete
+from canvasanneal.evaluation.generation import complete, grade
 from canvasanneal.evaluation.scores import summarise
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
@@ -33,10 +33,7 @@ def measure_accuracy(
     with progress(label, len(share), distributed.rank() == 0, rich.get_console()) as advance:
         groups = complete(policy, mine, greedy, samples=1, seed=0, advance=advance)
         rows = sorted((row for group in groups for row in group), key=lambda row: row.index)
-    texts, ids = [row.reply for row in rows], [row.token_ids for row in rows]
-    grades = grader.submit(texts, [examples[index] for index in share], ids).result()
-    for row, grade in zip(rows, grades, strict=True):
-        row.take(grade, grader.task, examples[row.index])
+    grade([rows], examples, grader, receive=lambda _: None)
     rows = distributed.merge({row.index: row for row in rows})
 
     result = summarise({row.index: [row] for row in rows}, grader.task, examples)

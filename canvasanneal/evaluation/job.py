@@ -19,7 +19,6 @@ from canvasanneal.evaluation.store import SETTINGS, EvaluationStore, Record
 from canvasanneal.evaluation.subject import Subject, describe_environment, resolve_run
 from canvasanneal.models.loading import resolve_device
 from canvasanneal.prompts import Problem, encode_problems
-from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import stored_settings
 from canvasanneal.runs.inputs import code_sha256
 from canvasanneal.runs.lineage import keeps_its_split, trained_problems, untrained
@@ -154,7 +153,9 @@ class Evaluation:
             return record
         record = self.store.record()
         defaults = {"quantize": None, **_conditions(SamplingConfig())}
-        changes = describe_changes(upgrade.with_newer_settings(record.conditions, defaults), conditions)
+        changes = describe_changes(
+            defaults | record.conditions, conditions
+        )  # a newer setting had its default
         require(
             not changes, f"{self.store.path} holds another evaluation ({changes}): choose another --output"
         )

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canvasanneal.errors import require
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import IGNORED, as_sampled
 from canvasanneal.sampling.batcher import digest
@@ -44,7 +43,6 @@ def log_likelihoods(
     The maskings follow from `seed`, the context and the continuation's length, so batching changes no draw,
     and options of one length are compared under the same masks.
     """
-    require(samples >= 1, f"samples is {samples}: it must be at least 1")
     budget = max_batch_tokens or default_batch_tokens(model, cached=False)
     totals = np.zeros(len(pairs))
     batch: dict[tuple[bytes, bytes, int], _State] = {}

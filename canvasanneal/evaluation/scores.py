@@ -13,6 +13,7 @@ from typing import Any
 
 from canvasanneal.evaluation.replies import Group, Groups
 from canvasanneal.evaluation.statistics import paired_bootstrap, pass_at_k, stratified_interval
+from canvasanneal.grouping import grouped
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.held_out import problem_ids
 
@@ -34,12 +35,10 @@ def summarise(answers: Answers, task: Task, examples: Sequence[Example]) -> dict
     ids = problem_ids(task, examples)
 
     def problems(indices: Iterable[int]) -> list[Copies]:
-        return [[answers[index] for index in copies] for copies in _by_problem(indices, ids)]
+        return [[answers[index] for index in copies] for copies in grouped(indices, ids.__getitem__).values()]
 
-    members: dict[str, list[int]] = defaultdict(list)
-    for index in answers:
-        if category := task.category(examples[index]):
-            members[category].append(index)
+    categories = grouped(answers, lambda index: task.category(examples[index]))
+    members = {name: indices for name, indices in categories.items() if name}
     means = {name: parts for name, parts in task.category_means.items() if set(parts) <= set(members)}
     own = problems(index for index in answers if not task.is_further(examples[index]))
     generations = [generation for group in answers.values() for generation in group]
@@ -62,20 +61,13 @@ def compare(
     both = [index for index in answers if index in baseline and not task.is_further(examples[index])]
     if not all(_is_graded([side[index] for index in both]) for side in (answers, baseline)):
         return None
-    problems = _by_problem(both, problem_ids(task, examples))
+    problems = grouped(both, problem_ids(task, examples).__getitem__).values()
     ours, theirs = (
         [fmean(_accuracy(side[index]) for index in copies) for copies in problems]
         for side in (answers, baseline)
     )
     found = paired_bootstrap(ours, theirs)
     return {**asdict(found), "interval": list(found.interval), "examples": len(problems)}
-
-
-def _by_problem(indices: Iterable[int], ids: Sequence[str]) -> list[list[int]]:
-    copies: dict[str, list[int]] = defaultdict(list)
-    for index in indices:
-        copies[ids[index]].append(index)
-    return list(copies.values())
 
 
 def _of_several_samples(problems: Sequence[Copies]) -> dict[str, Any]:
@@ -113,14 +105,10 @@ def _majority(group: Group) -> float:
 
     This is majority voting, or self-consistency (Wang et al., 2023).
     """
-    votes: dict[str, list[bool]] = defaultdict(list)
-    for row in group:
-        if row.extracted is not None:
-            votes[" ".join(row.extracted.split())].append(bool(row.correct))
-    if not votes:
-        return _accuracy(group)
-    most = max(map(len, votes.values()))
-    return fmean(fmean(verdicts) for verdicts in votes.values() if len(verdicts) == most)
+    voters = (row for row in group if row.extracted is not None)
+    votes = grouped(voters, lambda row: tuple(str(row.extracted).split())).values() or [group]
+    most = max(map(len, votes))
+    return fmean(_accuracy(alike) for alike in votes if len(alike) == most)
 
 
 def _score(strata: Sequence[Sequence[Copies]], measure: Callable[[Group], float]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def stratified_interval(strata: Sequence[ItemScores]) -> tuple[float, float]:
 def bootstrap_interval(scores: ItemScores) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the mean, resampling items."""
     values, counts = np.unique(np.asarray(scores, dtype=np.float64), return_counts=True)
-    require(items := counts.sum(), "an interval needs at least one score")
+    items = counts.sum()
     # Resampling items is a multinomial draw over their distinct values, which are few.
     means = np.random.default_rng(0).multinomial(items, counts / items, size=_RESAMPLES) @ values / items
     low, high = np.percentile(means, [2.5, 97.5])

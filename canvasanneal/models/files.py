@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, first_line, require
-from canvasanneal.storage import decode
+from canvasanneal.storage import json_object, read_bytes
 
 # What accompanies the weights and is saved again beside them. Python files are copied, never run.
 COMPANIONS = (
@@ -104,12 +104,7 @@ class Settings:
     @classmethod
     def read(cls, path: Path) -> "Settings":
         require(path.is_file(), f"{path} is missing")
-        try:
-            values = json.loads(decode(path.read_bytes()))
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from error
-        require(isinstance(values, dict), f"{path} must hold a JSON object")
-        return cls(str(path), values)
+        return cls(str(path), json_object(read_bytes(path), path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)

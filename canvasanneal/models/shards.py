@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from canvasanneal.errors import InputError, first_line, require
+from canvasanneal.grouping import batched
 from canvasanneal.models.files import INDEX, SINGLE, weight_files, write_json
 
 SHARD_BYTES = 2**30
@@ -56,15 +57,12 @@ def _fetch_header(repository: str, file: Path) -> dict[str, Stored]:
 
 def read_headers(folder: Path, repository: str | None = None) -> dict[str, Stored]:
     """The tensors of every shard, which need not have been downloaded if the hub's `repository` is given."""
-
-    def header(file: Path) -> dict[str, Stored]:
-        return _fetch_header(repository, file) if repository and not file.exists() else read_header(file)
-
     found = repository or (folder / INDEX).exists() or (folder / SINGLE).exists()
     require(found, f"{folder} has no weights: it needs {SINGLE} or {INDEX}")
     stored: dict[str, Stored] = {}
-    for file in weight_files(folder):
-        for name, entry in header(folder / file).items():
+    for file in (folder / name for name in weight_files(folder)):
+        header = _fetch_header(repository, file) if repository and not file.exists() else read_header(file)
+        for name, entry in header.items():
             require(name not in stored, f"{folder}: tensor {name} is in more than one shard")
             stored[name] = entry
     return stored
@@ -97,8 +95,8 @@ def read_tensor(stored: Mapping[str, Stored], name: str) -> Tensor:
 def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
     """Each name and tensor, shard by shard. Let go of each tensor before asking for the next."""
     for file in sorted({entry.file for entry in stored.values()}):
-        sizes = {name: entry.nbytes for name, entry in stored.items() if entry.file == file}
-        for run in _runs(sizes, _MAPPED_BYTES):
+        names = (name for name, entry in stored.items() if entry.file == file)
+        for run in batched(names, lambda name: stored[name].nbytes, _MAPPED_BYTES):
             with safe_open(file, "pt") as opened:
                 for name in run:
                     yield name, opened.get_tensor(name)
@@ -106,7 +104,7 @@ def read_tensors(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
 
 def write_shards(folder: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
     """Write `values`, which are made one shard at a time, under the names and dtypes of `layout`."""
-    runs, remaining = _runs({name: x.nbytes for name, x in layout.items()}, SHARD_BYTES), iter(values)
+    runs, remaining = list(batched(layout, lambda name: layout[name].nbytes, SHARD_BYTES)), iter(values)
     files: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
         file = SINGLE if len(runs) == 1 else f"model-{number:05d}-of-{len(runs):05d}.safetensors"
@@ -120,10 +118,7 @@ def write_shards(folder: Path, layout: Mapping[str, Tensor], values: Iterable[Te
 
 
 def write_file(file: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-    try:
-        save_file(tensors, file, metadata={"format": "pt", **metadata})
-    except SafetensorError as error:  # such as a full disk
-        raise OSError(f"{file}: {error}") from error
+    save_file(tensors, file, metadata={"format": "pt", **metadata})
     if metadata:
         _sort_metadata(file)
 
@@ -136,16 +131,3 @@ def _sort_metadata(file: Path) -> None:
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         opened.seek(8)
         opened.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
-
-
-def _runs(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    """Consecutive names whose tensors fit in `limit` bytes; a larger tensor stands alone."""
-    runs: list[list[str]] = []
-    used = limit
-    for name, size in sizes.items():
-        if used + size > limit:
-            runs.append([])
-            used = 0
-        runs[-1].append(name)
-        used += size
-    return runs

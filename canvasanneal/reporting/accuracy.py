@@ -29,17 +29,6 @@ class Estimate(NamedTuple):
     """Each run's own value, where several were averaged."""
 
 
-class Evaluated(NamedTuple):
-    """One length of an evaluation."""
-
-    length: int
-    steps: int | None
-    scores: list[tuple[str, Estimate | None]]
-    """The accuracy first. None where nothing could be graded."""
-    examples: int
-    ungraded: int
-
-
 @dataclass(frozen=True)
 class Evaluation:
     path: Path
@@ -66,19 +55,14 @@ class Evaluation:
 
     def step_of(self, run: Run) -> int | None:
         folders = [(run.path.resolve().name, result) for result in ("adapter", "model")]
-        first_end = run.earlier_ends[0]["step"] if run.earlier_ends else run.last_step
+        first_end = ends[0]["step"] if (ends := run.saved.record.ends) else run.last_step
         return upgrade.evaluated_step(self.record.step, self.weights.parts[-2:] in folders, first_end)
 
-    def results(self) -> list[Evaluated]:
+    def results(self) -> list[JsonObject]:
+        """Each length's result, with its `scores` by name: the accuracy first, and None where not graded."""
         try:
             return [
-                Evaluated(
-                    result["length"],
-                    result.get("steps"),
-                    [(name, _estimate(score, name != "accuracy")) for name, score in named_scores(result)],
-                    result["examples"],
-                    result["ungraded"],
-                )
+                result | {"scores": [(n, _estimate(x, n != "accuracy")) for n, x in named_scores(result)]}
                 for result in self.record.results
             ]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -137,8 +121,8 @@ def evaluated(run: Run, evaluations: Sequence[Evaluation], set_name: str | None 
         and _conditions(evaluation.settings) == _conditions(run.settings)
         and _data(evaluation.settings) == _data(run.settings)
         for result in evaluation.results()
-        if result.length == run.settings.get("sampling.length")
-        and (estimate := dict(result.scores).get(set_name) if set_name else result.scores[0][1])
+        if result.get("length") == run.settings.get("sampling.length")
+        and (estimate := dict(result["scores"]).get(set_name) if set_name else result["scores"][0][1])
     ]
     return Band(*np.array(points, float).reshape(-1, 4).T)
 

@@ -52,11 +52,12 @@ def save_canvas(path: Path, sample: Sample) -> None:
         drawing.set_layout_engine("none")
         axes = drawing.add_axes((0, 0, 1, 1), xlim=(-_MARGIN, columns + 2), ylim=(height - 0.8, -0.8))
         axes.set_axis_off()
-        _name_row(axes, "prompt", 0)
+        name_row = partial(axes.text, -1.5, color=MUTED, ha="right", va="center_baseline")
+        name_row(0, "prompt")
         for line, text in enumerate(prompt):
             axes.text(0, 0.75 * line, text, family="monospace", size=_POINTS, va="center_baseline")
         for place, frame in enumerate(frames):
-            _name_row(axes, f"step {frame}" if frame else "start", top + place * pitch)
+            name_row(top + place * pitch, f"step {frame}" if frame else "start")
             previous = frames[place - 1] if place else 0
             _draw(axes, shown, [_kind(box.cell, previous, frame) for box in shown], top + place * pitch)
         _draw_key(axes, top + count * pitch + 0.2, len(boxes) - len(shown) + sample.positions_left_out)
@@ -90,10 +91,6 @@ def _draw(axes: Axes, boxes: Sequence[_Box], kinds: Sequence[str], y: float) -> 
     for box, kind in zip(boxes, kinds, strict=True):
         if kind != "masked":
             write(box.x + box.width / 2, y + box.line + 0.13, box.cell.text, color=_KINDS[kind][1])
-
-
-def _name_row(axes: Axes, name: str, y: float) -> None:
-    axes.text(-1.5, y, name, color=MUTED, ha="right", va="center_baseline")
 
 
 def _draw_key(axes: Axes, y: float, left_out: int) -> None:

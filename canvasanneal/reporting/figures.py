@@ -1,7 +1,7 @@
 """A report's figures as files, for papers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from canvasanneal.reporting.canvas import save_canvas
@@ -15,17 +15,15 @@ _FOR_PAPERS = ("accuracy", "accuracy-by-set", "reward", "mask-ratio", "time")
 
 def write_figures(
     tasks: Mapping[str, Sequence[Method]], folder: Path, suffix: str, threshold: float | None
-) -> list[Path]:
-    """Returns the files written. If there are several tasks, each name begins with its task's."""
+) -> Iterator[Path]:
+    """Each file, once it is written. If there are several tasks, each name begins with its task's."""
     folder.mkdir(parents=True, exist_ok=True)
-    written = []
     for task, methods in tasks.items():
         prefix = re.sub(r"\W+", "_", task) + "-" if len(tasks) > 1 else ""
         for name, panels in charts(methods, threshold).items():
             if name in _FOR_PAPERS:
-                written.append(folder / f"{prefix}{name}.{suffix}")
-                save_figure(written[-1], panels)
+                save_figure(path := folder / f"{prefix}{name}.{suffix}", panels)
+                yield path
         if sample := most_telling([sample for method in methods for sample in read_samples(method.runs[0])]):
-            written.append(folder / f"{prefix}canvas.{suffix}")
-            save_canvas(written[-1], sample)
-    return written
+            save_canvas(path := folder / f"{prefix}canvas.{suffix}", sample)
+            yield path

@@ -1,7 +1,7 @@
 """Sorting runs into methods, each with its seeds, and methods into tasks."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from canvasanneal.errors import require
+from canvasanneal.grouping import grouped
 from canvasanneal.reporting.accuracy import Evaluation, evaluations_of
 from canvasanneal.reporting.runs import Run, Series
 from canvasanneal.runs import upgrade
-from canvasanneal.runs.folder import config_type_of
 from canvasanneal.settings.files import as_stored
 from canvasanneal.settings.nested import flatten
 from canvasanneal.settings.traits import FREE, without
@@ -51,17 +51,12 @@ def compare(
     folders: Sequence[Path], named: Mapping[str, Sequence[Path]], evaluations: Sequence[Evaluation] = ()
 ) -> dict[str, list[Method]]:
     """The methods of each task, in the order given. Those in `named` are taken as they are, and come last."""
-    alike: dict[tuple[str, str], list[Run]] = defaultdict(list)
-    for run in _read(folders):
-        alike[run.task, repr(sorted(_deciding(run).items()))].append(run)
-    tasks: dict[str, list[tuple[str, list[Run]]]] = defaultdict(list)
-    for task in dict.fromkeys(task for task, _ in alike):
-        groups = [runs for (name, _), runs in alike.items() if name == task]
-        tasks[task] += zip(_labels(groups), groups, strict=True)
+    alike = grouped(_read(folders), lambda run: (run.task, repr(sorted(_deciding(run).items()))))
+    by_task = grouped(alike.values(), lambda runs: runs[0].task)
+    tasks = {task: list(zip(_labels(groups), groups, strict=True)) for task, groups in by_task.items()}
     for label, paths in named.items():
-        runs = _read(paths)
-        for task in dict.fromkeys(run.task for run in runs):
-            tasks[task].append((label, [run for run in runs if run.task == task]))
+        for task, runs in grouped(_read(paths), lambda run: run.task).items():
+            tasks.setdefault(task, []).append((label, runs))
     require(tasks, "give at least one run's folder")
 
     styles = list(dict.fromkeys(label for groups in tasks.values() for label, _ in groups))
@@ -94,7 +89,7 @@ def _read(folders: Sequence[Path]) -> list[Run]:
 
 def _deciding(run: Run) -> dict[str, Any]:
     """The settings that decide a run, apart from its seed. One that is newer than the run has its default."""
-    config_type = config_type_of(run.settings)
+    config_type = run.saved.config_type
     settings = without(config_type, _defaults(config_type) | run.settings, FREE)
     del settings["seed"]
     if settings["task.name"] != CUSTOM or settings["task.eval_data"]:  # else it chose the held-out problems

@@ -8,14 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.runs.folder import (
-    checkpointed_history,
-    log_lines,
-    log_records,
-    stored_record,
-    stored_settings,
-    stored_summary,
-)
+from canvasanneal.runs.folder import SavedRun, log_lines, log_records, stored_settings
 from canvasanneal.settings.nested import flatten
 
 JsonObject = dict[str, Any]
@@ -80,8 +73,7 @@ class Run:
     """What summary.json holds, which is nothing until the run has finished."""
     history: JsonObject
     """The summary or, until there is one, as much of it as the newest checkpoint holds."""
-    earlier_ends: list[JsonObject]
-    """The `step` and any held-out result of each earlier end of an extended run."""
+    saved: SavedRun
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -90,14 +82,8 @@ class Run:
             inner = next(path.glob("*/config.yaml"), None)
             hint = f"; for the runs inside it, give {path}/*/" if inner else ""
             raise InputError(f"{path} has no config.yaml, so it is not a run's folder{hint}")
-        require(
-            not (path / "evaluation.json").exists() or (path / "metrics.jsonl").exists(),
-            f"{path} holds an evaluation: give the --output folder of a train or sft run",
-        )
-        settings, summary = stored_settings(path), stored_summary(path) or {}
-        logs = Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl")
-        history, ends = summary or checkpointed_history(path), stored_record(path, settings).ends
-        return cls(path, flatten(settings), *logs, summary, history, ends)
+        saved, logs = SavedRun.open(path), (Log(path / "metrics.jsonl"), Log(path / "warmup.jsonl"))
+        return cls(path, flatten(stored_settings(path)), *logs, saved.summary() or {}, saved.history(), saved)
 
     @property
     def task(self) -> str:
@@ -121,7 +107,7 @@ class Run:
 
     def evaluations(self) -> list[tuple[int, JsonObject]]:
         """The held-out results of training's start and of each of its ends, with their steps."""
-        earlier = [(end["step"], end) for end in self.earlier_ends if "accuracy" in end]
+        earlier = [(end["step"], end) for end in self.saved.record.ends if "accuracy" in end]
         results = [(0, self.history.get("eval_before")), *earlier]
         results.append((self.last_step, self.summary.get("eval_after")))
         return [(step, result) for step, result in results if result]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from canvasanneal.reporting.runs import Series
 
@@ -81,6 +82,4 @@ def interval_over_seeds(
 
 def student_quantile(freedom: int | np.ndarray) -> np.ndarray:
     """The 97.5th percentile of t."""
-    from scipy.special import stdtrit  # slow to import
-
     return stdtrit(freedom, 0.975)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from canvasanneal.errors import InputError
+from canvasanneal.grouping import batched
 from canvasanneal.runs.upgrade import CHECKPOINT_TENSORS
 from canvasanneal.storage import discard, replacing
 
@@ -29,8 +30,11 @@ _SHARD_BYTES = 2**30
 logger = logging.getLogger(__name__)
 
 
-class Damaged(Exception):
+class Damaged(InputError):
     """A checkpoint is not as it was written."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: choose another step as --checkpoint"
 
 
 @dataclass(frozen=True)
@@ -74,22 +78,24 @@ class Checkpoint:
             return shard.get_tensor(name).clone()  # a view would keep the file mapped after it is pruned
 
 
+@dataclass(frozen=True)
 class Checkpoints:
     """A run's checkpoints/ folder, which only the leading rank changes."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    folder: Path
+    keep: int = 1
 
     def save(
         self, stage: str, step: int, record: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]
     ) -> None:
         from safetensors.torch import save_file  # it needs torch, which --help does not wait for
 
-        with replacing(self._folder / checkpoint_name(stage, step)) as draft:
+        with replacing(self.folder / checkpoint_name(stage, step)) as draft:
             draft.mkdir(parents=True)
             shard_of: dict[str, str] = {}
             digests = {}
-            for number, shard in enumerate(_shards(tensors)):
+            copies = ((name, tensor.detach().to("cpu", copy=True).contiguous()) for name, tensor in tensors)
+            for number, shard in enumerate(map(dict, batched(copies, lambda x: x[1].nbytes, _SHARD_BYTES))):
                 path = draft / f"state-{number:05d}.safetensors"
                 save_file(shard, path)
                 shard_of |= dict.fromkeys(shard, path.name)
@@ -97,17 +103,17 @@ class Checkpoints:
             state = {"stage": stage, "step": step, "record": record, "shard_of": shard_of, "sha256": digests}
             index = {"version": VERSION, "state_sha256": json_sha256(state), "state": state}
             (draft / INDEX).write_text(json.dumps(index), encoding="utf-8")
-        for old in oldest_first(self._folder)[: -self._keep]:
+        for old in oldest_first(self.folder)[: -self.keep]:
             discard(old)
 
     def newest(self) -> Checkpoint | None:
         """The newest intact checkpoint. Damaged newer ones are reported, and renamed to *.damaged."""
         damaged: dict[Path, str] = {}
-        for folder in reversed(oldest_first(self._folder)):
+        for folder in reversed(oldest_first(self.folder)):
             try:
                 checkpoint = Checkpoint.open(folder).verified()
             except Damaged as error:
-                damaged[folder] = str(error)
+                damaged[folder] = error.args[0]
                 continue
             for bad, finding in damaged.items():
                 logger.warning("%s; going on from %s", finding, folder.name)
@@ -119,9 +125,9 @@ class Checkpoints:
         return None
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The record of every checkpoint that a run might yet resume from."""
-        for folder in oldest_first(self._folder):
-            with suppress(Damaged):
+        """The record of every checkpoint that a run might yet resume from, the newest first."""
+        for folder in reversed(oldest_first(self.folder)):
+            with suppress(Damaged):  # a job may be removing it, and a damaged one is for --resume to name
                 yield Checkpoint.open(folder).record
 
 
@@ -142,16 +148,3 @@ def file_sha256(path: Path) -> str:
 
 def json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-        if size >= _SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-    if shard:
-        yield shard

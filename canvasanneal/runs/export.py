@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from canvasanneal.errors import InputError, require
+from canvasanneal.errors import require
 from canvasanneal.models.config import LoraConfig, ModelConfig, SmallModelConfig
 from canvasanneal.models.loading import load_configured
 from canvasanneal.models.lora import init_adapter
@@ -50,7 +50,6 @@ def trained_model(
 ) -> ModelConfig:
     """`model`, with a run's result or checkpoint as its weights, or as it is if there is no run."""
     if run is None:
-        require(checkpoint is None, "--checkpoint needs the run's folder as --run")
         return model
     saved = SavedRun.open(run)
     return saved.model(loadable(saved, saved.weights(checkpoint)), model)
@@ -111,10 +110,7 @@ def _digest(run: SavedRun, weights: Weights) -> str:
 
 
 def _from_checkpoint(run: SavedRun, checkpoint: Checkpoint, folder: Path, merge: bool) -> None:
-    try:
-        checkpoint.verified(_WEIGHTS)
-    except Damaged as error:
-        raise InputError(f"{error}: choose another step as --checkpoint") from error
+    checkpoint.verified(_WEIGHTS)
     names = {name.removeprefix(_WEIGHTS): name for name in checkpoint.shard_of if name.startswith(_WEIGHTS)}
     check_base(run)
     check_adapter(run)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,11 +11,11 @@ from typing import Any, NamedTuple, Self
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.runs import upgrade
-from canvasanneal.runs.checkpoint import INDEX, STAGES, Checkpoint, Damaged, checkpoint_name, oldest_first
+from canvasanneal.runs.checkpoint import INDEX, STAGES, Checkpoint, Checkpoints, checkpoint_name, oldest_first
 from canvasanneal.settings.commands import COMMANDS
 from canvasanneal.settings.files import read_settings
 from canvasanneal.settings.paths import as_seen_from
-from canvasanneal.storage import decode, read_bytes
+from canvasanneal.storage import json_object, read_bytes
 from canvasanneal.tasks.config import TaskConfig
 
 SETTINGS, RECORD, SUMMARY, TRAINED_ON = "config.yaml", "run.json", "summary.json", "trained_on.json"
@@ -87,15 +86,6 @@ def has_record(folder: Path) -> bool:
     return (folder / RECORD).is_file() and b'"started_in"' in (folder / RECORD).read_bytes()
 
 
-def config_type_of(settings: dict[str, Any]) -> type:
-    """The class whose fields describe a run's stored settings."""
-    return COMMANDS[_command_of(settings)].config_type
-
-
-def _command_of(settings: dict[str, Any]) -> str:
-    return "sft" if "epochs" in settings else "train"
-
-
 def stored_settings(folder: Path) -> dict[str, Any]:
     """The settings of a run or an evaluation, with paths as they were given."""
     return upgrade.settings(_as_written(folder))
@@ -105,29 +95,6 @@ def _as_written(folder: Path) -> dict[str, Any]:
     settings = read_settings(folder / SETTINGS)
     upgrade.check_version(settings, folder / SETTINGS)
     return settings
-
-
-def stored_record(folder: Path, settings: dict[str, Any]) -> RunRecord:
-    stored = read_object(folder / RECORD) if (folder / RECORD).exists() else {}
-    stored = upgrade.run_record(stored, settings, folder)
-    return RunRecord(**{name: stored[name] for name in asdict(RunRecord()) if name in stored})
-
-
-def stored_summary(folder: Path, *needed: str) -> dict[str, Any] | None:
-    """The summary, which is written last, so that only a finished run has one."""
-    if not (folder / SUMMARY).exists():
-        return None
-    summary = read_object(folder / SUMMARY, *needed, advice="; --resume writes it again")
-    upgrade.check_version(summary, folder / SUMMARY)
-    return summary
-
-
-def checkpointed_history(folder: Path) -> dict[str, Any]:
-    """What a run had found by its newest intact checkpoint."""
-    for checkpoint in reversed(oldest_first(folder / "checkpoints")):
-        with suppress(Damaged):  # the job may be removing it, and a damaged one is for --resume to name
-            return Checkpoint.open(checkpoint).record["history"]
-    return {}
 
 
 @dataclass(frozen=True)
@@ -142,7 +109,10 @@ class SavedRun:
         path = Path(run).expanduser()
         settings = _as_written(path) if (path / SETTINGS).is_file() else {}
         require("optimizer" in settings, f"run {run} is not the folder of a train or sft run")
-        record = stored_record(path, settings)
+        stored = upgrade.run_record(
+            read_object(path / RECORD) if (path / RECORD).exists() else {}, settings, path
+        )
+        record = RunRecord(**{name: stored[name] for name in asdict(RunRecord()) if name in stored})
         # A relative output shows where the run was started, even if all has been moved since.
         whole, output = (
             Path(os.path.normpath(path.absolute())).parts,
@@ -150,15 +120,16 @@ class SavedRun:
         )
         homes = [Path(*whole[: -len(output)])] if output and whole[1:][-len(output) :] == output else []
         homes += [Path(record.started_in)] if record.started_in else []
-        return cls(path, upgrade.settings(as_seen_from(config_type_of(settings), settings, homes)), record)
+        config_type = cls(path, settings, record).config_type
+        return cls(path, upgrade.settings(as_seen_from(config_type, settings, homes)), record)
 
     @property
     def command(self) -> str:
-        return _command_of(self.settings)
+        return "sft" if "epochs" in self.settings else "train"
 
     @property
     def config_type(self) -> type:
-        return config_type_of(self.settings)
+        return COMMANDS[self.command].config_type
 
     def task(self) -> TaskConfig:
         from pydantic import TypeAdapter
@@ -175,11 +146,17 @@ class SavedRun:
         return self.record.pinned(self.settings["model"]["adapter"])
 
     def summary(self) -> dict[str, Any] | None:
-        return stored_summary(self.path, "result", "steps", "data_sha256")
+        """The summary, which is written last, so that only a finished run has one."""
+        if not (path := self.path / SUMMARY).exists():
+            return None
+        summary = read_object(path, "result", "steps", "data_sha256", advice="; --resume writes it again")
+        upgrade.check_version(summary, path)
+        return summary
 
     def history(self) -> dict[str, Any]:
-        """What the run had found by its end, or else by its newest checkpoint."""
-        return self.summary() or checkpointed_history(self.path)
+        """What the run had found by its end, or else by its newest intact checkpoint."""
+        records = Checkpoints(self.path / "checkpoints").records()
+        return self.summary() or next((record["history"] for record in records), {})
 
     def weights(self, choice: str | int | None) -> Weights:
         """The result, or those that `--checkpoint` names."""
@@ -206,7 +183,7 @@ class SavedRun:
                 f"the run in {self.path} has no checkpoint {choice}: it keeps {steps or 'none yet'}. "
                 "checkpoint_every and keep_checkpoints choose which"
             )
-        return Weights(stage, step, self._open(folder) if folder in checkpoints else folder)
+        return Weights(stage, step, Checkpoint.open(folder) if folder in checkpoints else folder)
 
     def model(self, folder: Path, model: ModelConfig) -> ModelConfig:
         """`model`, with the weights in one of this run's folders."""
@@ -244,15 +221,9 @@ class SavedRun:
         best = read_object(mark, "step") if mark.exists() else upgrade.best_score(self.history())
         return Weights("step", best["step"], folder) if best else None
 
-    def _open(self, folder: Path) -> Checkpoint:
-        try:
-            return Checkpoint.open(folder)
-        except Damaged as error:
-            raise InputError(f"{error}: choose another step as --checkpoint") from error
-
 
 def read_object(path: Path, *needed: str, advice: str = "") -> dict[str, Any]:
-    value = _parse(read_bytes(path), str(path), advice)
+    value = json_object(read_bytes(path), path, advice)
     require(set(needed) <= set(value), f"{path} is not a run's own{advice}")
     return value
 
@@ -266,16 +237,7 @@ def log_lines(path: Path) -> list[tuple[int, bytes]]:
 def log_records(path: Path, numbered: list[tuple[int, bytes]]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in numbered:
         try:
-            yield number, _parse(line, f"{path}:{number}")
+            yield number, json_object(line, f"{path}:{number}")
         except InputError:
             if line.endswith((b"\n", b"\r")):  # else it is the last line, and still being written
                 raise
-
-
-def _parse(text: bytes, place: str, advice: str = "") -> dict[str, Any]:
-    try:
-        value = json.loads(decode(text))
-    except ValueError as error:
-        raise InputError(f"{place} is damaged ({error}){advice}") from None
-    require(isinstance(value, dict), f"{place} must hold a JSON object{advice}")
-    return value

@@ -43,9 +43,10 @@ def check_settings(run: SavedRun, config: Any) -> None:
         flatten(without(kind, as_seen_from(kind, settings, [Path.cwd()], always=True), FREE, MAY_GROW))
         for settings in (as_stored(kind()), run.settings, as_stored(config))
     )
+    # A setting that is newer than the run had its default.
     compared = {
         name: value
-        for name, value in upgrade.with_newer_settings(saved, dict.fromkeys(now) | defaults).items()
+        for name, value in (dict.fromkeys(now) | defaults | saved).items()
         if (name in now or name not in upgrade.SHARED_OPTIONS)
         and not (name.startswith("lora.") and now["model.adapter"])  # the adapter's own are checked
     }

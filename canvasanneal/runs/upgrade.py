@@ -115,11 +115,6 @@ def best_score(history: Stored) -> Stored | None:
     return history.get("best_validation")
 
 
-def with_newer_settings(stored: Stored, defaults: Stored) -> Stored:
-    """A setting that is newer than a record had its default. Both are by dotted name."""
-    return defaults | stored
-
-
 def verdict(correct: bool | None, error: str | None, question: Any) -> bool | None:
     """The first release, which stored no question, called a reply wrong if its grading failed."""
     return None if error and question is None else correct

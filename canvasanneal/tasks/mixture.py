@@ -24,7 +24,6 @@ class Mixture(Task):
             with self.naming(label):
                 self.tasks[label] = build(self._settings_of(label))
         self.name = "+".join(settings.labels)  # type: ignore[misc]
-        self.has_brief_form = any(task.has_brief_form for task in self.tasks.values())  # type: ignore[misc]
         self.words = tuple(dict.fromkeys(word for task in self._trained() for word in task.words))
         for name in CUSTOM_ONLY if all(task.name != CUSTOM for task in self.tasks.values()) else ():
             require(

@@ -1,31 +1,18 @@
 """Micro-batches by token count."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from canvasanneal import distributed
+from canvasanneal.grouping import batched
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import View, view_logprobs
 
 
-def split_by_tokens(lengths: Iterable[int], budget: int) -> list[list[int]]:
-    """Consecutive indices whose lengths sum to at most `budget`. A longer item is a batch of its own."""
-    batches: list[list[int]] = []
-    room = 0
-    for index, length in enumerate(lengths):
-        if length > room or not batches:
-            batches.append([])
-            room = budget
-        batches[-1].append(index)
-        room -= length
-    return batches
-
-
 def my_micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """This rank's share of the indices, as micro-batches."""
-    mine = distributed.my_share(lengths)
-    return [[mine[place] for place in batch] for batch in split_by_tokens((lengths[i] for i in mine), budget)]
+    return list(batched(distributed.my_share(lengths), lengths.__getitem__, budget))
 
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:
@@ -38,9 +25,8 @@ def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[
         )
         for view in views
     ]
-    distinct = list(dict(zip(keys, views, strict=True)).items())
+    distinct = dict(zip(keys, views, strict=True))
     scores: dict[bytes, Tensor] = {}
-    for batch in split_by_tokens((view.tokens(policy.block_size) for _, view in distinct), budget):
-        names, chosen = zip(*(distinct[index] for index in batch), strict=True)
-        scores.update(zip(names, view_logprobs(policy, chosen).cpu(), strict=True))
+    for batch in batched(distinct, lambda key: distinct[key].tokens(policy.block_size), budget):
+        scores.update(zip(batch, view_logprobs(policy, [distinct[key] for key in batch]).cpu(), strict=True))
     return [scores[key] for key in keys]

@@ -58,15 +58,15 @@ class Diagnosis:
         if step == min(_STEPS_TO_MOVE, steps) and self.first_weights:
             findings["weights"] = self._still_weights(engine, step, steps, config)
         if isinstance(config, TrainConfig):
-            findings["kl"] = _runaway(metrics.get("kl") or 0.0)
+            if (kl := metrics.get("kl") or 0.0) > _RUNAWAY_KL:
+                findings["kl"] = (
+                    f"the KL to the reference is running away, at {kl:.3g} nats a token. Try a lower "
+                    "optimizer.learning_rate, fewer updates_per_round or a higher objective.kl_weight"
+                )
             if metrics["round"] != self.last_round:
                 self._add_round(metrics)
             if len(self.recent) == _WINDOW or (self.recent and step == steps):
-                means = (fmean(each.get(name, 0.0) for each in self.recent) for name in _SHARES)
-                tied, all_right, overrun, full, guided = means
-                findings["room"] = _no_room(full, guided, config)
-                findings["overrun"] = _overrun(overrun, config)
-                findings["ties"] = _ties(tied, all_right, config) if len(self.recent) == _WINDOW else None
+                findings |= _round_findings(self.recent, config)
         for kind, finding in findings.items():
             if finding and kind not in self.found:
                 self.found.append(kind)
@@ -127,45 +127,31 @@ def long_golds(setup: Setup[RunConfig]) -> str | None:
     )
 
 
-def _runaway(kl: float) -> str | None:
-    if kl <= _RUNAWAY_KL:
-        return None
-    return (
-        f"the KL to the reference is running away, at {kl:.3g} nats a token. Try a lower "
-        "optimizer.learning_rate, fewer updates_per_round or a higher objective.kl_weight"
-    )
-
-
-def _overrun(share: float, config: RunConfig) -> str | None:
-    if share <= 0.5:
-        return None
-    return (
-        f"{share:.0%} of the replies do not fit the canvas of {config.sampling.length} tokens, and are "
-        "wrong: raise sampling.length, or teach the model to end a reply with SFT"
-    )
-
-
-def _no_room(full: float, guided: float, config: TrainConfig) -> str | None:
-    if not guided or full <= guided / 4:
-        return None
-    return (
-        f"in {full / guided:.0%} of the guided groups the teacher leaves no room to answer: raise "
-        f"curriculum.reserve from {config.curriculum.reserve}, or sampling.length"
-    )
-
-
-def _ties(tied: float, all_right: float, config: TrainConfig) -> str | None:
-    """A finding if most groups have zero advantages, but not all (see `Health`) and not by being right."""
-    if not 0.5 < tied < 1 or all_right > 0.75 * tied:
-        return None
-    is_maxrl = config.objective.advantages == "maxrl"
-    maxrl = "" if is_maxrl else "objective.advantages maxrl, "
-    reward = "objective.advantages reward, " if is_maxrl else ""
-    return (
-        f"most groups are tied, and teach nothing: {tied:.0%} in the last {_WINDOW} rounds, with "
-        f"{all_right:.0%} all right. If the share has grown, try {maxrl}a lower optimizer.learning_rate "
-        f"or a higher sampling.temperature. If it began so, try {reward}a larger group_size or more SFT"
-    )
+def _round_findings(recent: list[dict[str, float]], config: TrainConfig) -> dict[str, str]:
+    """The findings about the latest rounds, by kind."""
+    tied, all_right, overrun, full, guided = (fmean(x.get(name, 0.0) for x in recent) for name in _SHARES)
+    findings = {}
+    if guided and full > guided / 4:
+        findings["room"] = (
+            f"in {full / guided:.0%} of the guided groups the teacher leaves no room to answer: raise "
+            f"curriculum.reserve from {config.curriculum.reserve}, or sampling.length"
+        )
+    if overrun > 0.5:
+        findings["overrun"] = (
+            f"{overrun:.0%} of the replies do not fit the canvas of {config.sampling.length} tokens, and are "
+            "wrong: raise sampling.length, or teach the model to end a reply with SFT"
+        )
+    # Most groups have zero advantages, but not all (see `Health`) and not by being right.
+    if len(recent) == _WINDOW and 0.5 < tied < 1 and all_right <= 0.75 * tied:
+        is_maxrl = config.objective.advantages == "maxrl"
+        maxrl = "" if is_maxrl else "objective.advantages maxrl, "
+        reward = "objective.advantages reward, " if is_maxrl else ""
+        findings["ties"] = (
+            f"most groups are tied, and teach nothing: {tied:.0%} in the last {_WINDOW} rounds, with "
+            f"{all_right:.0%} all right. If the share has grown, try {maxrl}a lower optimizer.learning_rate "
+            f"or a higher sampling.temperature. If it began so, try {reward}a larger group_size or more SFT"
+        )
+    return findings
 
 
 def _accuracy_fall(before: dict[str, Any], after: dict[str, Any]) -> str | None:

@@ -24,10 +24,13 @@ class Stream(enum.IntEnum):
 
     def batch(self, seed: int, number: int, size: int, examples: int) -> list[int]:
         """Indices of batch `number`, from 0, in an endless run of shuffled epochs."""
-        places = (divmod(place, examples) for place in range(number * size, (number + 1) * size))
-        return [int(_epoch(self, seed, epoch, examples)[offset]) for epoch, offset in places]
+        return [self.draw(seed, place, examples) for place in range(number * size, (number + 1) * size)]
+
+    def draw(self, seed: int, place: int, examples: int, *source: int) -> int:
+        """The index at one place of that run. Each `source` of a mixture has epochs of its own."""
+        return int(_epoch(self, seed, examples, place // examples, *source)[place % examples])
 
 
-@functools.lru_cache(maxsize=2)
-def _epoch(stream: Stream, seed: int, epoch: int, examples: int) -> np.ndarray:
-    return stream.rng(seed, epoch).permutation(examples)
+@functools.lru_cache(maxsize=64)
+def _epoch(stream: Stream, seed: int, examples: int, *place: int) -> np.ndarray:
+    return stream.rng(seed, *place).permutation(examples)

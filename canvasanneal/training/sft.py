@@ -106,7 +106,7 @@ class Supervised(Stage):
     label: str = "SFT"
 
     def __post_init__(self) -> None:
-        self._order = Order(Stream.SFT_ORDER, self.run.seed, (row.subset for row in self.data), self.run.task)
+        self._order = Order(Stream.SFT_ORDER, self.run.seed, [row.subset for row in self.data], self.run.task)
 
     def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
         """Choose the end token. An adapter leaves the head as it is, so the token needs a trained row."""

@@ -10,16 +10,23 @@ def write_log(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def summary_text(**fields):
+    return json.dumps({"result": "adapter", "steps": 100, "data_sha256": {}} | fields)
+
+
 def write_run(path, metrics=None, samples=None, warmup=None, accuracy=None, **settings):
     path.mkdir(parents=True)
     config = {"version": 1, "output": str(path), "seed": 0, "task": {"name": "sorting"}, "steps": 100}
-    (path / "config.yaml").write_text(yaml.safe_dump(config | {"validation": {"size": 100}} | settings))
+    sections = {"optimizer": {}, "validation": {"size": 100}}
+    (path / "config.yaml").write_text(yaml.safe_dump(config | sections | settings))
     for name, rows in (("metrics", metrics), ("samples", samples), ("warmup", warmup)):
         if rows is not None:
             write_log(path / f"{name}.jsonl", rows)
     if accuracy is not None:
         after = {"accuracy": accuracy, "interval": [accuracy - 0.02, accuracy + 0.02]}
-        (path / "summary.json").write_text(json.dumps({"eval_before": None, "eval_after": after}))
+        (path / "summary.json").write_text(
+            summary_text(steps=settings.get("steps", 100), eval_before=None, eval_after=after)
+        )
     return path
 
 

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from canvasanneal import report
 from canvasanneal.reporting.charts import charts
 from canvasanneal.runs.checkpoint import Checkpoints
-from tests.reporting.folders import rounds, sample, write_run
+from tests.reporting.folders import rounds, sample, summary_text, write_run
 from tests.reporting.test_report import page_of
 from tests.reporting.test_runs import methods_of
 
@@ -30,7 +30,7 @@ def measured_run(path, rights, **settings):
     metrics = rounds([0.5] * len(rights[1:]), eval_accuracy=[right / 64 for right in rights[1:]])
     write_run(path, metrics, sampling={"length": 12}, **settings)
     ends = {"eval_before": old_score(rights[0]), "eval_after": old_score(rights[-1])}
-    (path / "summary.json").write_text(json.dumps({"steps": len(metrics), **ends}))
+    (path / "summary.json").write_text(summary_text(steps=len(metrics), **ends))
     return path
 
 
@@ -134,7 +134,7 @@ def test_the_groups_shown_take_a_mixs_tasks_in_turn(tmp_path):
 
 def test_what_the_first_release_could_not_grade_is_not_called_wrong(tmp_path):
     run = write_run(tmp_path / "run", samples=[sample(reward=None, correct=False)])
-    (run / "summary.json").write_text(json.dumps({"eval_after": old_score(0, ungraded=64)}))
+    (run / "summary.json").write_text(summary_text(eval_after=old_score(0, ungraded=64)))
     page = page_of(tmp_path, run)
     assert "tag wrong" not in page.attribute("class") and "0.0%" not in page.text
 
@@ -167,7 +167,7 @@ def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, monkeypatch, cap
 
 def test_an_extended_run_keeps_the_accuracy_and_the_evaluation_of_its_first_end(tmp_path):
     run = write_run(tmp_path / "run", rounds([0] * 4), sampling={"length": 12})
-    (run / "summary.json").write_text(json.dumps({"steps": 4, "eval_after": old_score(32)}))
+    (run / "summary.json").write_text(summary_text(steps=4, eval_after=old_score(32)))
     (run / "run.json").write_text(json.dumps({"ends": [old_score(16, step=2)]}))
     write_evaluation(run / "first", run / "model", 40)
     panel = charts(methods_of(run))["accuracy"][0]

@@ -16,7 +16,7 @@ from matplotlib.image import imread
 
 from canvasanneal import report, sft, train
 from canvasanneal.reporting.plots import Curve, Curves, save_figure
-from tests.reporting.folders import noisy_rounds, rounds, sample, write_run
+from tests.reporting.folders import noisy_rounds, rounds, sample, summary_text, write_run
 
 
 class Page(HTMLParser):
@@ -100,7 +100,7 @@ def test_markup_and_tex_stay_text_everywhere(tmp_path):
         "backends": {markup: markup},
         "versions": {"a": markup},
     }
-    (folder / "summary.json").write_text(json.dumps(summary))
+    (folder / "summary.json").write_text(summary_text(**summary))
     flags = ["--title", markup, "--figures", tmp_path / "figures", "--format", "pdf"]
     page = page_of(tmp_path, folder, "--method", markup, write_run(tmp_path / "b", metrics), *flags)
 

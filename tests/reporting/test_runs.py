@@ -13,7 +13,7 @@ from canvasanneal.reporting.samples import early_middle_late, most_telling, read
 from canvasanneal.runs import upgrade
 from canvasanneal.settings.files import as_stored, read_settings
 from canvasanneal.training.config import SftConfig, TrainConfig
-from tests.reporting.folders import rounds, sample, write_run
+from tests.reporting.folders import rounds, sample, summary_text, write_run
 
 
 def methods_of(*folders, named=None):
@@ -52,7 +52,7 @@ def test_a_log_saved_on_windows_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("metrics.jsonl", '{"step": 1}\n{"step"\n{"step": 3}\n', "metrics.jsonl:2 is damaged"),
+        ("metrics.jsonl", '{"step": 1}\n{"step"\n{"step": 3}\n', "metrics.jsonl:2 is not valid JSON"),
         ("metrics.jsonl", "[1]\n", "metrics.jsonl:1 must hold a JSON object"),
         ("metrics.jsonl", '{"step": 2}\n\n{"step": 2}\n', "metrics.jsonl:3: step is missing, or not above"),
         ("warmup.jsonl", '{"loss": 2}\n', "warmup.jsonl:1: step is missing"),
@@ -63,9 +63,13 @@ def test_a_log_saved_on_windows_reads_the_same(tmp_path):
         ),
         ("samples.jsonl", '{"step": 1}\n', "samples.jsonl:1 holds a sample that cannot be read"),
         ("samples.jsonl", '{"tokens": ["a"]}\n', "1 tokens have 0 values of commit_step"),
-        ("summary.json", "{", "summary.json is damaged"),
-        ("summary.json", '{"eval_after": {"accuracy": 1}}', "eval_after needs an accuracy and an interval"),
-        ("evaluation.json", "{}", "holds an evaluation"),
+        ("summary.json", "{", "summary.json is not valid JSON"),
+        (
+            "summary.json",
+            summary_text(eval_after={"accuracy": 1}),
+            "eval_after needs an accuracy and an interval",
+        ),
+        ("config.yaml", "samples: 1", "is not the folder of a train or sft run"),
         ("config.yaml", "version: 99", "format version 99"),
     ],
 )

@@ -148,7 +148,7 @@ def test_a_finished_run_is_mended_from_its_checkpoint(warm, tmp_path, capsys, ca
     (tmp_path / "summary.json").write_text('{"version": 1, "st')
     metrics.write_bytes(metrics.read_bytes()[:-30])
     command(train, f"{resume} --steps 4")
-    assert "summary.json is damaged" in caplog.text and "metrics.jsonl has lost lines" in caplog.text
+    assert "summary.json is not valid JSON" in caplog.text and "metrics.jsonl has lost lines" in caplog.text
     assert [row["step"] for row in rows(tmp_path)] == [1, 2, 4] and summary_of(tmp_path)["steps"] == 4
 
     with patch.object(Sorting, "solve", lambda *_: "other"):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from canvasanneal import load_model
-from canvasanneal.distributed import deal, deal_rows
+from canvasanneal.distributed import deal_rows
 from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
 from tests.processes import run_module, torchrun
@@ -139,8 +139,8 @@ def test_an_error_on_one_rank_ends_the_whole_job(jobs):
 
 
 def test_groups_are_dealt_by_expected_work():
-    assert deal([9, 1, 1, 4, 3], 2) == [[0], [1, 2, 3, 4]]
-    assert deal([5, 7], 3) == [[1], [0], []]
+    assert deal_rows([9, 1, 1, 4, 3], 1, 2) == [[0], [1, 2, 3, 4]]
+    assert deal_rows([5, 7], 1, 3) == [[1], [0], []]
 
 
 def test_rows_are_dealt_evenly_and_groups_are_parted_only_for_that():

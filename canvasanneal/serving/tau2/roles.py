@@ -67,12 +67,8 @@ class Party:
             )
         key = read_key("user_key_variable", config.user_key_variable) or NO_KEY
         customer = cls("user_url", config.user_url, config.user_model, key)
-        if "telecom" in config.domains:
-            customer.greet(
-                " with tools, which Telecom's customer calls", tools=[_ANY_TOOL], tool_choice="auto"
-            )
-        else:
-            customer.greet()
+        tools = {"tools": [_ANY_TOOL], "tool_choice": "auto"} if "telecom" in config.domains else {}
+        customer.greet(" with tools, which Telecom's customer calls" if tools else "", **tools)
         return customer
 
     @classmethod

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.grouping import grouped
 from canvasanneal.tasks.answers.bfcl_checker import TYPES, check_calls
 from canvasanneal.tasks.answers.replies import stated_calls
 from canvasanneal.tasks.answers.tool_calls import (
@@ -76,12 +77,11 @@ class Bfcl(Task):
         """Write what `bfcl evaluate --result-dir FOLDER/bfcl` scores."""
         folder = folder / "bfcl" / EXPORTED_AS.replace("/", "_") / "non_live"
         folder.mkdir(parents=True, exist_ok=True)
-        lines: dict[str, list[str]] = {}
-        for example, text in zip(examples, texts, strict=True):
-            entry = {"id": example.extra["id"], "result": render_calls(stated_calls(text))}
-            lines.setdefault(self.category(example), []).append(json.dumps(entry) + "\n")
-        for category, entries in lines.items():
-            (folder / f"BFCL_v4_{category}_result.json").write_text("".join(entries), encoding="utf-8")
+        results = (render_calls(stated_calls(text)) for text in texts)
+        entries = [{"id": x.extra["id"], "result": calls} for x, calls in zip(examples, results, strict=True)]
+        for category, own in grouped(entries, lambda entry: _category(entry["id"])).items():
+            lines = "".join(json.dumps(entry) + "\n" for entry in own)
+            (folder / f"BFCL_v4_{category}_result.json").write_text(lines, encoding="utf-8")
 
 
 def _category(question_id: str) -> str:

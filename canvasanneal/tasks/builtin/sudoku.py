@@ -3,7 +3,7 @@
 import random
 import re
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import cache, lru_cache
 from operator import eq
 
@@ -103,18 +103,13 @@ def _candidates(grid: str, i: int) -> list[str]:
     return [digit for digit in "1234" if digit not in seen]
 
 
-def _completions(grid: str) -> Iterator[str]:
-    if (i := grid.find("0")) < 0:
-        yield grid
-        return
-    for digit in _candidates(grid, i):
-        yield from _completions(grid[:i] + digit + grid[i + 1 :])
-
-
 @cache
 def _grids() -> list[str]:
     """All 288 finished grids."""
-    return list(_completions("0" * 16))
+    grids = [""]
+    for i in range(16):
+        grids = [grid + digit for grid in grids for digit in _candidates(grid.ljust(16, "0"), i)]
+    return grids
 
 
 @lru_cache(maxsize=4096)

@@ -7,10 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, Self
 
 from canvasanneal.errors import InputError
+from canvasanneal.grouping import grouped
 from canvasanneal.plugins import Given
 from canvasanneal.tasks.answers.replies import Sampled
 from canvasanneal.tasks.base import Example, Task
@@ -50,11 +52,8 @@ class Grade:
 
 def logged_means(scores: Iterable[Grade]) -> dict[str, float]:
     """The mean of each number that reward functions logged."""
-    numbers: dict[str, list[float]] = {}
-    for name, value in (entry for score in scores for entry in score.logged.items()):
-        if not isinstance(value, str):
-            numbers.setdefault(name, []).append(value)
-    return {name: fmean(values) for name, values in numbers.items()}
+    numbers = (entry for score in scores for entry in score.logged.items() if not isinstance(entry[1], str))
+    return {name: fmean(value for _, value in own) for name, own in grouped(numbers, itemgetter(0)).items()}
 
 
 class Grader:
@@ -122,10 +121,7 @@ class Grader:
         return [grades[row] for row in range(len(pairs))]
 
     def _shares(self, pairs: list[tuple[str, Example]]) -> dict["_Scorer", list[int]]:
-        shares: dict[_Scorer, list[int]] = {}
-        for row, (_, example) in enumerate(pairs):
-            shares.setdefault(self._scorer(example), []).append(row)
-        return shares
+        return grouped(range(len(pairs)), lambda row: self._scorer(pairs[row][1]))
 
     def _scorer(self, example: Example) -> "_Scorer":
         return self._scorers[id(self.task.of(example))]

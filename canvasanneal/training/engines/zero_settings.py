@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from canvasanneal.errors import InputError, require
-from canvasanneal.storage import decode
+from canvasanneal.errors import require
+from canvasanneal.storage import json_object, read_bytes
 from canvasanneal.training.config import EngineConfig
 
 # The run decides these. In a user's file they would contradict config.yaml, or be ignored.
@@ -60,11 +60,7 @@ def _check_zero(zero: dict[str, Any], where: str) -> None:
 
 
 def _read(path: Path, dtype: torch.dtype) -> dict[str, Any]:
-    try:
-        settings = json.loads(decode(path.read_bytes()), object_hook=_without_auto)
-    except (OSError, ValueError) as error:
-        raise InputError(f"engine.deepspeed_config {path} cannot be read as JSON: {error}") from error
-    require(isinstance(settings, dict), f"{path} must hold a JSON object")
+    settings = json_object(read_bytes(path), f"engine.deepspeed_config {path}", object_hook=_without_auto)
     for key in ("zero_optimization", "bf16", "fp16"):
         require(isinstance(settings.get(key, {}), dict), f"{path}: {key} must be a JSON object")
     for key, flag in _OURS.items():

@@ -49,7 +49,7 @@ class Actor:
     """The time spent on sampling so far, on this rank."""
 
     def __post_init__(self) -> None:
-        subsets = (problem.example.subset for problem in self.problems)
+        subsets = [problem.example.subset for problem in self.problems]
         self._order = Order(Stream.RL_ORDER, self.config.seed, subsets, self.config.task)
 
     def starts(self, number: int) -> list[Start]:

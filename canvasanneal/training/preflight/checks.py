@@ -27,7 +27,7 @@ from canvasanneal.runs.resume import TEMPLATE, check_settings
 from canvasanneal.runs.writer import RunFolder
 from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.tasks.base import Task
-from canvasanneal.tasks.loading import TaskData, build_task
+from canvasanneal.tasks.loading import TaskData
 from canvasanneal.tasks.rewards.functions import Completion
 from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.training.config import RunConfig
@@ -97,7 +97,7 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
     device = torch.device("cpu") if config.card_gb else resolve_device(config.model)
     dtype = resolve_dtype(config.model, torch.device("cuda") if config.card_gb else device)
     distributed.join(device)
-    task = build_task(config.task)
+    task = (data := TaskData(config.task)).task
     if config.output is None:
         name = distributed.from_leader(f"runs/{task.name}-{datetime.now():%Y%m%d-%H%M%S}")
         config = replace(config, output=name)
@@ -131,7 +131,6 @@ def prepare(config: Config, convert: bool = False) -> Setup[Config]:  # type: ig
         f"{folder.path / 'model'} is not this run's own, and would be lost: move it, or leave out --merge",
     )
 
-    data = TaskData(config.task)
     training, validation, held_out, trained_on = choose_problems(config, data, skeleton, begun)
     record = replace(
         record, writes_model=record.writes_model or writes_model, uninstructed=uninstructed(task, training)

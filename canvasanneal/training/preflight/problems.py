@@ -1,6 +1,7 @@
 """Which problems a run trains on, validates on and is scored on."""
 
 from canvasanneal.errors import require
+from canvasanneal.grouping import grouped
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, encode_problems
 from canvasanneal.runs.folder import SavedRun
@@ -33,10 +34,7 @@ def choose_problems(
 
 
 def by_subset(problems: list[Problem]) -> dict[str, list[Problem]]:
-    subsets: dict[str, list[Problem]] = {}
-    for problem in problems:
-        subsets.setdefault(problem.example.subset, []).append(problem)
-    return subsets
+    return grouped(problems, lambda problem: problem.example.subset)
 
 
 def uninstructed(task: Task, training: list[Problem]) -> list[str]:
