@@ -27,10 +27,10 @@ def one_line(message: object) -> str:
 
 
 def escape_controls(text: str) -> str:
-    """With control characters written out, so that a model or a file cannot drive the terminal."""
+    """The text with control characters written out, so that a model or a file cannot drive the terminal."""
     return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, whose other lines are advice for its own users."""
+    """The first line of a library's error, whose other lines are advice for its own users."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -90,7 +90,7 @@ class CanvasAnnealLM(LM):
 
     @functools.cached_property
     def model(self) -> Policy:
-        """Loaded on first use, after the tasks have been read and their lengths checked."""
+        """The policy, loaded on first use, after the tasks have been read and their lengths checked."""
         return self.subject.load()
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
@@ -132,7 +132,7 @@ class CanvasAnnealLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Without a generation prompt, the last message is the opening of the reply."""
+        """The prompt's text. Without a generation prompt, the last message is the opening of the reply."""
         if add_generation_prompt:
             return render(self.tokenizer, Conversation(chat_history))[0]
         return render(self.tokenizer, Conversation(chat_history[:-1], begun=chat_history[-1]["content"]))[0]
@@ -212,7 +212,7 @@ class CanvasAnnealLM(LM):
         return min([text, *(text.partition(stop)[0] for stop in stops if stop)], key=len)
 
     def _context(self, text: str) -> Tensor:
-        """As in the harness, the start token stands for an empty context, or else the end token."""
+        """A context's ids. As in the harness, an empty one is the start token, or else the end token."""
         ids = encode_text(self.tokenizer, text, self.config.add_bos_token if text else True)
         return ids if len(ids) else torch.tensor([self.subject.skeleton.eos_id])
 

@@ -1,4 +1,4 @@
-"""From graded completions to scores with intervals over problems.
+"""Scores of graded completions, with intervals over problems.
 
 Copies of a problem count once, with their mean. A reply with no verdict counts as wrong: a grader tends to
 fail on wrong replies, so leaving those out would favour the worse model.

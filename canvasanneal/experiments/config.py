@@ -14,9 +14,9 @@ class ReproduceConfig:
     output: str = field(default="runs/paper", metadata=PATH)
     """The folder of all runs. A rerun goes on from where it stopped."""
     tasks: tuple[str, ...] | None = None
-    """Only these tasks' columns, such as [gsm8k,countdown]."""
+    """The tasks whose columns are run, such as [gsm8k,countdown]."""
     rows: tuple[int, ...] | None = None
-    """Only these rows, counted from 1, such as [3,4]."""
+    """The rows to run, counted from 1, such as [3,4]."""
     dry_run: bool = False
     """Check the settings, list the runs and print the figures found so far. Nothing is loaded or written."""
     all: dict[str, Any] = field(default_factory=dict)

@@ -45,7 +45,7 @@ def configure(command: str, typed: Layer, design: Sequence[Layer] = ()) -> Any:
 
 
 def plan(config: ReproduceConfig, table: Table) -> list[PlannedRun]:
-    """In order: each model is evaluated as soon as it is trained, and a task's rows share one SFT run."""
+    """The runs in order. A model is evaluated once it is trained, and a task's rows share one SFT run."""
     _check_changes(config)
     runs: dict[Path, PlannedRun] = {}
 

@@ -28,7 +28,7 @@ class TableRow:
 
     @property
     def system(self) -> str:
-        """Names the row's folder."""
+        """The name of the row's folder."""
         return "+".join(filter(None, ("sft" if self.sft else None, self.rl))) or "base"
 
 

@@ -44,13 +44,13 @@ class _Tree:
         ] = {}  # each one's start, by the token before it and its ids
 
     def add(self, before_L: np.ndarray, ids: np.ndarray, is_clean: bool) -> int:
-        """Where in the pass `ids` start, which follow the tokens that lie at `before_L`."""
+        """The place in the pass of the first of `ids`, which follow the tokens that lie at `before_L`."""
         start, self._length = self._length, self._length + len(ids)
         self.pieces.append(_Piece(start, ids, len(before_L), _ranges(before_L), is_clean))
         return start
 
     def add_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Where in the pass each token of each text lies."""
+        """The place in the pass of each token of each text."""
         keys, places = [text.tobytes() for text in texts], {}
         last = place_L = np.empty(0, np.int64)
         # In sorted order, no earlier text shares more of a text's beginning than the one just before it.

@@ -242,6 +242,6 @@ def _check_family(config: Settings) -> Family | None:
 
 
 def _places(policy: Transformer, rows: int) -> dict[str, Place]:
-    """Where each stored tensor goes. A converted model may have more than the stored `rows` of tokens."""
+    """The place of each stored tensor. A converted model may have more than the stored `rows` of tokens."""
     tables = {name: Place(table[:rows]) for name, table in conversion.vocabulary_tables(policy).items()}
     return places(policy) | tables

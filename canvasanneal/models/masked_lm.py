@@ -25,7 +25,7 @@ from canvasanneal.ops.sampling import draw
 
 class MaskedLM(Policy):
     ignores_padding: bool
-    """If not, as with convolutions or Fourier mixing, each sequence runs alone."""
+    """Whether padding changes no logit. If it does, as under convolutions, each sequence runs alone."""
     fused_head: bool
     """Whether the logits are one linear layer's output, so that `linear_logprobs` can stand for it."""
 

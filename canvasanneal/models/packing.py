@@ -22,7 +22,7 @@ class Ranges:
     bounds: Tensor
     """int32 cumulative lengths, from 0: flash attention's cu_seqlens."""
     longest: int
-    """No range is longer."""
+    """An upper bound on a range's length."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Ranges":
@@ -44,7 +44,7 @@ class Packed:
     cache: Tensor | None = None
     """[layers, 2, C, G, K]: keys and values that outlive the pass."""
     cells_T: Tensor | None = None
-    """Where in the cache each token's key and value go."""
+    """The cell of the KV cache for each token's key and value."""
 
     @property
     def extent(self) -> int:

@@ -80,7 +80,7 @@ def rank_and_alpha(config: Settings) -> tuple[int, float]:
 
 
 def write_adapter(policy: Policy, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
-    """In fp32. `weights`, such as fp32 masters, are written in place of the parameters that they name."""
+    """Write the adapter in fp32. `weights`, such as masters, stand in for the parameters that they name."""
     update = next(module for module in policy.modules() if isinstance(module, LowRank))
     folder.mkdir(parents=True, exist_ok=True)
     factors = {name: f.to("cpu", torch.float32, copy=True) for name, f in _factors(policy, weights).items()}

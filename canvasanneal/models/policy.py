@@ -34,9 +34,9 @@ class Origin:
     """Given a mask token or a chat template while loading, so the files at `path` are not this model."""
     bare_prompts: bool = False
     block_source: str = ""
-    """Where a block model's block size came from."""
+    """The source of a block model's block size."""
     stored: dict[str, Stored] = field(default_factory=dict, repr=False)
-    """Where each tensor was read, for a quantised model to find its unrounded weights again."""
+    """The file of each tensor, for a quantised model to find its unrounded weights again."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
@@ -54,7 +54,7 @@ class Policy(nn.Module, ABC):
     block_size: int | None = None
     """A block model attends both ways only within blocks of this size, counted from the prompt's start."""
     quantize: str | None = None
-    """It is int8 where the experts, MLPs and projections are held and multiplied so."""
+    """The quantisation of the experts, MLPs and projections: int8, or None."""
     checkpoint_activations = False
     """Keep only each layer's input for the backward pass, and compute the rest again."""
 

@@ -11,7 +11,7 @@ Kind = TypeVar("Kind", bound=Policy)
 
 
 def quantize_policy(policy: Kind) -> Kind:
-    """In place. The embedding, head, norms, routers, biases and any adapter keep their precision."""
+    """Quantise in place. The embedding, head, norms, routers, biases and adapter keep their precision."""
     if not isinstance(policy, Transformer) or policy.quantize:
         raise InputError("only a model of a known family can be quantised, and only once")
     for module in policy.modules():

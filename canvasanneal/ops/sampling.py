@@ -80,7 +80,7 @@ def draw(
     top_k: int | Tensor | None = None,
     remasking: Remasking = "low_confidence",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each row: a token, never `mask_id`; its score; its tempered log-probability; the row's entropy.
+    """Each row's token, never `mask_id`; its score; its tempered log-probability; the row's entropy.
 
     A draw depends only on its row's logits, int64 key and settings, each a number or [R]. Temperature 0 takes
     the first best token, and is untempered. Otherwise the draw is among the `top_k` best tokens (0 in a

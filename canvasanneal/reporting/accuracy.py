@@ -34,7 +34,7 @@ class Evaluation:
     path: Path
     record: Record
     settings: JsonObject
-    """By dotted name."""
+    """The evaluation's settings, by dotted name."""
 
     @classmethod
     def read(cls, path: Path) -> "Evaluation":

@@ -26,7 +26,7 @@ class Method:
     label: str
     runs: Sequence[Run]
     style: int
-    """Its colour and dashes, which are the same in every task."""
+    """The number of its colour and dashes, which are the same in every task."""
     evaluations: Sequence[Sequence[Evaluation]]
     """Each run's."""
 
@@ -70,7 +70,7 @@ def compare(
 
 
 def differing_settings(methods: Sequence[Method]) -> dict[str, list[list[Any]]]:
-    """For each setting that the runs do not all share, each method's distinct values."""
+    """Each method's distinct values of every setting that the runs do not all share."""
     settings = [[_deciding(run) for run in method.runs] for method in methods]
     names = dict.fromkeys(name for runs in settings for run in runs for name in run)
     table = {

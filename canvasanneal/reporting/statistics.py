@@ -10,7 +10,7 @@ from canvasanneal.reporting.runs import Series
 
 EMA_WEIGHT = 0.85
 FEW_SEEDS = 4
-"""Up to this many are shown one by one: their deviation says little, and Student's interval is vast."""
+"""The most seeds shown one by one: their deviation says little, and Student's interval is vast."""
 
 
 class Band(NamedTuple):

@@ -41,10 +41,10 @@ class View:
     rate: float = 1.0
     """The chance with which positions were masked, for objectives that weigh by it."""
     order_GN: np.ndarray | None = None
-    """If given, a token is scored with the tokens of lower order filled in."""
+    """The order of decoding, if any: a token is scored with the tokens of lower order filled in."""
     temperature: float = 1.0
     in_own_state_GN: np.ndarray | bool = False
-    """Where the state is the sampler's own, so that the two log-probabilities should agree."""
+    """The tokens scored in the sampler's own state, where the two log-probabilities should agree."""
     causal: bool = False
     """Each token is predicted from all the clean text before it, as a causal sampler drew it."""
 

@@ -55,7 +55,7 @@ class Scores:
     now_BVGN: Tensor
     old_BVGN: Tensor
     reference_BVGN: Any
-    """None without a KL penalty."""
+    """The reference's log-probabilities, or None without a KL penalty."""
     correction_BVGN: Tensor
     """Truncated importance sampling weights, old policy over sampler, where a view replays; elsewhere 1."""
     scored_BVGN: Tensor
@@ -80,7 +80,7 @@ def mask_everything(group: Maskable, config: Config, rng: np.random.Generator) -
 @dataclass(frozen=True)
 class Objective:
     loss: Callable[[Scores, Config], Loss]
-    """Without the KL penalty, which the learner adds."""
+    """The loss without the KL penalty, which the learner adds."""
     draw: Callable[[Maskable, Config, np.random.Generator], list[Masking]] = mask_everything
     """The views of one group at one update, which the current, old and reference policies share."""
     has_ratio: bool = True

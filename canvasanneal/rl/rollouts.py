@@ -20,7 +20,7 @@ _NOT_YET = torch.empty(0)
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """Where a group starts. Every rank works out the same ones."""
+    """A group's starting point. Every rank works out the same ones."""
 
     example: Example
     prompt: Tensor
@@ -75,7 +75,7 @@ class Rollouts:
     old_BUVGN: Tensor = _NOT_YET
     """Scores under the rollout policy for every update but the first, whose own scores those are."""
     reference_BUVGN: Tensor = _NOT_YET
-    """Empty where there is no KL penalty."""
+    """The reference's log-probabilities, which are empty without a KL penalty."""
 
     @property
     def teacher_BGN(self) -> Tensor:

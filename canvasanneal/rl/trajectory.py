@@ -94,7 +94,7 @@ def merge_steps(step_GN: np.ndarray, scored_GN: np.ndarray, segments: int) -> np
 
 
 def in_own_state(step_GN: np.ndarray, order_GN: np.ndarray) -> np.ndarray:
-    """Where a token is scored in the very state that committed it: no earlier step is merged with its own."""
+    """The tokens scored in the very state that committed them: no earlier step is merged with theirs."""
     rows_G1, drawn_GN = np.arange(len(step_GN))[:, None], step_GN >= 0
     first_GS = np.full((len(step_GN), order_GN.max(initial=0) + 1), step_GN.shape[1])
     np.minimum.at(first_GS, (drawn_GN.nonzero()[0], order_GN[drawn_GN]), step_GN[drawn_GN])

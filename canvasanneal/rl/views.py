@@ -24,7 +24,7 @@ class Viewer:
     mask_id: int
     block_length: int
     block_size: int | None
-    """None unless the model is a block model."""
+    """A block model's block size, or else None."""
     temperature: float
     """The sampling temperature."""
     causal: bool = False

@@ -111,7 +111,7 @@ def check_code(run: SavedRun, config: Any) -> None:
 
 
 def check_held_out(run: SavedRun, task: TaskConfig) -> None:
-    """Where `task` asks for the run's own held-out problems, they must still be those."""
+    """Refuse a `task` that asks for the run's own held-out problems, if those have changed."""
     if task.name in task.sources:
         task = task_parts(task)[task.name]
     own, asked = run.task(), _held_out_choice(task)

@@ -40,7 +40,7 @@ def batch_tokens_on(model: Policy, cached: bool, device: torch.device, total: in
 
 
 def tokens_run(model: Policy, config: SamplingConfig, prompt: int, canvas_N: Tensor) -> int:
-    """By one row's steps, under fitted settings: the most, if it has a threshold or may stop early.
+    """The tokens that a row's steps run under fitted settings: the most, with a threshold or early stop.
 
     A block model's prompt, which the rows of a group share, is left out.
     """

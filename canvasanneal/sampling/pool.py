@@ -9,7 +9,7 @@ class Pool:
     def __init__(self, cells: int) -> None:
         self.size = cells + 1
         self.reached = 1
-        """No cell from this one on has been handed out, so those need no memory yet."""
+        """The first cell of those never handed out, which need no memory yet."""
         self._gaps = [range(1, self.size)]
 
     def take(self, *counts: int) -> list[range] | None:

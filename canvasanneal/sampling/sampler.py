@@ -30,7 +30,7 @@ class Samples:
     where nothing was drawn: in a prefilled position, or after an early stop. `top_p` and `top_k` do not
     renormalise it."""
     entropy: Tensor
-    """Of the untempered softmax at each position, in that same pass, in nats; 0 where nothing was drawn."""
+    """The untempered softmax's entropy at each position in that pass, in nats; 0 where nothing was drawn."""
 
 
 def sample(

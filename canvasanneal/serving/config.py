@@ -58,11 +58,11 @@ class Tau2Config(Checked):
     judge_url: str | None = None
     """The endpoint of the judge, who grades the model's words in a third of Retail. By default user_url."""
     judge_model: str | None = None
-    """By default user_model. Sierra's own scores use gpt-4.1-2025-04-14."""
+    """The judge's model, by default user_model. Sierra's own scores use gpt-4.1-2025-04-14."""
     judge_key_variable: str | None = None
     """The environment variable that holds the judge's key, if it needs one of its own."""
     domains: tuple[Literal["retail", "airline", "telecom"], ...] = ("retail", "airline", "telecom")
-    """As a list, such as [airline]."""
+    """The domains to run, as a list such as [airline]."""
     limit: int | None = field(default=None, metadata=COUNT)
     """Run only the first so many tasks of each domain."""
     trials: int = field(default=1, metadata=COUNT)

@@ -1,1 +1,1 @@
-"""From recipes, stored runs, files, flags and keywords to a command's settings. Start at `layers.py`."""
+"""A command's settings, from recipes, stored runs, files, flags and keywords. Start at `layers.py`."""

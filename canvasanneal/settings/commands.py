@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Command(NamedTuple):
-    """Its parts are imported when wanted, so that reading settings never waits for torch."""
+    """A command, whose parts are imported when wanted, so that reading settings never waits for torch."""
 
     settings: str
     work: str

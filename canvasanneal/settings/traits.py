@@ -13,9 +13,9 @@ from canvasanneal.settings.nested import Layer, flatten
 Trait = dict[str, Any]
 
 FREE = {"free": True}
-"""It leaves the result as it is. A resumed run may change it, and runs that differ in it are one method."""
+"""A setting that leaves the result as it is: it may change on resuming, and does not split a method."""
 MAY_GROW = {"may_grow": True}
-"""It sets a run's length, which resuming may extend."""
+"""A setting of a run's length, which resuming may extend."""
 FREE_IN_EVALUATION = {"free_in_evaluation": True}
 """The jobs of one evaluation may differ in it: it leaves a reply as it is, or a hash stands for it."""
 ON_THE_CURVE = {"on_the_curve": True}
@@ -23,15 +23,15 @@ ON_THE_CURVE = {"on_the_curve": True}
 INHERITED = {"inherited": True}
 """Every command that is given `--run` takes it from that run."""
 OF_ONE_RUN = {"of_one_run": True}
-"""It is no part of the way to train that a new run takes from `--run`."""
+"""A setting that is no part of the way to train that a new run takes from `--run`."""
 OF_ONE_CALL = {"of_one_call": True}
-"""Not even a resumed run takes its stored value."""
+"""A setting whose stored value not even a resumed run takes."""
 PATH = {"path": True}
-"""It may name a file or folder."""
+"""A setting that may name a file or folder."""
 ROWS = {"rows": True}
-"""From Python it may be the rows themselves."""
+"""A setting that from Python may be the rows themselves."""
 CODE = {"code": True}
-"""It may name the user's code, and from Python be the object itself."""
+"""A setting that may name the user's code, and from Python be the object itself."""
 
 
 class Setting(NamedTuple):

@@ -30,7 +30,7 @@ class Example:
     trace: str | None = None
     """A teacher's reasoning, in its tags and without the final answer."""
     source: str = ""
-    """Where it was read, as "file:line"."""
+    """The place where it was read, as "file:line"."""
     extra: Any = None
     """Whatever else the task needs, as JSON values."""
     columns: Mapping[str, Any] | None = None

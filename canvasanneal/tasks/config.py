@@ -92,7 +92,7 @@ class TaskConfig(DataConfig, Checked, section="task"):
     conversational: bool = False
     """Give reward functions chat messages even where the data's prompts are plain text."""
     pass_mark: float = field(default=1.0, metadata=bound("finite", math.isfinite))
-    """With no checker, a reply counts as right if it gets at least this from the first reward function that
+    """The least reward of a right reply, where there is no checker, from the first reward function that
     does not return None."""
 
     sources: dict[str, SourceConfig] = field(default_factory=dict)
@@ -102,7 +102,7 @@ class TaskConfig(DataConfig, Checked, section="task"):
     data_version: Literal[1, 2] = field(default=2, metadata=FREE_IN_EVALUATION)
     """The rules by which rows are read. A run keeps those that it began with."""
     split_version: Literal[1, 2] = field(default=2, metadata=FREE_IN_EVALUATION)
-    """The same for the automatic split. A run that starts from another keeps that one's too."""
+    """The rules of the automatic split. A run that starts from another keeps that one's too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

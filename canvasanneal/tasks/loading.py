@@ -1,4 +1,4 @@
-"""From settings to the examples that a run uses."""
+"""The task and the examples that a run's settings describe."""
 
 import logging
 import time

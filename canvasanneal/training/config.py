@@ -25,7 +25,7 @@ class OptimizerConfig(Checked, section="optimizer"):
     learning_rate: float = field(default=3e-6, metadata=NOT_NEGATIVE)
     """The peak learning rate."""
     schedule: Literal["constant", "linear"] = "constant"
-    """After the ramp the rate stays at its peak, or falls evenly to zero."""
+    """The learning-rate schedule: after the ramp the rate stays at its peak, or falls evenly to zero."""
     ramp: float = field(default=0.0001, metadata=_SHARE)
     """The learning-rate warm-up: the share of the steps over which the rate rises to its peak."""
     betas: tuple[float, float] = field(default=(0.9, 0.99), metadata=_DECAYS)
@@ -110,7 +110,7 @@ class RunConfig(RunChoice, Checked):
     dry_run: bool = field(default=False, metadata=FREE | OF_ONE_CALL)
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
     card_gb: float | None = field(default=None, metadata=FREE | OF_ONE_CALL | FINITE_POSITIVE)
-    """With dry_run: estimate memory and time for a GPU of this many GB, such as 24, 40 or 80, without one."""
+    """The GB of a GPU, such as 24, 40 or 80, for which dry_run estimates memory and time without one."""
     seed: int = 0
     """Fixes the data order, every draw, and the weights of a new adapter or small model."""
     finetune: Literal["lora", "full"] = "lora"

@@ -28,7 +28,7 @@ class Health:
     silent_rounds: int = 0
     last_round: int = 0
     ungraded_rounds: dict[str, int] = field(default_factory=dict)
-    """For each source, how many of its rounds in a row have had no reward at all."""
+    """Each source's number of rounds in a row with no reward at all."""
     reward_faults: dict[str, str] = field(default_factory=dict)
     """The cause for each source that had none in the latest round."""
     warnings: list[str] = field(default_factory=list)

@@ -47,7 +47,7 @@ class Demonstration:
 class Noised:
     sequence: Tensor
     positions: Tensor
-    """Where the sequence is masked."""
+    """The masked positions of the sequence."""
     targets: Tensor
     rates: np.ndarray
     """The mask rate (diffusion time) of each position of the target."""

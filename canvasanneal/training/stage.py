@@ -24,7 +24,7 @@ class Stage(ABC):
     steps: int
     steps_per_round = 1
     reward_faults: Mapping[str, str | None] = {}
-    """For each source in the latest round, why none of its completions has a reward; None if one has."""
+    """The reason that a source got no reward in the latest round, by source; None if it got one."""
 
     @abstractmethod
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:

@@ -90,7 +90,7 @@ def check_length(config: RunConfig, steps: int, examples: int = 0) -> None:
 
 
 def refuse_extension(config: RunConfig) -> None:
-    """For an experiment: a run that was made longer keeps its first schedule, and so is another run."""
+    """Refuse to extend an experiment's run, which would keep its first schedule and so be another run."""
     if run := resumed_run(config):
         for name in {"steps", "epochs"} & vars(config).keys():
             was, now = run.settings.get(name), getattr(config, name)

@@ -32,7 +32,7 @@ class Findings:
     prefix: dict[str, list[dict[str, float]]]
     """Each seed's measurements, before and after the rival's training."""
     evaluations: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)
-    """By evaluation and run, the results at each length, as in evaluation.json."""
+    """The results at each length, by evaluation and run, as in evaluation.json."""
 
 
 def read_curve(design: Design, task: str, name: str, seed: int) -> LearningCurve:

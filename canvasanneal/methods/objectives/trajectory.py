@@ -14,7 +14,7 @@ class Options:
     states: int | None = 8
     """The most states scored for a completion, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
-    """Where there are more steps than `states`, merge neighbours, or score a sample of them."""
+    """The way to fit more steps than `states`: merge neighbours, or score a sample of them."""
 
     def __post_init__(self) -> None:
         require(

@@ -56,7 +56,7 @@ def tidy(text: str) -> str:
 
 
 def closing_brace(text: str, opening: int, stop: int) -> int | None:
-    """Where the brace at `opening` is closed, if that is before `stop`."""
+    """The index of the brace that closes the one at `opening`, if that is before `stop`."""
     depth = 0
     for brace in _BRACE.finditer(text, opening, stop):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)

@@ -1,4 +1,4 @@
-"""Where a row keeps its prompt and any reply: in one column, or as TRL, Alpaca and ShareGPT lay them out."""
+"""A row's prompt and any reply: in one column, or as TRL, Alpaca and ShareGPT lay them out."""
 
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.chats import Message, read_messages, spelled, with_system_prompt

@@ -15,7 +15,7 @@ MAX_FIELD_CHARS = 1_000_000
 MAX_DEPTH = 100
 
 WORKBOOK = "xlsx"
-"""Stands for the delimiter of a workbook's cells."""
+"""The stand-in for the delimiter of a workbook's cells."""
 
 _LONGEST_NUMBER = 40  # with its name and unit; a longer cell is a worked solution
 # One comma, between digits, and no bracket that would make a pair of it.

@@ -1,4 +1,4 @@
-"""From problems to rollouts: each round's groups, and their completions. All ranks call each method.
+"""The rollouts of problems: each round's groups, and their completions. All ranks call each method.
 
 Shapes: B groups, G completions a group, N canvas positions.
 """

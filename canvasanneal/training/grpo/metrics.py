@@ -46,7 +46,7 @@ def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, An
 
 
 def reward_faults(rollouts: Rollouts) -> dict[str, str | None]:
-    """For each source in the round, why none of its completions has a reward; None if one has."""
+    """The reason that none of a source's completions has a reward, by source; None if one has."""
     errors: dict[str, list[str | None]] = {}
     for start, grades in zip(rollouts.starts, rollouts.grades, strict=True):
         errors.setdefault(start.example.subset, []).extend(grade.error for grade in grades)
@@ -94,7 +94,7 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
 
 
 def _leave_no_room(rollouts: Rollouts, model: Policy, task: Task) -> Iterator[bool]:
-    """For each group, whether the teacher left too few positions to close the reasoning and give the gold."""
+    """Whether the teacher left each group too few positions to close the reasoning and give the gold."""
     assert model.tokenizer is not None
     for start, teacher_GN in zip(rollouts.starts, rollouts.teacher_BGN, strict=True):
         written, trace, needed = int(teacher_GN.sum(dim=1).min()), start.example.trace or "", 1
