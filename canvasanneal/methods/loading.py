@@ -13,6 +13,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.methods import Guidance, Objective, guidances, objectives
 from canvasanneal.plugins import describe, import_object, is_own
 from canvasanneal.rl.config import GuidanceConfig, ObjectiveConfig, RatioConfig, ReplayConfig
+from canvasanneal.settings.bounds import Checked
 
 OBJECTIVES, GUIDANCES = (
     sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(package.__path__))
@@ -55,7 +56,7 @@ def _find(section: str, name: str, built_in: list[str]) -> Any:
 
 
 @cache
-def _with_options(section: str, bases: tuple[type, ...], options: Any) -> type:
+def _with_options(section: str, bases: tuple[type[Checked], ...], options: Any) -> type:
     """A subclass of `bases` that also has the fields of `options`, with their help texts."""
     title = {"__doc__": bases[0].__doc__}
     if options is None:
@@ -70,7 +71,7 @@ def _with_options(section: str, bases: tuple[type, ...], options: Any) -> type:
         copies.append((each.name, hints[each.name], copy.copy(each)))
 
     def validate(self: Any) -> None:
-        getattr(bases[0], "__post_init__", lambda _: None)(self)
+        bases[0].__post_init__(self)
         given = {name: getattr(self, name) for name, *_ in copies}
         for name, value in given.items():
             try:

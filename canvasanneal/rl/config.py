@@ -1,15 +1,15 @@
 """The settings that all objectives, or all guidances, have. A method's own options extend them."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from canvasanneal.errors import require
+from canvasanneal.settings.bounds import NOT_NEGATIVE, POSITIVE, Checked, bound
 from canvasanneal.settings.traits import CODE
 
 
 @dataclass(frozen=True)
-class ObjectiveConfig:
+class ObjectiveConfig(Checked, section="objective"):
     """What an update descends. The defaults are Eq. 6 and 9; each other objective's recipe has its own."""
 
     name: str = field(default="diffu-grpo", metadata=CODE)
@@ -23,36 +23,26 @@ class ObjectiveConfig:
     average: Literal["completions", "tokens"] | None = None
     """Give each completion the same weight, or each token. By default as the objective was published: tokens
     for coupled-grpo and spg, else completions. wd1 sums instead."""
-    kl_weight: float = 0.04
+    kl_weight: float = field(default=0.04, metadata=NOT_NEGATIVE)
     """β: the weight of the KL penalty toward the policy as RL began. 0 skips the reference pass."""
-    prompt_mask_rate: float = 0.15
+    prompt_mask_rate: float = field(default=0.15, metadata=bound("in [0, 1)", lambda rate: 0 <= rate < 1))
     """Chance that a prompt token is masked when completions are scored (the q′ of Eq. 3)."""
     prefix: Literal["hidden", "visible"] = "hidden"
     """Score the teacher's tokens as if generated (Eq. 9), or show them and score only the rest."""
-    distillation: float = 0.0
+    distillation: float = field(default=0.0, metadata=NOT_NEGATIVE)
     """The weight of a denoising loss on the teacher's tokens, whatever the rewards."""
-    masked_loss: float = 0.0
+    masked_loss: float = field(default=0.0, metadata=NOT_NEGATIVE)
     """The weight of SFT's loss on a right reply of each group, which keeps parallel decoding up with causal
     rollouts."""
-    certainty: float | None = None
+    certainty: float | None = field(default=None, metadata=bound("above 0 and below 1", lambda p: 0 < p < 1))
     """Approximate: a reply's last tokens are not scored if the sampler gave each at least this probability.
     They have next to no gradient, and a block model then need not run them."""
 
     def __post_init__(self) -> None:
-        for name in ("kl_weight", "distillation", "masked_loss"):
-            value = getattr(self, name)
-            require(0 <= value < math.inf, f"objective.{name} must be 0 or more, not {value}")
+        super().__post_init__()
         require(
             self.advantages == "reward" or not self.scale_advantages,
             "objective.advantages maxrl has a scale of its own: set objective.scale_advantages to false",
-        )
-        require(
-            0 <= self.prompt_mask_rate < 1,
-            f"objective.prompt_mask_rate must be at least 0 and below 1, not {self.prompt_mask_rate}",
-        )
-        require(
-            self.certainty is None or 0 < self.certainty < 1,
-            f"objective.certainty must be above 0 and below 1, such as 0.98, not {self.certainty}",
         )
 
 
@@ -60,33 +50,23 @@ class ObjectiveConfig:
 class RatioConfig(ObjectiveConfig):
     """What an update descends, if it has a ratio to the old policy. The defaults are Eq. 6 and 9."""
 
-    clip: float = 0.2
+    clip: float = field(default=0.2, metadata=POSITIVE)
     """PPO's ε: a probability ratio is clipped to 1 ± this."""
-    clip_high: float | None = None
+    clip_high: float | None = field(default=None, metadata=POSITIVE)
     """A separate ε for the upper clip, as in DAPO. By default `clip`."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, value in (("clip", self.clip), ("clip_high", self.clip_high)):
-            require(value is None or value > 0, f"objective.{name} must be positive, not {value}")
 
 
 @dataclass(frozen=True)
 class ReplayConfig(ObjectiveConfig):
     """What an update descends, if it replays the sampler's states."""
 
-    correction: float | None = 2.0
+    correction: float | None = field(default=2.0, metadata=POSITIVE)
     """Truncated importance sampling: a token is weighed by the learner's probability over the sampler's, up
     to this. The two differ under an approximate cache. null weighs all alike."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        cap = self.correction
-        require(cap is None or cap > 0, f"objective.correction must be positive, not {cap}")
-
 
 @dataclass(frozen=True)
-class GuidanceConfig:
+class GuidanceConfig(Checked, section="guidance"):
     """How the teacher's traces reach the canvas."""
 
     name: str = field(default="canvasanneal", metadata=CODE)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from canvasanneal.errors import InputError
 from canvasanneal.models.files import Settings, block_size_in_name, find_folder
+from canvasanneal.plugins import is_own
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,20 +33,22 @@ CHECKPOINT_TENSORS: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
         stored("round/tokens_BGN")
     ),
 }
-# 0.1.0 stored and printed these options, here with their defaults, whichever method a run had.
-SHARED_OPTIONS: Stored = {
-    "objective.clip": 0.2,
-    "objective.clip_high": None,
-    "objective.states": 8,
-    "objective.thinning": "merge",
-    "objective.correction": 2.0,
-    "objective.draws": 2,
-    "objective.bound_power": 1.5,
-    "objective.bound_share": 0.5,
-    "guidance.fade": [0.7, 0.9],
-    "guidance.hint_share": [0.2, 0.6],
-    "guidance.hint_length": [5, 10],
+_CLIPPED = "diffu-grpo", "trajectory", "coupled-grpo", "espo"
+# 0.1.0 stored and printed these options whichever method a run had: each one's default, and its readers.
+_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "objective.clip": (0.2, *_CLIPPED),
+    "objective.clip_high": (None, *_CLIPPED),
+    "objective.states": (8, "trajectory"),
+    "objective.thinning": ("merge", "trajectory"),
+    "objective.correction": (2.0, "trajectory"),
+    "objective.draws": (2, "espo", "spg"),
+    "objective.bound_power": (1.5, "spg"),
+    "objective.bound_share": (0.5, "spg"),
+    "guidance.fade": ([0.7, 0.9], "adaptive"),
+    "guidance.hint_share": ([0.2, 0.6], "igpo"),
+    "guidance.hint_length": ([5, 10], "igpo"),
 }
+SHARED_OPTIONS = {name: default for name, (default, *_) in _OPTIONS.items()}
 _USUAL_SDAR_BLOCK = 4
 
 
@@ -66,6 +69,10 @@ def settings(stored: Stored) -> Stored:
     if not isinstance(task, dict) or "data_version" in task:
         return stored
     stored = stored | {"task": task | {"data_version": 1, "split_version": 1}}
+    for name, (_, *readers) in _OPTIONS.items():
+        section, option = name.split(".")
+        if (method := stored.get(section, {}).get("name")) and method not in readers and not is_own(method):
+            stored[section] = {key: value for key, value in stored[section].items() if key != option}
     if not model.get("block_size") and block_size_in_name(path := model.get("path") or ""):
         is_found = Path(path).is_dir() or bool(re.fullmatch(r"\w[\w.-]*/(?i:sdar|trado)[^/]*", path))
         config = Settings.read(find_folder(path, ["config.json"]) / "config.json").values if is_found else {}

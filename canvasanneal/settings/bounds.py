@@ -17,6 +17,8 @@ COUNT = bound("an integer of at least 1", lambda value: hasattr(value, "__index_
 POSITIVE = bound("above 0", lambda value: value > 0)
 FINITE_POSITIVE = bound("above 0, and finite", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = bound("at least 0, and finite", lambda value: 0 <= value < math.inf)
+SHARE = bound("from 0 to 1", lambda value: 0 <= value <= 1)
+SHARES = bound("a range within [0, 1]", lambda ends: 0 <= ends[0] <= ends[1] <= 1)
 
 
 @dataclass(frozen=True)  # or the parser would not open the sections that derive from it

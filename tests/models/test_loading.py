@@ -115,7 +115,7 @@ def test_a_shard_is_read_in_pieces(checkpoint, monkeypatch):
 def test_a_hub_id_is_judged_by_its_config_before_its_weights_are_fetched(copied, monkeypatch):
     folder, requests = copied("llada"), []
 
-    def download(repo, allow_patterns):
+    def download(repo, allow_patterns, revision):
         requests.append(allow_patterns)
         return folder
 
@@ -136,7 +136,7 @@ def test_a_skeleton_downloads_no_weights_and_still_checks_them(checkpoint, tmp_p
         write_checkpoint(remote := tmp_path / "remote", "llada")
     snapshot.mkdir()
 
-    def download(repo, allow_patterns):
+    def download(repo, allow_patterns, revision):
         for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
             if not (snapshot / file.name).exists():
                 shutil.copy(file, snapshot)

@@ -132,8 +132,8 @@ def test_the_masked_loss_serves_a_bidirectional_model_too(warm, tmp_path):
         ({"sampling": {"causal": True}}, "finished text is causal"),
         ({"sampling": {"causal": True, "threshold": 0.9}}, "cannot be used with causal"),
         ({"objective": {"advantages": "maxrl", "scale_advantages": True}}, "a scale of its own"),
-        ({"objective": {"masked_loss": -1}}, "masked_loss must be 0 or more"),
-        ({"objective": {"certainty": 99}}, "certainty must be above 0 and below 1"),
+        ({"objective": {"masked_loss": -1}}, "masked_loss is -1.0: it must be at least 0"),
+        ({"objective": {"certainty": 99}}, "certainty is 99.0: it must be above 0 and below 1"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(warm, tmp_path, changes, cause):
