@@ -10,11 +10,10 @@ from canvasanneal.rl.config import GuidanceConfig, RatioConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, NOT_NEGATIVE, POSITIVE, Checked, bound
+from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, NOT_NEGATIVE, POSITIVE, SHARE, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, INHERITED, MAY_GROW, OF_ONE_CALL, OF_ONE_RUN, PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
-_SHARE = bound("from 0 to 1", lambda value: 0 <= value <= 1)
 _DECAYS = bound("in [0, 1)", lambda rates: all(0 <= rate < 1 for rate in rates))
 
 
@@ -26,7 +25,7 @@ class OptimizerConfig(Checked, section="optimizer"):
     """The peak learning rate."""
     schedule: Literal["constant", "linear"] = "constant"
     """The learning-rate schedule: after the ramp the rate stays at its peak, or falls evenly to zero."""
-    ramp: float = field(default=0.0001, metadata=_SHARE)
+    ramp: float = field(default=0.0001, metadata=SHARE)
     """The learning-rate warm-up: the share of the steps over which the rate rises to its peak."""
     betas: tuple[float, float] = field(default=(0.9, 0.99), metadata=_DECAYS)
     """Decay rates of the gradient's first and second moments."""
