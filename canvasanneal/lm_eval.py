@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from canvasanneal.conversation import Conversation, encode_text, opening_of, ren
 from canvasanneal.errors import require
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.evaluation.subject import Subject
+from canvasanneal.grouping import grouped
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
@@ -89,7 +90,7 @@ class CanvasAnnealLM(LM):
 
     @functools.cached_property
     def model(self) -> Policy:
-        """Loaded on first use, after the tasks have been read and their lengths checked."""
+        """The policy, loaded on first use, after the tasks have been read and their lengths checked."""
         return self.subject.load()
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
@@ -131,7 +132,7 @@ class CanvasAnnealLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Without a generation prompt, the last message is the opening of the reply."""
+        """The prompt's text. Without a generation prompt, the last message is the opening of the reply."""
         if add_generation_prompt:
             return render(self.tokenizer, Conversation(chat_history))[0]
         return render(self.tokenizer, Conversation(chat_history[:-1], begun=chat_history[-1]["content"]))[0]
@@ -178,11 +179,8 @@ class CanvasAnnealLM(LM):
     def _sample(
         self, prompts: list[Tensor], configs: Sequence[SamplingConfig], keys: list[int]
     ) -> list[Tensor]:
-        alike: dict[Any, list[int]] = defaultdict(list)
-        for index, config in enumerate(configs):
-            alike[config].append(index)
         rows: dict[int, Tensor] = {}
-        for config, indices in alike.items():
+        for config, indices in grouped(range(len(configs)), configs.__getitem__).items():
             chosen, own_keys = [prompts[i] for i in indices], [keys[i] for i in indices]
             samples = sample(self.model, chosen, config, seed=self.config.seed, keys=own_keys)
             rows.update(zip(indices, samples.tokens, strict=True))
@@ -214,7 +212,7 @@ class CanvasAnnealLM(LM):
         return min([text, *(text.partition(stop)[0] for stop in stops if stop)], key=len)
 
     def _context(self, text: str) -> Tensor:
-        """As in the harness, the start token stands for an empty context, or else the end token."""
+        """A context's ids. As in the harness, an empty one is the start token, or else the end token."""
         ids = encode_text(self.tokenizer, text, self.config.add_bos_token if text else True)
         return ids if len(ids) else torch.tensor([self.subject.skeleton.eos_id])
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from canvasanneal.reporting.runs import Series
 
 EMA_WEIGHT = 0.85
 FEW_SEEDS = 4
-"""Up to this many are shown one by one: their deviation says little, and Student's interval is vast."""
+"""The most seeds shown one by one: their deviation says little, and Student's interval is vast."""
 
 
 class Band(NamedTuple):
@@ -81,6 +82,4 @@ def interval_over_seeds(
 
 def student_quantile(freedom: int | np.ndarray) -> np.ndarray:
     """The 97.5th percentile of t."""
-    from scipy.special import stdtrit  # slow to import
-
     return stdtrit(freedom, 0.975)

@@ -10,11 +10,10 @@ from canvasanneal.rl.config import GuidanceConfig, RatioConfig
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, NOT_NEGATIVE, POSITIVE, Checked, bound
+from canvasanneal.settings.bounds import COUNT, FINITE_POSITIVE, NOT_NEGATIVE, POSITIVE, SHARE, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, INHERITED, MAY_GROW, OF_ONE_CALL, OF_ONE_RUN, PATH
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 
-_SHARE = bound("from 0 to 1", lambda value: 0 <= value <= 1)
 _DECAYS = bound("in [0, 1)", lambda rates: all(0 <= rate < 1 for rate in rates))
 
 
@@ -25,8 +24,8 @@ class OptimizerConfig(Checked, section="optimizer"):
     learning_rate: float = field(default=3e-6, metadata=NOT_NEGATIVE)
     """The peak learning rate."""
     schedule: Literal["constant", "linear"] = "constant"
-    """After the ramp the rate stays at its peak, or falls evenly to zero."""
-    ramp: float = field(default=0.0001, metadata=_SHARE)
+    """The learning-rate schedule: after the ramp the rate stays at its peak, or falls evenly to zero."""
+    ramp: float = field(default=0.0001, metadata=SHARE)
     """The learning-rate warm-up: the share of the steps over which the rate rises to its peak."""
     betas: tuple[float, float] = field(default=(0.9, 0.99), metadata=_DECAYS)
     """Decay rates of the gradient's first and second moments."""
@@ -110,7 +109,7 @@ class RunConfig(RunChoice, Checked):
     dry_run: bool = field(default=False, metadata=FREE | OF_ONE_CALL)
     """Show a prompt, a canvas, rewards, lengths and the memory estimate; load no weights, write nothing."""
     card_gb: float | None = field(default=None, metadata=FREE | OF_ONE_CALL | FINITE_POSITIVE)
-    """With dry_run: estimate memory and time for a GPU of this many GB, such as 24, 40 or 80, without one."""
+    """The GB of a GPU, such as 24, 40 or 80, for which dry_run estimates memory and time without one."""
     seed: int = 0
     """Fixes the data order, every draw, and the weights of a new adapter or small model."""
     finetune: Literal["lora", "full"] = "lora"
