@@ -4,7 +4,7 @@ import torch
 
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.joints import StoredTensors, stored_factors, stored_views
-from canvasanneal.models.lora import init_adapter, attach, lora_parameters
+from canvasanneal.models.lora import attach, init_adapter, lora_parameters
 from tests.models.checkpoints import random_ids
 
 
