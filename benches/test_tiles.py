@@ -37,9 +37,10 @@ def int8_projection(layer, tokens, device, dtype):
 
 
 def decoding_attention(block, layer, tokens, device, dtype):
-    """SDAR-4B's heads. Each block of queries sees the keys of its own sequence."""
-    q = torch.randn(tokens, 32, 128, device=device, dtype=dtype)
-    k, v = torch.randn(2, tokens // block * SEQUENCE, 8, 128, device=device, dtype=dtype)
+    """At full size, SDAR-4B's heads. Each block of queries sees the keys of its own sequence."""
+    heads = layer.hidden // 64
+    q = torch.randn(tokens, heads, 128, device=device, dtype=dtype)
+    k, v = torch.randn(2, tokens // block * SEQUENCE, max(1, heads // 4), 128, device=device, dtype=dtype)
     starts = torch.arange(tokens, device=device, dtype=torch.int32) // block * SEQUENCE
     ops.block_attention(q, k, v, torch.stack([starts, starts + SEQUENCE], 1)[:, None])
 
@@ -65,9 +66,9 @@ def test_tiles(race, report, monkeypatch, device, effort, case):
 
     choose, launches = tuning._choose, {}
 
-    def watched(kind, candidates, launch, *checks):
-        chosen = choose(kind, candidates, launch, *checks)
-        launches[kind] = candidates, chosen, launch
+    def watched(kernel, sizes, candidates, launch, *checks):
+        chosen = choose(kernel, sizes, candidates, launch, *checks)
+        launches[f"{kernel}; {sizes}"] = candidates, chosen, launch
         return chosen
 
     monkeypatch.setattr(tuning, "_choose", watched)

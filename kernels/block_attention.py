@@ -214,12 +214,10 @@ def block_attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tens
         _block_attention_kernel[_row_grid(q_THK, options)](*tensors, out_THK, lse_TH, *sizes, **options)
 
     (tokens, heads, width), (keys, key_heads, _) = q_THK.shape, k_UGK.shape
-    kind = (
-        f"block attention, {q_THK.dtype}, {heads} heads over {key_heads} of {width}, "
-        f"{band(tokens, 64, 8192)} queries, {band(keys, 1024, 8192)} keys"
-    )
+    kernel = f"block attention, {q_THK.dtype}, {heads} heads over {key_heads} of {width}"
+    bands = f"{band(tokens, 64, 8192)} queries, {band(keys, 1024, 8192)} keys"
     # The online softmax rounds after each tile of keys.
-    launch_tuned(kind, attention_tiles(q_THK), launch, (out_THK, lse_TH), same_bits=False)
+    launch_tuned(kernel, bands, attention_tiles(q_THK), launch, (out_THK, lse_TH), same_bits=False)
     return out_THK, lse_TH
 
 

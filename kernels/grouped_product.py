@@ -217,12 +217,12 @@ def _multiply(
         "transposed": not weight_EOI.is_contiguous(),
         "scaled": gain is not None,
     }
-    kind = (
+    kernel = (
         f"{' '.join(filter(traits.get, traits))} product, {x.dtype} to {out.dtype}, {experts} experts, "
-        f"{inputs} to {outputs}, share {share}, rank {rank}, {_band_of(rows, experts)}"
+        f"{inputs} to {outputs}, share {share}, rank {rank}"
     )
     results = (out,) if saved_RO is None else (out, saved_RO)
-    launch_tuned(kind.lstrip(), product_tiles(weight_EOI, rows), launch, results)
+    launch_tuned(kernel.lstrip(), _band_of(rows, experts), product_tiles(weight_EOI, rows), launch, results)
     return out
 
 
@@ -265,9 +265,8 @@ def weight_gradient(grad: Tensor, grad_share: int, x: Tensor, x_share: int, grou
             grad, x, out_EOI, *groups, inputs, outputs, grad_share, x_share, **tile.options()
         )
 
-    kind = (
-        f"weight gradient, {x.dtype}, {experts} experts, {inputs} to {outputs}, "
-        f"shares {x_share} and {grad_share}, {_band_of(len(groups.slots_R), experts)}"
-    )
-    launch_tuned(kind, weight_gradient_tiles(out_EOI), launch, (out_EOI,))
+    kernel = f"weight gradient, {x.dtype}, {experts} experts, {inputs} to {outputs}"
+    kernel += f", shares {x_share} and {grad_share}"
+    sizes = _band_of(len(groups.slots_R), experts)
+    launch_tuned(kernel, sizes, weight_gradient_tiles(out_EOI), launch, (out_EOI,))
     return out_EOI

@@ -89,11 +89,12 @@ def int8_linear(
             **tile.options(),
         )  # fmt: skip
 
-    kind = (
+    kernel = (
         f"int8 linear, {x_TI.dtype}, {inputs} to {outputs}, rank {rank} in {len(widths) or 1} parts, "
-        f"bias {bias_O is not None}, {band(tokens, 32, 8192)} rows"
+        f"bias {bias_O is not None}"
     )
-    launch_tuned(kind, product_tiles(weight_OP[None], tokens), launch, (out_TO,))
+    sizes = f"{band(tokens, 32, 8192)} rows"
+    launch_tuned(kernel, sizes, product_tiles(weight_OP[None], tokens), launch, (out_TO,))
     return out_TO
 
 

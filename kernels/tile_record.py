@@ -11,7 +11,7 @@ Record = dict[str, list[int]]
 in_use: dict[str, Any] = {}
 """The tiles that were checked in this process. CUDA graphs may hold them, so they stay as they are."""
 offered: Record = {}
-"""The tiles of other ranks and of a resumed run, which tuning.py checks on first use and does not time."""
+"""The tiles of other ranks and of a resumed run, which tuning.py checks on first use but does not time."""
 
 
 def known() -> Record:

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,10 @@ _LEAST_ROUNDING = 2**-13  # an fp32 result here is a long sum from the tensor co
 _PIECE = 2**24  # elements compared at a time, which bounds the temporaries
 _FILE = "canvasanneal_tile.json"
 
+# A fault that the self-check's random inputs show may hide behind a new adapter's zeros, so it counts for
+# every band of that kernel.
+_wrong: defaultdict[str, set[Tile]] = defaultdict(set)
+
 logger = logging.getLogger(__name__)
 
 
@@ -45,35 +50,53 @@ def band(count: int, least: int, most: int) -> int:
 
 
 def launch_tuned(
-    kind: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool = True
+    kernel: str,
+    sizes: str,
+    candidates: list[Tile],
+    launch: Launch,
+    outputs: Sequence[Tensor],
+    same_bits: bool = True,
 ) -> None:
     """Call `launch` with the fastest of `candidates`, of which the first is the default.
 
-    `kind` names the kernel, all that it is compiled for, and a band of sizes. `launch` may be called many
-    times, so it must write `outputs`, which are contiguous, and read none of them. With `same_bits`, only a
-    tile that gives the default's very bits is chosen, and otherwise one that differs by rounding may be.
+    `kernel` names all that the kernel is compiled for, and `sizes` the band of this launch. `launch` may be
+    called many times, so it must write `outputs`, which are contiguous, and read none of them. A tile is
+    chosen only if it gives the default's very bits, or without `same_bits` differs only by rounding.
     """
     with on_device(outputs[0]):
-        launch(_choose(kind, candidates, launch, outputs, same_bits))
+        launch(_choose(kernel, sizes, candidates, launch, outputs, same_bits))
 
 
 def _choose(
-    kind: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
+    kernel: str,
+    sizes: str,
+    candidates: list[Tile],
+    launch: Launch,
+    outputs: Sequence[Tensor],
+    same_bits: bool,
 ) -> Tile:
-    default, device = candidates[0], outputs[0].device
-    if len(candidates) == 1 or not _is_enabled(device):
-        return default
-    gpu = tiles.card(device)
-    key = f"{gpu.name}, {gpu.multiprocessors} multiprocessors; Triton {triton.__version__}; {kind}"
-    if key not in tile_record.in_use and not _is_capturing():
-        _run_afresh(launch, default, outputs)
-        if outputs[0].any():  # zeros, as in an adapter's first gradient, would pass any tile
-            try:
-                tile_record.in_use[key] = _tune(key, candidates, launch, outputs, same_bits)
-            except torch.OutOfMemoryError:
-                logger.warning("there is no memory to spare for tuning, so the default tile serves %s", key)
-                tile_record.in_use[key] = default
-    return tile_record.in_use.get(key, default)
+    if len(candidates) == 1 or not _is_enabled(outputs[0].device):
+        return candidates[0]
+    gpu = tiles.card(outputs[0].device)
+    binary = f"{gpu.name}, {gpu.multiprocessors} multiprocessors; Triton {triton.__version__}; {kernel}"
+    if (key := f"{binary}; {sizes}") in tile_record.in_use:
+        return tile_record.in_use[key]
+    candidates = [tile for tile in candidates if tile not in _wrong[binary]]
+    if _is_capturing():
+        return candidates[0]
+    _run_afresh(launch, candidates[0], outputs)
+    if not outputs[0].any():  # zeros, as in an adapter's first gradient, would pass any tile
+        return candidates[0]
+    try:
+        outcomes = _compare(candidates, launch, outputs)
+        _wrong[binary].update(_wrong_tiles(key, outcomes))
+        accepted = ("equal",) if same_bits else ("equal", "close")
+        sound = [tile for tile in candidates if outcomes[tile] in accepted]
+        tile_record.in_use[key] = _earlier_choice(key, sound) or _fastest(key, sound, launch)
+    except torch.OutOfMemoryError:
+        logger.warning("there is no memory to spare for tuning, so the default tile serves %s", key)
+        tile_record.in_use[key] = candidates[0]
+    return tile_record.in_use[key]
 
 
 def _is_enabled(device: torch.device) -> bool:
@@ -101,40 +124,34 @@ def _run_afresh(launch: Launch, tile: Tile, outputs: Sequence[Tensor]) -> None:
     launch(tile)
 
 
-def _tune(
-    key: str, candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor], same_bits: bool
-) -> Tile:
-    """The tile to use from now on. `outputs` hold the default's results."""
-    default, expected = candidates[0], [output.clone() for output in outputs]
+def _compare(candidates: list[Tile], launch: Launch, outputs: Sequence[Tensor]) -> dict[Tile, Outcome]:
+    """How each tile's results compare with the default's, which `outputs` hold."""
+    expected = [output.clone() for output in outputs]
 
-    def compare(tile: Tile) -> Outcome:
-        if tile == default:
-            return "equal"
+    def outcome(tile: Tile) -> Outcome:
         try:
             _run_afresh(launch, tile, outputs)
         except (TritonError, RuntimeError) as error:  # it lacks shared memory, or the compiler fails on it
-            logger.info("%s cannot run for %s: %s", tile, key, one_line(error))
+            logger.info("%s cannot run: %s", tile, one_line(error))
             return "failed"
         if all(map(partial(_agree, roundings=0), outputs, expected)):
             return "equal"
         return "close" if all(map(partial(_agree, roundings=_ROUNDINGS), outputs, expected)) else "wrong"
 
-    accepted = ("equal",) if same_bits else ("equal", "close")
-    if (earlier := _earlier_choice(key, candidates)) and compare(earlier) in accepted:
+    return {tile: "equal" if tile == candidates[0] else outcome(tile) for tile in candidates}
+
+
+def _fastest(key: str, candidates: list[Tile], launch: Launch) -> Tile:
+    times = {tile: _milliseconds(partial(launch, tile)) for tile in candidates}
+    times[candidates[0]] /= _LEAST_GAIN
+    if earlier := _earlier_choice(key, candidates):  # another rank has finished meanwhile
         return earlier
-    outcomes = {tile: compare(tile) for tile in candidates}
-    _report_wrong(key, outcomes)
-    sound = [tile for tile in candidates if outcomes[tile] in accepted]
-    times = {tile: _milliseconds(partial(launch, tile)) for tile in sound}
-    times[default] /= _LEAST_GAIN
-    if earlier := _earlier_choice(key, sound):  # another rank has finished meanwhile, and ranks should agree
-        return earlier
-    _write_cache(key, fastest := min(sound, key=times.__getitem__))
+    _write_cache(key, fastest := min(candidates, key=times.__getitem__))
     return fastest
 
 
-def _report_wrong(key: str, outcomes: dict[Tile, Outcome]) -> None:
-    """Warn of tiles that disagree with the default. If several do and none agrees, the fault may be its."""
+def _wrong_tiles(key: str, outcomes: dict[Tile, Outcome]) -> list[Tile]:
+    """The tiles that disagree with the default. If several do and none agrees, it may be the one at fault."""
     wrong = [tile for tile, outcome in outcomes.items() if outcome == "wrong"]
     if len(wrong) >= 2 and sum(outcome in ("equal", "close") for outcome in outcomes.values()) == 1:
         raise RunError(
@@ -143,6 +160,7 @@ def _report_wrong(key: str, outcomes: dict[Tile, Outcome]) -> None:
         )
     for tile in wrong:
         logger.warning("%s disagrees with the default tile, and is left out, for %s", tile, key)
+    return wrong
 
 
 def _agree(got: Tensor, expected: Tensor, roundings: int) -> bool:

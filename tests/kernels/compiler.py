@@ -113,7 +113,7 @@ def describe(kernel, gpu):
     return row | _hopper_loop(kernel) if is_read else row
 
 
-def _try_each(kind, candidates, launch, *_):
+def _try_each(kernel, sizes, candidates, launch, *_):
     for tile in candidates[1:]:
         launch(tile)
     return candidates[0]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from itertools import count
 from unittest import mock
 
@@ -38,7 +39,7 @@ class Kernel:
         self.timed.append(self.launched[-1])
         return self.milliseconds[self.launched[-1]]
 
-    def __call__(self, kind="toy", same_bits=True):
+    def __call__(self, kind="toy", same_bits=True, sizes="few rows"):
         """The tile that wrote the result."""
         self.launched, self.timed, self.out = [], [], torch.full_like(RIGHT, torch.nan)
 
@@ -46,13 +47,14 @@ class Kernel:
             self.launched.append(tile)
             self.faults.get(tile, lambda out: out.copy_(self.result))(self.out)
 
-        tuning.launch_tuned(kind, CANDIDATES, launch, [self.out], same_bits)
+        tuning.launch_tuned(kind, sizes, CANDIDATES, launch, [self.out], same_bits)
         return self.launched[-1]
 
 
 def new_process():
     tile_record.in_use.clear()
     tile_record.offered.clear()
+    tuning._wrong.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,7 @@ def tuning_on(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "_can_time", lambda device: True)
     monkeypatch.setattr(tile_record, "in_use", {})
     monkeypatch.setattr(tile_record, "offered", {})
+    monkeypatch.setattr(tuning, "_wrong", defaultdict(set))
     if DEVICE == "cpu":
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
@@ -87,7 +90,7 @@ def test_the_fastest_tile_is_chosen_once_for_each_kind(kernel):
     assert kernel() == QUICKEST and kernel.timed == CANDIDATES and torch.equal(kernel.out, RIGHT)
     kernel.milliseconds[SLOW] = 0.1
     assert kernel() == QUICKEST and kernel.launched == [QUICKEST]
-    assert kernel("other widths") == SLOW
+    assert kernel("other widths") == kernel(sizes="many rows") == SLOW
 
 
 def test_a_gain_that_may_be_noise_leaves_the_default(kernel):
@@ -106,6 +109,13 @@ def test_a_tile_with_another_result_is_left_out(kernel, caplog, monkeypatch, fau
     kernel.faults[QUICKEST] = fault
     assert kernel(same_bits=same_bits) == QUICK and torch.equal(kernel.out, RIGHT)
     assert f"{QUICKEST} disagrees with the default" in caplog.text
+
+
+def test_a_tile_that_was_wrong_once_stays_out_where_the_inputs_hide_its_fault(kernel):
+    kernel.faults[QUICKEST] = one_wrong
+    kernel()
+    kernel.faults.clear()
+    assert (kernel(sizes="many rows"), kernel("other widths")) == (QUICK, QUICKEST)
 
 
 def test_other_rounding_passes_only_where_it_is_allowed(kernel, caplog):
@@ -159,7 +169,7 @@ def test_tuning_can_be_turned_off(kernel, monkeypatch):
 def test_a_cached_tile_is_checked_again_but_not_timed(kernel):
     kernel()
     new_process()
-    assert kernel() == QUICKEST and kernel.launched == [DEFAULT, QUICKEST, QUICKEST]
+    assert kernel() == QUICKEST and not kernel.timed
     new_process()
     kernel.faults[QUICKEST] = one_wrong
     assert kernel() == QUICK
@@ -218,7 +228,7 @@ def test_ranks_on_other_machines_take_up_a_tile_unless_they_use_one_already(kern
     kernel.milliseconds[SLOW] = 0.1
     kernel("both"), kernel("own")
     record = tile_record.share([leader, tile_record.known()])
-    by_kind = {key.rpartition("; ")[2]: Tile(*fields) for key, fields in record.items()}
+    by_kind = {key.split("; ")[2]: Tile(*fields) for key, fields in record.items()}
     assert by_kind == {"shared": QUICKEST, "both": QUICKEST, "own": SLOW}
     assert kernel("shared") == QUICKEST and not kernel.timed
     assert kernel("both") == SLOW  # its graphs hold that one
@@ -266,5 +276,5 @@ def test_every_triton_tile_of_block_attention(make):
 def test_every_triton_tile_of_the_experts_and_their_gradients(make):
     experts = torch.tensor([0] * 129 + [1], device=DEVICE)[:, None]
     assert_matches(ops.moe, oracles.moe, *make.moe(experts, 2, 64, 128))
-    kinds = [key.rpartition("; ")[2].partition(",")[0] for key in tile_record.in_use]
+    kinds = [key.split("; ")[2].partition(",")[0] for key in tile_record.in_use]
     assert sorted(set(kinds)) == ["gated saving product", "product", "transposed product", "weight gradient"]
