@@ -85,7 +85,8 @@ def _choose(
     if _is_capturing():
         return candidates[0]
     _run_afresh(launch, candidates[0], outputs)
-    if not outputs[0].any():  # zeros, as in an adapter's first gradient, would pass any tile
+    # Zeros, as in an adapter's first gradient, would pass any tile. So would the NaN of an overflow.
+    if not any(piece.nan_to_num(0, 0, 0).any() for piece in outputs[0].view(-1).split(_PIECE)):
         return candidates[0]
     try:
         outcomes = _compare(candidates, launch, outputs)
@@ -151,11 +152,11 @@ def _fastest(key: str, candidates: list[Tile], launch: Launch) -> Tile:
 
 
 def _wrong_tiles(key: str, outcomes: dict[Tile, Outcome]) -> list[Tile]:
-    """The tiles that disagree with the default. If several do and none agrees, it may be the one at fault."""
+    """The tiles that disagree with the default. Unless they are few, it may be the one at fault."""
     wrong = [tile for tile, outcome in outcomes.items() if outcome == "wrong"]
-    if len(wrong) >= 2 and sum(outcome in ("equal", "close") for outcome in outcomes.values()) == 1:
+    if len(wrong) >= max(2, sum(outcome in ("equal", "close") for outcome in outcomes.values())):
         raise RunError(
-            f"no other tile gives the default tile's result for {key}. "
+            f"too few tiles give the default tile's result for {key}. "
             "Set CANVASANNEAL_BACKEND=reference to run without kernels"
         )
     for tile in wrong:

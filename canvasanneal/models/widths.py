@@ -6,6 +6,7 @@ from canvasanneal.models.transformer import Transformer
 from canvasanneal.ops.selfcheck import Projection, Widths
 
 _LARGE_PASS = 1 << 16  # queries times heads
+_LARGE_PRODUCT = 2_053  # tokens, with which a projection takes its largest default tile
 
 
 def widths_of(policy: Policy) -> Widths:
@@ -41,5 +42,6 @@ def widths_of(policy: Policy) -> Widths:
         expert_rank=max((part.rank for part in in_experts if isinstance(part, LowRank)), default=0),
         renormalize=shape.renormalize,
         groupings=(None if grouping is None else (grouping.groups, grouping.top_groups),),
+        tokens=_LARGE_PRODUCT,
         queries=_LARGE_PASS // shape.heads + 1,
     )

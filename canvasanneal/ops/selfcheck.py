@@ -67,6 +67,8 @@ class Widths:
     renormalize: bool = False
     groupings: tuple[tuple[int, int] | None, ...] = (None, (4, 2))
     """A router's groups of experts and how many of them it keeps; None is a softmax router."""
+    tokens: int = 137
+    """The tokens of the larger projection that is checked."""
     queries: int = 1_057
     """Enough for block attention to take its large tile."""
 
@@ -166,7 +168,7 @@ def _projection_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Cas
     normal = make.normal
     for outputs, inputs, biased, rank, parts in widths.projections:
         weight, bias = normal(outputs, inputs, scale=inputs**-0.5), normal(outputs) if biased else None
-        for suffix, tokens in (", few tokens", 37), ("", 137):
+        for suffix, tokens in (", few tokens", 37), ("", widths.tokens):
             x = normal(tokens, inputs)
             lows = rank * (len(parts) or 1)
             update = (normal(tokens, lows), normal(outputs, rank, scale=rank**-0.5), parts) if rank else ()

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -59,10 +59,10 @@ class Runner:
         shape = model.cache_shape(min(most, max(cells, held + held // 2)))
         assert shape is not None
         with torch.inference_mode(False):  # the next rollout may run outside it
-            cache = torch.empty(shape, dtype=model.dtype, device=model.device)
+            grown = torch.empty(shape, dtype=model.dtype, device=model.device)
         if old is not None:
-            cache[:, :, :held] = old
-        self.state = replace(self.state, cache=cache)
+            grown[:, :, :held] = old
+        self.state = replace(self.state, cache=grown)
 
 
 class GraphRunner(Runner):
@@ -74,7 +74,6 @@ class GraphRunner(Runner):
         super().__init__(state)
         self._addresses: tuple[Any, ...] = ()
         self._pool: Any = None
-        self._stream: Any = None
         self._graphs: dict[tuple[Any, ...], tuple[Tensor, Callable[[], None] | None]] = {}
 
     def follow(self, model: Policy) -> None:
@@ -113,8 +112,7 @@ class GraphRunner(Runner):
             # Nor can it take memory that the allocator has cached for others, such as the learner.
             if torch.cuda.mem_get_info()[0] < _CAPTURE_BYTES:
                 torch.cuda.empty_cache()
-            self._stream = self._stream or torch.cuda.Stream()
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(_capture_stream(self.state.tokens_SW.device)):
                 # Graphs can share a pool in any order, since a step leaves its results in `state` alone.
                 graph.capture_begin(self._pool and self._pool.pool(), capture_error_mode="thread_local")
                 try:
@@ -123,6 +121,12 @@ class GraphRunner(Runner):
                     graph.capture_end()
         self._pool = self._pool or graph  # a pool lasts only as long as one of its graphs
         return graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """One stream for all captures, since cuBLAS keeps a workspace for each that it has run on."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -124,9 +124,10 @@ def test_other_rounding_passes_only_where_it_is_allowed(kernel, caplog):
     assert not caplog.text
 
 
-def test_a_default_that_no_other_tile_bears_out_is_an_error(kernel):
-    kernel.faults[DEFAULT] = one_wrong
-    with pytest.raises(RunError, match=r"no other tile gives the default tile's result for .*toy"):
+@pytest.mark.parametrize("faulty", [[DEFAULT], [DEFAULT, SLOW]])
+def test_a_default_that_most_tiles_do_not_bear_out_is_an_error(kernel, faulty):
+    kernel.faults = dict.fromkeys(faulty, one_wrong)
+    with pytest.raises(RunError, match=r"too few tiles give the default tile's result for .*toy"):
         kernel()
 
 
@@ -149,8 +150,8 @@ def test_without_memory_to_spare_the_default_serves_and_is_not_cached(kernel, ca
 def test_tuning_waits_for_a_launch_outside_a_capture_whose_result_can_tell_tiles_apart(kernel):
     with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
         assert kernel() == DEFAULT and kernel.launched == [DEFAULT]
-    kernel.result = RIGHT * 0
-    assert kernel() == DEFAULT and not kernel.timed
+    for kernel.result in RIGHT * 0, RIGHT * torch.nan:
+        assert kernel() == DEFAULT and not kernel.timed
     kernel.result = RIGHT
     assert kernel() == QUICKEST
     with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):

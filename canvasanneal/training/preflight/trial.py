@@ -30,6 +30,7 @@ def try_kernels(setup: Setup) -> None:
         f"Checking the kernels on {torch.cuda.get_device_name(setup.device)}. A first run also compiles them."
     )
     check_kernels(setup.device, setup.skeleton.dtype, widths_of(setup.skeleton), setup.skeleton.quantize)
+    torch.cuda.empty_cache()  # it held a layer of experts in fp32
 
 
 def try_update(engine: Engine, stage: Stage) -> None:
