@@ -1,8 +1,19 @@
+from dataclasses import replace
+
+import pytest
 import torch
 
 from tests.ops.vocabulary import device
 
 __all__ = ["device"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_unread_overflow_checks():
+    """Triton's interpreter repeats each integer operation in 64 bits, and outside debug mode never looks."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def pytest_configure(config):
