@@ -88,7 +88,7 @@ def test_a_reward_that_raises_or_returns_nothing_does_not_stop_a_run(warm, tmp_p
             kind = sum(text.encode()) % 4
             return [super().reward(text, example), None, {}][kind % 3] if kind < 3 else 1 / 0
 
-    with patch("canvasanneal.training.preflight.checks.build_task", lambda _: Faulty()):
+    with patch("canvasanneal.tasks.loading.build_task", lambda _: Faulty()):
         summary = run(warm, tmp_path, evaluate=False)
     assert summary["skipped_updates"] == 0
     assert all(0 < row["reward_errors"] < 20 and row["reward"] is not None for row in rows(tmp_path))
