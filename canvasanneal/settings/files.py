@@ -1,7 +1,9 @@
 """YAML files of settings."""
 
 import re
+from copy import deepcopy
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +35,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+@lru_cache(128)  # a table or a study reads its recipes, and each run its own settings, again and again
+def _parsed(text: str, file_name: str = "") -> Any:
+    loader = _Loader(text)
+    loader.name = file_name  # for its errors
+    return loader.get_single_data()
+
+
 def read_settings(path: Path, is_users: bool = False) -> Layer:
     """A file's settings. One that a person saved may be in any encoding."""
     text = read_saved_text(path) if is_users else read_text(path)
     try:
-        loader = _Loader(text)
-        loader.name = path.name  # for its errors
-        settings = loader.get_single_data()
+        settings = deepcopy(_parsed(text, path.name))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from error
     require(isinstance(settings, dict), f"{path} must hold settings as 'name: value' lines")
@@ -55,4 +62,4 @@ def dump(config: Any) -> str:
 
 def as_stored(config: Any) -> Layer:
     """The settings as they are read after `dump`: lists for tuples, and names for objects."""
-    return yaml.safe_load(dump(config))
+    return deepcopy(_parsed(dump(config)))
