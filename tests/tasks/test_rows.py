@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canvasanneal.api import _given
 from canvasanneal.errors import InputError
+from canvasanneal.plugins import Given
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.row import MAX_FIELD_CHARS
@@ -115,7 +115,7 @@ def stored(request, tmp_path):
 
     def store(**columns):
         if request.param == "data set":
-            return _given({"train_data": Dataset(pa.table(columns))})["train_data"]
+            return Given("<train_data>", Dataset(pa.table(columns)))
         pq.write_table(pa.table(columns), tmp_path / "a.parquet")
         return tmp_path / "a.parquet"
 
