@@ -23,6 +23,7 @@ from tests.training.equation_6 import check_update
 from tests.training.support import ROOT, before_step, graded_by, learner, run, settings, terminated_at
 
 LORA = {"finetune": "lora", "lora": {"targets": "all"}, "optimizer": {"learning_rate": 0.01}}
+BY_ROUND = {"checkpoint_every": 4}
 # Fewer groups and held-out examples than ranks, after a warm-up.
 SPARSE = {
     "batch_size": 1,
@@ -76,6 +77,7 @@ def stages(model, folder):
         run(
             model,
             folder / f"zero{stage}",
+            BY_ROUND,
             engine={"name": "deepspeed", "zero_stage": stage, "micro_batch_tokens": 40},
         )
 
@@ -93,7 +95,7 @@ def options(model, folder):
         LORA,
         engine={"deepspeed_config": str(path), "checkpoint_activations": True},
     )
-    run(model, folder / "offload", engine={"offload": True, "micro_batch_tokens": 40})
+    run(model, folder / "offload", BY_ROUND, engine={"offload": True, "micro_batch_tokens": 40})
     run(model, folder / "sparse", SPARSE, engine={"zero_stage": 3})
     for name, changes in GUIDED.items():
         run(model, folder / name, changes, engine={"zero_stage": 3})

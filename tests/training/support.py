@@ -13,7 +13,7 @@ import torch
 
 from canvasanneal import cli, distributed
 from canvasanneal.errors import Stopped
-from canvasanneal.runs.checkpoint import Checkpoints
+from canvasanneal.runs.checkpoint import Checkpoint, Checkpoints
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
@@ -150,9 +150,10 @@ def numbers(row):
     return {name: value for name, value in row.items() if value is not None}
 
 
-def state(folder):
-    """Every tensor of the newest checkpoint."""
-    checkpoint = Checkpoints(Path(folder) / "checkpoints", keep=2).newest()
+def state(folder, step=None):
+    """Every tensor of that step's checkpoint, or of the newest."""
+    root = Path(folder) / "checkpoints"
+    checkpoint = Checkpoint.open(root / f"step-{step:06d}") if step else Checkpoints(root, keep=2).newest()
     return {name: checkpoint.tensor(name) for name in checkpoint.shard_of}
 
 
@@ -167,13 +168,17 @@ def assert_identical(folder, expected):
     torch.testing.assert_close(state(folder), state(expected), rtol=0, atol=0)
 
 
-def assert_same_training(folder, expected):
-    """The same rollouts, and the same update up to fp32 rounding."""
-    assert rows(folder, "samples.jsonl") == rows(expected, "samples.jsonl")
-    for found, wanted in zip(rows(folder), rows(expected), strict=True):
+def assert_same_training(folder, expected, step=None):
+    """The same rollouts, and the same update up to fp32 rounding; as far as `step`, if it is given."""
+
+    def logged(path, log="metrics.jsonl"):
+        return [row for row in rows(path, log) if step is None or row["step"] <= step]
+
+    assert logged(folder, "samples.jsonl") == logged(expected, "samples.jsonl")
+    for found, wanted in zip(logged(folder), logged(expected), strict=True):
         assert numbers(found) == pytest.approx(numbers(wanted), rel=1e-3, abs=1e-6)
-    assert any(row["no_signal_fraction"] < 1 for row in rows(expected))
-    found, wanted = state(folder), state(expected)
+    assert any(row["no_signal_fraction"] < 1 for row in logged(expected))
+    found, wanted = state(folder, step), state(expected, step)
     assert torch.equal(found["round/tokens_BGN"], wanted["round/tokens_BGN"])
     # Against the distance moved, since one update is small beside the weights. Adam divides by the
     # gradient's size, which magnifies rounding wherever that is near zero.

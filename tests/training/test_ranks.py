@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from functools import partial
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from canvasanneal.distributed import deal_rows
 from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
 from tests.processes import run_module, torchrun
-from tests.training.scenarios import BLOCKS, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
+from tests.training.scenarios import BLOCKS, BY_ROUND, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
 from tests.training.support import assert_identical, assert_same_training, flat, rows, run, state
 from tests.training.test_objectives import by_checksum, graded_by
 
@@ -63,28 +64,44 @@ def after(jobs, ranks, scenario):
 @pytest.fixture(scope="module")
 def plain(warm, tmp_path_factory):
     root = tmp_path_factory.mktemp("plain")
-    for name, changes in {"full": {}, "lora": LORA, "sparse": SPARSE, **GUIDED}.items():
+    for name, changes in {"full": BY_ROUND, "lora": LORA, "sparse": SPARSE, **GUIDED}.items():
         run(warm, root / name, changes)
     return root
 
 
+def assert_same_rounds(folder, plain, warm, again):
+    """The first round equals the plain engine's, and so does the second from the very same weights.
+
+    From weights that differ by rounding, a draw that falls next to the border of two tokens may take either.
+    """
+    assert_same_training(folder, plain / "full", step=4)
+    shutil.copytree(folder, again, ignore=shutil.ignore_patterns("step-000006", "summary.json", "model"))
+    run(warm, again, BY_ROUND, resume=True)
+    assert_same_training(folder, again)
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_any_ranks_and_stage_give_the_plain_engines_training(jobs, plain, ranks, stage):
+def test_any_ranks_and_stage_give_the_plain_engines_training(jobs, plain, warm, tmp_path, ranks, stage):
     folder = after(jobs, ranks, "stages") / f"zero{stage}"
-    assert_same_training(folder, plain / "full")
-    summary, expected = (json.loads((path / "summary.json").read_text()) for path in (folder, plain / "full"))
+    assert_same_rounds(folder, plain, warm, again := tmp_path / "again")
+    summary, expected = (json.loads((path / "summary.json").read_text()) for path in (folder, again))
     assert summary["ranks"] == ranks and summary["backends"]["engine"].endswith(f"ZeRO-{stage}")
+    assert expected["backends"]["engine"] == "torch"
     assert summary["eval_after"] == expected["eval_after"]
     assert "FutureWarning" not in jobs[ranks][1].stderr
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("own_json", "lora"), ("offload", "full"), ("sparse", "sparse"), *zip(GUIDED, GUIDED, strict=True)],
+    [("own_json", "lora"), ("sparse", "sparse"), *zip(GUIDED, GUIDED, strict=True)],
 )
 def test_engine_options_leave_the_training_unchanged(jobs, plain, name, expected):
     assert_same_training(after(jobs, 2, "options") / name, plain / expected)
+
+
+def test_offloading_leaves_the_training_unchanged(jobs, plain, warm, tmp_path):
+    assert_same_rounds(after(jobs, 2, "options") / "offload", plain, warm, tmp_path / "again")
 
 
 def test_three_ranks_share_the_rows_of_a_single_prompt(jobs, warm, tmp_path):
