@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 @functools.cache
 def compiled(gpu):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which nothing here reads
     command = [sys.executable, "-m", "tests.kernels.compiler", gpu, "--json"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
