@@ -42,7 +42,7 @@ for_each_batch = pytest.mark.parametrize("rows", ROWS.values(), ids=ROWS)
 
 
 class Subject:
-    """The model, with an adapter that has learned something. A card of 24 GB holds one form at a time."""
+    """The model, with an adapter that has learned something. A GPU of 24 GB holds one form at a time."""
 
     def __init__(self, divisor, layers, device):
         self.divisor, self.layers, self.device = divisor, layers, device

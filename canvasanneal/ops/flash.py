@@ -17,7 +17,7 @@ _MAX_WIDTH = 256
 
 
 def serves(device: torch.device, dtype: torch.dtype) -> bool:
-    """Flash kernels need half precision and an Ampere or later card."""
+    """Flash kernels need half precision and an Ampere or later GPU."""
     return (
         device.type == "cuda"
         and dtype != torch.float32
