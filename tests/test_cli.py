@@ -126,14 +126,15 @@ def test_a_file_may_name_its_recipe(tmp_path, capsys):
         ("Steps: 3", "there is no setting Steps"),
         ("task:\n\tname: math", "line 2"),
         ("output: 2024-13-01", "month"),
-        ("steps: 1e3", "steps is '1e3': expected int"),
+        ("steps: 1e-3", "steps is '1e-3': expected int"),
+        ("steps: 0100", "steps would be read as octal"),
         ("- " * 2000, "recursion"),
         ("config: other.yaml", "there is no setting config"),
         ("", "must hold settings"),
         ("task: {traces: None}", "task.traces is None: write null"),
         ("task:\n  instructions: End with #### and the number", "instructions is cut at its #.*line 2"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(tmp_path, capsys, text, message):
     (tmp_path / "mine.yaml").write_text(text)

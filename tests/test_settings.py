@@ -113,3 +113,8 @@ def test_an_optional_section_refuses_a_value_in_one_line(capsys):
 def test_a_config_that_no_parser_made_keeps_to_its_fields(config_type, name, value, message):
     with pytest.raises(InputError, match=f"^{message}"):
         config_type(**{name: value})
+
+
+def test_a_whole_number_may_be_written_as_a_power():
+    config = resolve(TrainConfig, [{"steps": "1e3", "output": "1e3", "optimizer": {"max_grad_norm": "1e2"}}])
+    assert (config.steps, config.output, config.optimizer.max_grad_norm) == (1000, "1e3", 100.0)

@@ -18,7 +18,7 @@ _COMMENT_IN_TEXT = re.compile(r"(?![ \t]{2,}# )[ \t]+#")  # as in: End with ####
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses the two mistakes by which YAML silently loses what was written."""
+    """Refuses the mistakes by which YAML silently changes what was written."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [str(key.value) for key, _ in node.value]
@@ -27,6 +27,8 @@ class _Loader(yaml.SafeLoader):
             require(
                 names.index(name) == place, f"{name} is set twice ({line}); keep one, with all its settings"
             )
+            is_octal = value.tag.endswith(":int") and re.fullmatch(r"0\d+", value.value)
+            require(not is_octal, f"{name} would be read as octal ({line}): leave out its leading zero")
             if name.endswith(_FREE_TEXT) and value.tag.endswith(":str") and not value.style:
                 is_cut = _COMMENT_IN_TEXT.match(end.buffer, end.pointer)
                 require(

@@ -1,5 +1,6 @@
 """Layers of plain values, as a checked config."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from types import NoneType
@@ -39,6 +40,9 @@ def resolve(
     config_type, settings = with_method_options(config_type, beneath, file or {}, typed or {})
     in_file = flatten(file or {}).keys() - flatten(typed or {}).keys()
     parser, settings = _parser(config_type), with_home(config_type, settings)
+    for name, value in flatten(settings).items():  # to a person, 1e3 is a whole number
+        if re.fullmatch(r"\d+[eE]\+?\d\d?", str(value)) and int in describe(config_type, name).kinds:
+            settings = merged([settings, {name: int(float(value))}])
     _check_values(config_type, settings)
     try:
         parsed = parser.parse_object(settings, _defaults(config_type).clone(), defaults=False)
