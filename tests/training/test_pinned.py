@@ -127,7 +127,7 @@ def test_changed_code_is_refused_until_the_run_has_stopped_for_it(named):
 
     with pytest.raises(RunError, match="Mend that"):
         run("train", "broken", task={"rewards": named}, steps=4, updates_per_round=1)
-    file.write_text(REWARD.format("0.25"))
+    file.write_text(REWARD.format("0.125"))  # within a second, bytecode goes stale only if the size changes
     assert resume("broken")["steps"] == 4
 
 
