@@ -33,7 +33,7 @@ def add_dense_update(
     total, low_ptr, b_ptr, rows, left,
     OUTPUTS: tl.constexpr, RANK: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
 ):  # fmt: skip
-    """For the tile of those `rows` of low, and of the columns from `left` on."""
+    """`total` plus the update of its tile: those `rows` of low, and the columns from `left` on."""
     BN: tl.constexpr = total.shape[1]
     LOWS: tl.constexpr = RANK * (1 + (SECOND < OUTPUTS) + (THIRD < OUTPUTS))
     columns = (left + tl.arange(0, BN)[None, :]) % OUTPUTS  # spare columns repeat the first ones

@@ -36,7 +36,7 @@ class Architecture:
     kv_heads: int
     head_dim: int
     mlp_width: int
-    """Of the dense MLP, or of one expert."""
+    """The width of the dense MLP, or of one expert."""
     max_length: int
     rotary: Rotary
     norm_eps: float
@@ -47,7 +47,7 @@ class Architecture:
     grouping: Grouping | None = None
     """None for a softmax router."""
     shared_width: int = 0
-    """Of an MLP beside the experts, which every token passes."""
+    """The width of an MLP beside the experts, which every token passes."""
     dense_layers: Sequence[int] = ()
     """Layers that have an MLP of `dense_width` in place of experts."""
     dense_width: int = 0

@@ -23,7 +23,7 @@ class Place:
     keeps_dtype: bool = False
     """Saved as it is, whatever the precision of the rest."""
     scales: Tensor | None = None
-    """Of the rows of an int8 weight."""
+    """The scales of an int8 weight's rows."""
 
     def fill(self, published: Tensor) -> None:
         if self.scales is None:
@@ -38,7 +38,7 @@ class Place:
         return self.scales is not None and values.equal(self.weight) and scales.equal(self.scales)
 
     def _quantized(self, published: Tensor) -> ops.Quantized:
-        """From the stored precision, so that the model's dtype does not change it."""
+        """Quantises from the stored precision, so that the model's dtype does not change the result."""
         return ops.quantize(published.to(self.weight.device).float())
 
     def merged(self) -> Tensor:

@@ -26,7 +26,7 @@ _QUERY_TILE = 128  # flash attention runs a block for each so many queries of th
 
 
 class Schedule:
-    """For a bidirectional model, whose rows run whole unless an approximate cache is asked for."""
+    """The steps of a bidirectional model, whose rows run whole unless they use an approximate KV cache."""
 
     def __init__(self, slots: int, width: int, config: SamplingConfig, shift: int, budget: int) -> None:
         self.width, self.block_length, self.cache, self.shift = (

@@ -17,7 +17,7 @@ _LAUNCHES_AROUND_LAYERS = 45  # to gather a step's tokens, draw and commit
 
 class Traffic(NamedTuple):
     launches: int
-    """In a step of the sampler."""
+    """The kernel launches in a step of the sampler."""
     token_bytes: int
     """The activations that a token writes and reads, in all layers."""
     key_bytes: int
