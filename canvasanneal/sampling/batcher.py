@@ -306,7 +306,7 @@ def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
 
 
 def text_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
-    """The settings for reading a completion up to its end token, at which a block model's rows always stop."""
+    """The settings for reading a completion up to its end token, where a block model's rows stop."""
     return replace(config, stop_early=True) if model.block_size else config
 
 
