@@ -88,7 +88,7 @@ def _group_tile(targets_RG: Tensor) -> dict[str, int]:
 
 
 def reduce_logits(
-    logits_ABC: Tensor, targets_RG: Tensor, first: int, scale_R: Tensor
+    logits_ABC: Tensor, targets_RG: Tensor, first: int, softcap: float, scale_R: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, (spans, span), tile = len(targets_RG), span_tile(logits_ABC.shape[2]), _group_tile(targets_RG)
     picked_RG = torch.empty_like(targets_RG, dtype=torch.float32)
@@ -108,6 +108,7 @@ def write_logit_gradient(
     logits_ABC: Tensor,
     targets_RG: Tensor,
     first: int,
+    softcap: float,
     scale_R: Tensor,
     peak_R: Tensor,
     mass_R: Tensor,

@@ -5,6 +5,7 @@ from canvasanneal.ops.block_attention import block_attention, block_attention_ba
 from canvasanneal.ops.grouped_linear import grouped_linear
 from canvasanneal.ops.int8 import int8_grouped_linear, int8_linear, int8_moe
 from canvasanneal.ops.linear import Update, linear
+from canvasanneal.ops.linear_draw import Draws, linear_draw
 from canvasanneal.ops.logprobs import linear_logprobs, token_logprobs
 from canvasanneal.ops.moe import moe
 from canvasanneal.ops.norm import add_rms_norm, rms_norm
@@ -15,6 +16,7 @@ from canvasanneal.ops.sampling import unmask_topk
 from canvasanneal.ops.swiglu import swiglu
 
 __all__ = [
+    "Draws",
     "Quantized",
     "Update",
     "add_rms_norm",
@@ -29,6 +31,7 @@ __all__ = [
     "int8_linear",
     "int8_moe",
     "linear",
+    "linear_draw",
     "linear_logprobs",
     "moe",
     "qk_norm_rope",

@@ -15,7 +15,7 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import backend_for, implementation
-from canvasanneal.ops.reference import linear
+from canvasanneal.ops.reference import linear, logprobs
 from canvasanneal.ops.registry import (
     check_floats,
     check_int64,
@@ -28,7 +28,7 @@ from canvasanneal.ops.registry import (
 
 IGNORED = -100
 _COLDEST, _HOTTEST = 1e-30, 1e30  # a temperature and its reciprocal must both be normal fp32 numbers
-_TEMPERATURES = f"linear_logprobs: temperature must be from {_COLDEST} to {_HOTTEST}"
+_TEMPERATURES = f"temperature must be from {_COLDEST} to {_HOTTEST}"
 
 
 def token_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
@@ -59,6 +59,7 @@ def linear_logprobs(
     bias: Tensor | None = None,
     temperature: float | Tensor = 1.0,
     *,
+    softcap: float | None = None,
     chunk_bytes: int | None = None,
 ) -> Tensor:
     """`token_logprobs` of `(hidden @ weight.T + bias) / temperature`, in fp32 and shaped as the targets.
@@ -66,6 +67,8 @@ def linear_logprobs(
     The shapes are [T, D], [V, D], [T] or [T, G], and [V]. The temperature, a number or [T], divides in fp32,
     as the sampler's does. A row's G targets share one product. Logits exist `chunk_bytes` at a time; if one
     chunk holds them all they are kept for the backward pass, which otherwise computes them again.
+
+    With a `softcap`, each logit z becomes softcap · tanh(z / softcap) in fp32, before the temperature.
     """
     op = "linear_logprobs"
     hidden, weight, bias = autocast.lower(hidden, weight, bias)
@@ -78,22 +81,34 @@ def linear_logprobs(
     check_int64(op, chunk_bytes=chunk_bytes)
     columns = chunk_bytes // (max(hidden.shape[0], 1) * hidden.element_size())
     columns = max(columns // 128, 1) * 128  # aligned rows suit the matrix units
-    temperature_T = _row_temperatures(hidden, temperature)
-    return _linear_logprobs(hidden, weight, bias, targets_TG.long(), temperature_T, columns)[0].view(
-        targets.shape
-    )
+    settings = row_temperatures(op, hidden, temperature), checked_softcap(op, softcap), columns
+    return _linear_logprobs(hidden, weight, bias, targets_TG.long(), *settings)[0].view(targets.shape)
 
 
-def _row_temperatures(hidden_TD: Tensor, temperature: float | Tensor) -> Tensor:
+def checked_softcap(op: str, softcap: float | None) -> float:
+    """The soft cap as the back ends take it, with 0 for none."""
+    if softcap is None:
+        return 0.0
+    if not isinstance(softcap, Real) or not _COLDEST <= softcap <= _HOTTEST:
+        raise InputError(f"{op}: softcap must be None or from {_COLDEST} to {_HOTTEST}, not {softcap!r}")
+    return float(softcap)
+
+
+def row_temperatures(op: str, hidden_TD: Tensor, temperature: float | Tensor) -> Tensor:
+    """Each row's temperature in fp32. A tensor's values are left to `check_temperatures`."""
     if not isinstance(temperature, Tensor):
         if not isinstance(temperature, Real) or not _COLDEST <= temperature <= _HOTTEST:
-            raise InputError(f"{_TEMPERATURES}, not {temperature!r}")
+            raise InputError(f"{op}: {_TEMPERATURES}, not {temperature!r}")
         return hidden_TD.new_full(hidden_TD.shape[:1], temperature, dtype=torch.float32)
     if temperature.requires_grad:
-        raise InputError("linear_logprobs: the temperature gets no gradient: detach it")
+        raise InputError(f"{op}: the temperature gets no gradient: detach it")
     temperature_T = temperature.expand(hidden_TD.shape[:1]) if temperature.ndim == 0 else temperature
-    check_shapes("linear_logprobs", hidden_TD=hidden_TD, temperature_T=temperature_T)
+    check_shapes(op, hidden_TD=hidden_TD, temperature_T=temperature_T)
     return temperature_T.float()
+
+
+def check_temperatures(op: str, temperature_T: Tensor) -> None:
+    check_values((temperature_T >= _COLDEST) & (temperature_T <= _HOTTEST), f"{op}: {_TEMPERATURES}")
 
 
 def default_chunk_bytes(device: torch.device) -> int:
@@ -132,7 +147,7 @@ def _token_logprobs(logits_ABV: Tensor, targets_RG: Tensor) -> tuple[Tensor, Ten
     _check_targets(targets_RG, logits_ABV.shape[-1])
     backend = implementation("logprobs", logits_ABV.device)
     ones_R = targets_RG.new_ones(len(targets_RG), dtype=torch.float32)
-    picked_RG, peak_R, mass_R = backend.reduce_logits(logits_ABV, targets_RG.contiguous(), 0, ones_R)
+    picked_RG, peak_R, mass_R = backend.reduce_logits(logits_ABV, targets_RG.contiguous(), 0, 0.0, ones_R)
     return _normalise(picked_RG, ones_R, peak_R, mass_R, targets_RG), peak_R, mass_R
 
 
@@ -142,7 +157,7 @@ def _token_logprobs_backward(
 ) -> Tensor:
     out_ABV, grad_RG = logits_ABV.new_empty(logits_ABV.shape), _upstream(grad_RG, targets_RG)
     implementation("logprobs", logits_ABV.device).write_logit_gradient(
-        logits_ABV, targets_RG.contiguous(), 0, torch.ones_like(peak_R), peak_R, mass_R, grad_RG, out_ABV
+        logits_ABV, targets_RG.contiguous(), 0, 0.0, torch.ones_like(peak_R), peak_R, mass_R, grad_RG, out_ABV
     )
     return out_ABV
 
@@ -166,11 +181,15 @@ def _linear_logprobs(
     bias_V: Tensor | None,
     targets_TG: Tensor,
     temperature_T: Tensor,
+    softcap: float,
     columns: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     _check_targets(targets_TG, len(weight_VD))
-    check_values((temperature_T >= _COLDEST) & (temperature_T <= _HOTTEST), _TEMPERATURES)
-    backend, targets_TG = implementation("logprobs", hidden_TD.device), targets_TG.contiguous()
+    check_temperatures("linear_logprobs", temperature_T)
+    backend, targets_TG = (
+        (logprobs if softcap else implementation("logprobs", hidden_TD.device)),
+        targets_TG.contiguous(),
+    )
     scale_T = temperature_T.reciprocal()
     # Chunks divide the vocabulary, not the rows: the weight is read once, and each row of its gradient comes
     # from a single product instead of a sum that would need an fp32 copy of the head.
@@ -178,7 +197,7 @@ def _linear_logprobs(
     for first in range(0, len(weight_VD), columns):
         logits_TC = hidden_TD.new_empty(0)  # frees a chunk before the next is made
         logits_TC = _chunk_logits(hidden_TD, weight_VD, bias_V, slice(first, first + columns))
-        parts.append(backend.reduce_logits(logits_TC[None], targets_TG, first, scale_T))
+        parts.append(backend.reduce_logits(logits_TC[None], targets_TG, first, softcap, scale_T))
     if len(parts) == 1:
         (picked_TG, peak_T, mass_T), kept_TV = parts[0], logits_TC
     else:
@@ -203,18 +222,24 @@ def _linear_logprobs_backward(
     peak_T: Tensor,
     mass_T: Tensor,
     kept_TV: Tensor,
+    softcap: float,
     columns: int,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of the hidden states, the weight and the bias. One that is not `wanted` has no elements."""
-    backend, product = implementation("logprobs", hidden_TD.device), products(hidden_TD.device)
+    backend, product = (
+        (logprobs if softcap else implementation("logprobs", hidden_TD.device)),
+        products(hidden_TD.device),
+    )
     targets_TG, scale_T = targets_TG.contiguous(), temperature_T.reciprocal()
     per_row = scale_T, peak_T, mass_T, _upstream(grad_TG * scale_T[:, None], targets_TG)
 
     def chunk_gradients(chunk: slice, kept_TC: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         logits_TC = _chunk_logits(hidden_TD, weight_VD, bias_V, chunk) if kept_TC is None else kept_TC
         out_TC = logits_TC if kept_TC is None else torch.empty_like(kept_TC)  # a graph may be run again
-        backend.write_logit_gradient(logits_TC[None], targets_TG, chunk.start, *per_row, out_TC[None])
+        backend.write_logit_gradient(
+            logits_TC[None], targets_TG, chunk.start, softcap, *per_row, out_TC[None]
+        )
         dx_TD, dweight_CD = product.linear_backward(
             out_TC, hidden_TD if wanted[1] else None, weight_VD[chunk], wanted[0]
         )
@@ -239,8 +264,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _linear_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _save(ctx, inputs[:-1], output)
-    ctx.columns = inputs[-1]
+    _save(ctx, inputs[:-2], output)
+    ctx.settings = inputs[-2:]
 
 
 def _token_gradients(ctx: Any, grad_RG: Tensor, *_: None) -> tuple[Tensor, None]:
@@ -249,8 +274,8 @@ def _token_gradients(ctx: Any, grad_RG: Tensor, *_: None) -> tuple[Tensor, None]
 
 def _linear_gradients(ctx: Any, grad_TG: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
-    grads = _linear_logprobs_backward(grad_TG, *ctx.saved_tensors, ctx.columns, wanted)
-    return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), None, None, None
+    grads = _linear_logprobs_backward(grad_TG, *ctx.saved_tensors, *ctx.settings, wanted)
+    return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), *[None] * 4
 
 
 torch.library.register_autograd(_token_logprobs, _token_gradients, setup_context=_save)

@@ -168,8 +168,8 @@ def log_probabilities():
     for vocabulary, dtype, targets in (V, torch.bfloat16, 6), (50_257, torch.float32, 1):
         logits, chosen = meta(1, 512, vocabulary, dtype=dtype), meta(512, targets, dtype=torch.int64)
         scale = meta(512, dtype=torch.float32)
-        picked, peak, mass = logprobs.reduce_logits(logits, chosen, 0, scale)
-        logprobs.write_logit_gradient(logits, chosen, 0, scale, peak, mass, picked, logits)
+        picked, peak, mass = logprobs.reduce_logits(logits, chosen, 0, 0.0, scale)
+        logprobs.write_logit_gradient(logits, chosen, 0, 0.0, scale, peak, mass, picked, logits)
 
 
 def draw_and_commit():
@@ -188,8 +188,8 @@ def draw_and_commit():
 def sizes_of_one():
     """Unlike its interpreter, Triton turns an argument of 1 into a constant, which has no `.to`."""
     x, ids, floats = meta(1, 1), meta(1, 1, dtype=torch.int64), meta(1, 1, dtype=torch.float32)
-    picked, peak, mass = logprobs.reduce_logits(x[None], ids, 1, floats[0])
-    logprobs.write_logit_gradient(x[None], ids, 1, floats[0], peak, mass, picked, x[None])
+    picked, peak, mass = logprobs.reduce_logits(x[None], ids, 1, 0.0, floats[0])
+    logprobs.write_logit_gradient(x[None], ids, 1, 0.0, floats[0], peak, mass, picked, x[None])
     sampling.draw(x[None], ids[0], floats[0], floats[0], ids[0], meta(1, dtype=torch.bool), 1, "entropy")
     sampling.commit(ids, ids, floats, ids[0], 1, None)
     swiglu.swiglu_backward(swiglu.swiglu(x, x), x, x)

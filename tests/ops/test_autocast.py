@@ -26,6 +26,7 @@ RULES = {
     "int8_grouped_linear": "l",
     "int8_moe": "lf",
     "linear_logprobs": "lll",
+    "linear_draw": "ll",
     "head_draw": "ll",
     "rms_norm": "ww",
     "add_rms_norm": "www",
@@ -49,6 +50,7 @@ def call_of(name, device):
         every[f"int8_{plain}"] = x, *map(ops.quantize, rest[:weights]), *rest[weights:]
     every |= {
         "linear_logprobs": (*every["linear"][:2], ids, every["linear"][2], 0.7),
+        "linear_draw": (*every["linear"][:2], ids, 0.7),
         "head_draw": (*every["linear"][:2], ids),
         "token_logprobs": (make.normal(5, 7), ids),
         "unmask_topk": (make.normal(1, 5, 7), ids[None] % 2, 2),
@@ -87,7 +89,14 @@ def with_gradients(result, floats):
 
 
 def test_every_public_op_has_a_rule():
-    no_float_arguments = {"Quantized", "Update", "attention_backend", "block_attention_backend", "dequantize"}
+    no_float_arguments = {
+        "Draws",
+        "Quantized",
+        "Update",
+        "attention_backend",
+        "block_attention_backend",
+        "dequantize",
+    }
     assert set(ops.__all__) - no_float_arguments <= set(RULES)
 
 

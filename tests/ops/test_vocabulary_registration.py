@@ -21,8 +21,9 @@ PER_ROW = torch.arange(4), torch.full((4,), 0.7), torch.full((4,), 0.9), torch.a
     ("name", "arguments"),
     [
         ("token_logprobs", (LOGITS.clone().requires_grad_(), integers(300, 4, 1))),
-        ("linear_logprobs", (HIDDEN, WEIGHT, None, integers(300, 3, 4).T, PER_ROW[1], 384)),
-        ("linear_logprobs", (HIDDEN, WEIGHT.detach(), BIAS, integers(300, 4, 3), PER_ROW[1], 128)),
+        ("linear_logprobs", (HIDDEN, WEIGHT, None, integers(300, 3, 4).T, PER_ROW[1], 0.0, 384)),
+        ("linear_logprobs", (HIDDEN, WEIGHT.detach(), BIAS, integers(300, 4, 3), PER_ROW[1], 2.0, 128)),
+        ("linear_draw", (HIDDEN.detach(), WEIGHT.detach(), *PER_ROW[:2], 2.0, True, 3, 4096)),
         ("unmask_topk", (LOGITS, CANVAS.T, K, 1, 0.7, 5, 0.9, 3, "margin")),
         ("draw", (LOGITS, *PER_ROW, 1, "entropy")),
         ("head_draw", (HIDDEN.detach(), WEIGHT.detach(), *PER_ROW, 1, "random", 2)),

@@ -8,7 +8,7 @@ from canvasanneal.ops.native.logits import Logits
 
 
 def reduce_logits(
-    logits_ABC: Tensor, targets_RG: Tensor, first: int, scale_R: Tensor
+    logits_ABC: Tensor, targets_RG: Tensor, first: int, softcap: float, scale_R: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, group = targets_RG.shape
     picked_RG = targets_RG.new_empty(rows, group, dtype=torch.float32)
@@ -21,6 +21,7 @@ def write_logit_gradient(
     logits_ABC: Tensor,
     targets_RG: Tensor,
     first: int,
+    softcap: float,
     scale_R: Tensor,
     peak_R: Tensor,
     mass_R: Tensor,

@@ -48,7 +48,7 @@ def draw(
         first_R, second_R = F.pad(probabilities_RV.masked_fill(is_mask_V, 0), (0, 1)).topk(2).values.T
         score_R = first_R - second_R
     elif remasking == "random":
-        score_R = _uniform(_splitmix64(~keys_R) >> 40).where(~score_R.isnan(), math.nan)
+        score_R = _uniform(splitmix64(~keys_R) >> 40).where(~score_R.isnan(), math.nan)
     return (
         tokens_R.where(active_R, mask_id),
         score_R.where(active_R, -math.inf),
@@ -81,11 +81,11 @@ def _truncated_draw(
     if k_R1.any():
         floor_R1 = logits_RV.topk(int(k_R1.max())).values.gather(1, (k_R1 - 1).clamp(min=0))
         weights_RV = weights_RV.where((logits_RV >= floor_R1) | (k_R1 == 0), 0)
-    bits_R, nucleus_R, pending_R = _splitmix64(keys_R), top_p_R * weights_RV.sum(1), top_p_R < 1
+    bits_R, nucleus_R, pending_R = splitmix64(keys_R), top_p_R * weights_RV.sum(1), top_p_R < 1
     tokens_R = _by_spans(weights_RV, bits_R)
     while pending_R.any():
         weights_RV = weights_RV.where(logits_RV > logits_RV.gather(1, tokens_R[:, None]), 0)
-        better_R, bits_R = weights_RV.sum(1), _splitmix64(bits_R)
+        better_R, bits_R = weights_RV.sum(1), splitmix64(bits_R)
         pending_R = pending_R & (better_R >= nucleus_R) & (better_R > 0)
         tokens_R[pending_R] = _by_spans(weights_RV[pending_R], bits_R[pending_R])
     return tokens_R
@@ -94,11 +94,11 @@ def _truncated_draw(
 def _by_spans(weights_RV: Tensor, bits_R: Tensor) -> Tensor:
     (rows, vocab), span = weights_RV.shape, min(SPAN, weights_RV.shape[1])
     weights_RNS = F.pad(weights_RV, (0, -vocab % span)).unflatten(1, (-(-vocab // span), span))
-    span_R = _pick(weights_RNS.sum(2), bits_R >> 40)
-    return span_R * span + _pick(weights_RNS[torch.arange(rows, device=bits_R.device), span_R], bits_R)
+    span_R = pick(weights_RNS.sum(2), bits_R >> 40)
+    return span_R * span + pick(weights_RNS[torch.arange(rows, device=bits_R.device), span_R], bits_R)
 
 
-def _splitmix64(keys_R: Tensor) -> Tensor:
+def splitmix64(keys_R: Tensor) -> Tensor:
     """Output number `key` of SplitMix64."""
 
     def fold(bits: Tensor, shift: int) -> Tensor:
@@ -114,7 +114,7 @@ def _uniform(bits_R: Tensor) -> Tensor:
     return (bits_R & 0xFFFFFF).float() / 2**24
 
 
-def _pick(weights_RN: Tensor, bits_R: Tensor) -> Tensor:
+def pick(weights_RN: Tensor, bits_R: Tensor) -> Tensor:
     """The first entry whose running sum passes a uniform share of the total, or 0 if none does."""
     running_RN = weights_RN.double().cumsum(1)
     return (running_RN <= _uniform(bits_R)[:, None] * running_RN[:, -1:]).sum(1) % weights_RN.shape[1]
