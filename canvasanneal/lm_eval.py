@@ -18,7 +18,6 @@ from canvasanneal.errors import require
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.grouping import grouped
-from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
 from canvasanneal.runs.config import RunChoice
@@ -96,9 +95,7 @@ class CanvasAnnealLM(LM):
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         pairs = [self._pair(*request.args) for request in requests]
         for request, (context, continuation) in zip(requests, pairs, strict=True):
-            self._check_room(
-                request, whole_blocks(len(context) + len(continuation), self.subject.skeleton.block_size)
-            )
+            self._check_room(request, self.subject.skeleton.blocks.end(len(context), len(continuation)))
         return self._answer("loglikelihood", requests, lambda part: self._judge(pairs[part]))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:

@@ -25,6 +25,7 @@ class _State(NamedTuple):
 
     sequence: np.ndarray
     clean: np.ndarray
+    start: int
     positions_R: np.ndarray
     readers: list[tuple[int, np.ndarray, np.ndarray]]
     """A pair's index, its targets and their weights."""
@@ -45,13 +46,13 @@ def log_likelihoods(
     """
     budget = max_batch_tokens or default_batch_tokens(model, cached=False)
     totals = np.zeros(len(pairs))
-    batch: dict[tuple[bytes, bytes, int], _State] = {}
+    batch: dict[tuple[bytes, tuple[int, bytes], int], _State] = {}
     tokens = 0
     for index, (context, continuation) in enumerate(pairs):
         context_P, continuation_L = context.numpy(force=True), continuation.numpy(force=True)
         clean = as_sampled(model, context_P, continuation_L)
         # Options that differ only where they are masked, as single letters do, share one forward.
-        seen = clean[: len(clean) - model.block_size].tobytes() if model.block_size else b""
+        seen = len(context_P), _finished(model, clean, len(context_P) + len(continuation_L)).tobytes()
         for weights_L in _weights(model, context_P, len(continuation_L), samples, seed):
             sequence = as_sampled(model, context_P, np.where(weights_L > 0, model.mask_id, continuation_L))
             # The length counts too, since the masks that fill a last block look like a longer option's.
@@ -61,13 +62,19 @@ def log_likelihoods(
                     batch, tokens = {}, 0
                 positions_R = len(context_P) + np.arange(len(continuation_L))
                 is_masked_L = sequence[positions_R] == model.mask_id
-                batch[key] = _State(sequence, clean, positions_R[is_masked_L], [])
+                batch[key] = _State(sequence, clean, len(context_P), positions_R[is_masked_L], [])
                 tokens += len(sequence)
             read_R = batch[key].positions_R - len(context_P)
             batch[key].readers.append((index, continuation_L[read_R], weights_L[read_R]))
     if batch:
         _score(model, list(batch.values()), totals)
     return totals.tolist()
+
+
+def _finished(model: Policy, clean: np.ndarray, end: int) -> np.ndarray:
+    """The clean tokens that the model reads to score a text that ends at `end`."""
+    last_block = len(clean) - (model.block_size or len(clean))
+    return clean[: last_block + (model.blocks.causal_first and end > last_block + 1)]
 
 
 def _weights(
@@ -77,7 +84,7 @@ def _weights(
     if not length:
         return
     rng = np.random.default_rng(digest(f"{seed} {length} ".encode() + context_P.tobytes()) % 2**64)
-    block_L = (len(context_P) + np.arange(length)) // (model.block_size or len(context_P) + length)
+    block_L = model.blocks.numbers(len(context_P), length)
     blocks = [_block_weights(int(size), samples, rng) for size in np.unique(block_L, return_counts=True)[1]]
     most = max(map(len, blocks))
     yield from np.hstack([np.pad(weights, ((0, most - len(weights)), (0, 0))) for weights in blocks])
@@ -105,6 +112,7 @@ def _score(model: Policy, states: list[_State], totals: np.ndarray) -> None:
         [state.positions_R for state in states],
         targets_RG,
         [state.clean for state in states] if model.block_size else None,
+        starts=[state.start for state in states],
     ).numpy(force=True)
     for state, row in zip(states, rows, strict=True):
         for column, (index, _, weights_R) in enumerate(state.readers):

@@ -2,18 +2,52 @@
 
 A state has its block's positions, and sees itself and the clean blocks before it. Texts that begin alike
 share that beginning, so a group's prompt and teacher prefix run once, and so does a state that rows share.
-In a shifted model, which was autoregressive, clean text is causal and only a state looks both ways.
+Where clean text is causal, only a state looks both ways.
 
 Shapes: T tokens, R tokens whose outputs are read, U distinct reads, S ranges of keys a token, L positions of
 a text, G targets a read, K distinct targets of a distinct read.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 Span = tuple[int, int]
+Count = TypeVar("Count", int, np.ndarray)
+
+
+class Blocks(NamedTuple):
+    """How a model divides a text into blocks, each of which sees itself and the text before it."""
+
+    size: int | None = None
+    """None for a bidirectional model, in which every position sees every other."""
+    causal_text: bool = False
+    """Finished text attends only backwards and predicts the next token, so it can also be written so."""
+    from_reply: bool = False
+    """Blocks are counted from the prompt's end, and not from its start. This needs `causal_text`."""
+    causal_first: bool = False
+    """A block's first token is drawn before its others, from the finished text's next-token prediction."""
+
+    def first(self, prompt: Count) -> Count:
+        """The position at which the block of a reply's first token begins, after a prompt of that length."""
+        return prompt if self.from_reply else prompt - prompt % (self.size or 1)
+
+    def start(self, prompt: int, position: Count) -> Count:
+        """The position at which the block that holds `position` begins."""
+        return position - (position - self.first(prompt)) % (self.size or 1)
+
+    def end(self, prompt: int, reply: int) -> int:
+        """The length of a prompt and its reply, rounded up to the end of a block."""
+        return prompt + reply + (self.first(prompt) - prompt - reply) % (self.size or 1)
+
+    def numbers(self, prompt: int, reply: int) -> np.ndarray:
+        """The block of each position of a reply, counted from 0. A bidirectional model has only that one."""
+        position_L = prompt - self.first(prompt) + np.arange(reply)
+        return position_L // self.size if self.size else np.zeros_like(position_L)
+
+
+NO_BLOCKS = Blocks()
 
 
 class Layout(NamedTuple):
@@ -35,13 +69,13 @@ class _Piece(NamedTuple):
 
 
 class _Tree:
-    def __init__(self, size: int, shift: int) -> None:
-        self.size, self.shift = size, shift
+    def __init__(self, blocks: Blocks, shift: int) -> None:
+        assert blocks.size
+        self.blocks, self.size, self.shift = blocks, blocks.size, shift
         self.pieces: list[_Piece] = []
         self._length = 0
-        self._blocks: dict[
-            tuple[int, bytes], int
-        ] = {}  # each one's start, by the token before it and its ids
+        # Each state's place in the pass, by the token before it and its ids.
+        self._states: dict[tuple[int, bytes], int] = {}
 
     def add(self, before_L: np.ndarray, ids: np.ndarray, is_clean: bool) -> int:
         """The place in the pass of the first of `ids`, which follow the tokens that lie at `before_L`."""
@@ -57,33 +91,34 @@ class _Tree:
         for key, text in sorted(dict(zip(keys, texts, strict=True)).items()):
             both = min(len(last), len(text))
             common = int(np.append(last[:both] != text[:both], True).argmax())
-            common -= 0 if self.shift else common % self.size
+            common -= 0 if self.blocks.causal_text else common % self.size
             place_L, last = place_L[:common], text
             if len(new := text[common:]):
                 place_L = np.append(place_L, self.add(place_L, new, is_clean=True) + np.arange(len(new)))
-            # Unless the model is shifted, a state that holds a clean block's tokens is that block.
-            for first in () if self.shift else range(common, len(text), self.size):
-                self._blocks[self._key(place_L, text, first)] = int(place_L[first])
+            # Unless clean text is causal, a state that holds a clean block's tokens is that block.
+            for first in () if self.blocks.causal_text else range(common, len(text), self.size):
+                self._states[_key(place_L[:first], text[first : first + self.size])] = int(place_L[first])
             places[key] = place_L
         return [places[key] for key in keys]
 
-    def add_states(self, ids: np.ndarray, place_L: np.ndarray, wanted_R: np.ndarray) -> np.ndarray:
+    def add_states(
+        self, ids: np.ndarray, text: np.ndarray, place_L: np.ndarray, wanted_R: np.ndarray, start: int
+    ) -> np.ndarray:
         """The tokens whose outputs predict the positions `wanted_R`."""
-        source_R = np.maximum(wanted_R - self.shift, 0)
-        block_R, column_R = np.divmod(source_R, self.size)
-        in_state_R = block_R == wanted_R // self.size  # else the clean token before the block predicts it
-        read_R, starts = np.empty_like(wanted_R), np.zeros(len(place_L) // self.size + 1, np.int64)
-        for block in np.unique(block_R[in_state_R]).tolist():
-            first = block * self.size
-            if (key := self._key(place_L, ids, first)) not in self._blocks:
-                self._blocks[key] = self.add(place_L[:first], ids[first : first + self.size], is_clean=False)
-            starts[block] = self._blocks[key]
-        read_R[in_state_R] = (starts[block_R] + column_R)[in_state_R]
+        first_R, causal_first = self.blocks.start(start, wanted_R), self.blocks.causal_first
+        source_R = np.maximum(wanted_R - self.shift - (causal_first & (wanted_R == first_R)), 0)
+        in_state_R = source_R >= first_R  # else the clean token before the block predicts it
+        read_R, offset_L = np.empty_like(wanted_R), np.zeros(len(place_L) + 1, np.int64)
+        for first in np.unique(first_R[in_state_R]).tolist():
+            state = ids[first : first + self.size]
+            if causal_first and first:  # the sampler has that token before it runs the block
+                state = np.append(text[first], state[1:])
+            if (key := _key(place_L[:first], state)) not in self._states:
+                self._states[key] = self.add(place_L[:first], state, is_clean=False)
+            offset_L[first] = self._states[key] - first
+        read_R[in_state_R] = (offset_L[first_R] + source_R)[in_state_R]
         read_R[~in_state_R] = place_L[source_R[~in_state_R]]
         return read_R
-
-    def _key(self, place_L: np.ndarray, ids: np.ndarray, first: int) -> tuple[int, bytes]:
-        return int(place_L[first - 1]) if first else -1, ids[first : first + self.size].tobytes()
 
     def layout(self, read_R: np.ndarray) -> Layout:
         """A piece's own range comes last, so that neighbours' other ranges line up."""
@@ -100,9 +135,13 @@ class _Tree:
         spans_TS2 = np.array(rows, np.int32).repeat(lengths, axis=0)
         positions_T = token_T + np.repeat([piece.position - piece.start for piece in pieces], lengths)
         clean_T = np.repeat([piece.is_clean for piece in pieces], lengths)
-        end_T = token_T + (1 if self.shift else self.size - positions_T % self.size)
-        spans_TS2[clean_T, -1, 1] = end_T[clean_T]
+        end_T = token_T + (1 if self.blocks.causal_text else self.size - positions_T % self.size)
+        spans_TS2[clean_T, -1, 1] = np.minimum(end_T, spans_TS2[:, -1, 1])[clean_T]
         return Layout(np.concatenate([piece.ids for piece in pieces]), positions_T, spans_TS2, read_R)
+
+
+def _key(before_L: np.ndarray, ids: np.ndarray) -> tuple[int, bytes]:
+    return int(before_L[-1]) if len(before_L) else -1, ids.tobytes()
 
 
 def _ranges(place_L: np.ndarray) -> list[Span]:
@@ -117,24 +156,24 @@ def lay_out_blocks(
     states: Sequence[np.ndarray],
     texts: Sequence[np.ndarray],
     positions: Sequence[np.ndarray],
-    size: int,
+    starts: Sequence[int],
+    blocks: Blocks,
     shift: int,
     causal: Sequence[bool],
 ) -> Layout:
     """Predicts `positions[i]` from their own blocks of `states[i]` and the earlier blocks of `texts[i]`.
 
-    Where `causal[i]`, each is instead predicted from all the text before it.
+    Its reply begins at `starts[i]`. Where `causal[i]`, each is instead predicted from all the text before it.
     """
-    tree, needed = _Tree(size, shift), []
-    for text, wanted_R, is_causal in zip(texts, positions, causal, strict=True):
-        last = int(wanted_R.max(initial=0))
-        needed.append(text[: last if is_causal else last - last % size])
+    tree, needed = _Tree(blocks, shift), []
+    for text, wanted_R, start, is_causal in zip(texts, positions, starts, causal, strict=True):
+        needed.append(text[: (wanted_R if is_causal else blocks.start(start, wanted_R)).max(initial=0)])
     reads = []
-    for ids, place_L, wanted_R, is_causal in zip(
-        states, tree.add_texts(needed), positions, causal, strict=True
+    for ids, text, place_L, wanted_R, start, is_causal in zip(
+        states, texts, tree.add_texts(needed), positions, starts, causal, strict=True
     ):
         if not is_causal:
-            reads.append(tree.add_states(ids, place_L, wanted_R))
+            reads.append(tree.add_states(ids, text, place_L, wanted_R, start))
             continue
         # The first position has no text before it, and is read from its own mask.
         first = [tree.add(place_L[:0], ids[:1], is_clean=False) if 0 in wanted_R else 0]
@@ -142,6 +181,15 @@ def lay_out_blocks(
     if not tree.pieces:  # with nothing to read, the kernels still get a token
         tree.add(np.empty(0, np.int64), states[0][:1], is_clean=False)
     return tree.layout(np.concatenate(reads))
+
+
+def lay_out_open_block(ids: np.ndarray, open_from: int, blocks: Blocks, shift: int) -> Layout:
+    """Predicts every position of finished text that is followed, from `open_from`, by one open block."""
+    tree, position_L = _Tree(blocks, shift), np.arange(len(ids))
+    tree.add(position_L[:0], ids[:open_from], is_clean=True)
+    tree.add(position_L[:open_from], ids[open_from:], is_clean=False)
+    shift_L = np.where(position_L < open_from, int(blocks.causal_text), shift)
+    return tree.layout(np.maximum(position_L - shift_L, 0))
 
 
 def share_reads(

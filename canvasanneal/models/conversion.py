@@ -30,7 +30,7 @@ def with_block_size(
     convert: bool,
 ) -> tuple[Settings, str]:
     """A block model's config, stating the block in use, and where that size came from."""
-    if family is None or family.block_size is None:
+    if family is None or family.blocks.size is None:
         require(
             block_size is None,
             f"block_size is {block_size}, but {path} is bidirectional and has no blocks: leave it unset",
@@ -52,7 +52,7 @@ def with_block_size(
         "the adapter": adapters,
         "config.json": None if config.get("block_size") is None else config.count("block_size"),
         "the model's name": block_size_in_name(path) if family.names_its_block else None,
-        "the family's default": family.block_size,
+        "the family's default": family.blocks.size,
     }
     source = next(source for source, size in sizes.items() if size)
     return config.updated(block_size=sizes[source]), source

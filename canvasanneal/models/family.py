@@ -8,6 +8,7 @@ from typing import Any
 
 from canvasanneal.errors import require
 from canvasanneal.models import families
+from canvasanneal.models.blocks import NO_BLOCKS, Blocks
 from canvasanneal.models.files import Settings
 from canvasanneal.models.rotary import Rotary, read_rotary
 from canvasanneal.ops.route import check_groups
@@ -58,8 +59,7 @@ class Architecture:
     tied_head: bool = False
     shift: int = 0
     """Position i is predicted by the output at max(i - shift, 0)."""
-    block_size: int | None = None
-    """Position i sees j where j // block_size <= i // block_size. With None it sees every position."""
+    blocks: Blocks = NO_BLOCKS
 
     def __post_init__(self) -> None:
         require(
@@ -71,8 +71,8 @@ class Architecture:
             f"config.json: RoPE needs an even head size, not {self.head_dim}",
         )
         require(
-            (self.block_size or 1) <= self.max_length,
-            f"block_size is {self.block_size}: this model takes at most {self.max_length} tokens",
+            (self.blocks.size or 1) <= self.max_length,
+            f"block_size is {self.blocks.size}: this model takes at most {self.max_length} tokens",
         )
         require(
             self.top_k <= self.experts, f"config.json: cannot pick {self.top_k} of {self.experts} experts"
@@ -100,8 +100,8 @@ class Family:
     """The name that a module or parameter of the transformer has in a checkpoint."""
     tokenizer_class: str = "PreTrainedTokenizerFast"
     """The class of transformers that reads its tokenizer without the checkpoint's own code."""
-    block_size: int | None = None
-    """The block where a config states none. None for a bidirectional family."""
+    blocks: Blocks = NO_BLOCKS
+    """Its blocks, with the size that they have where a config states none."""
     names_its_block: bool = False
     """Whether a checkpoint with another block says so in its name alone, as -b32."""
     autoregressive: bool = False
@@ -109,9 +109,9 @@ class Family:
 
     def architecture(self, config: Settings) -> Architecture:
         shape = self.read_architecture(config)
-        if self.block_size is None:
+        if self.blocks.size is None:
             return shape
-        return replace(shape, block_size=config.count("block_size", self.block_size))
+        return replace(shape, blocks=self.blocks._replace(size=config.count("block_size", self.blocks.size)))
 
     def needs_conversion(self, config: Settings) -> bool:
         return self.autoregressive and config.get(BLOCK_VERSION_KEY) is None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.models.blocks import Layout, lay_out_blocks, share_reads
+from canvasanneal.models.blocks import NO_BLOCKS, Layout, lay_out_blocks, lay_out_open_block, share_reads
 from canvasanneal.models.packing import Batch, Ids, Spanned, pack
 from canvasanneal.models.shards import Stored
 from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
@@ -51,8 +51,8 @@ class Policy(nn.Module, ABC):
     max_length: int
     shift = 0
     """Position i is predicted by the output at max(i - shift, 0)."""
-    block_size: int | None = None
-    """A block model attends both ways only within blocks of this size, counted from the prompt's start."""
+    blocks = NO_BLOCKS
+    """A block model attends both ways only within these."""
     quantize: str | None = None
     """The quantisation of the experts, MLPs and projections: int8, or None."""
     checkpoint_activations = False
@@ -68,9 +68,13 @@ class Policy(nn.Module, ABC):
         self.stop_ids = origin.special.stop_ids
 
     @property
+    def block_size(self) -> int | None:
+        return self.blocks.size
+
+    @property
     def has_causal_text(self) -> bool:
         """Whether finished text attends only backwards, so that it can also be written a token at a time."""
-        return bool(self.block_size and self.shift)
+        return self.blocks.causal_text
 
     @property
     def device(self) -> torch.device:
@@ -88,18 +92,20 @@ class Policy(nn.Module, ABC):
         clean: Sequence[Ids] | None = None,
         temperature_R: np.ndarray | None = None,
         causal: Sequence[bool] | None = None,
+        starts: Sequence[int] | None = None,
     ) -> Tensor:
         """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
 
         A block model reads a position's own block from the sequence, and the blocks before it from `clean`,
         the finished sequences, if those are given. Of a sequence that is `causal`, a model with causal text
-        reads all the clean tokens before the position instead.
+        reads all the clean tokens before the position instead. `starts` are the lengths of the prompts, which
+        a model that counts its blocks from the reply needs.
         """
         moved, targets = partial(torch.as_tensor, device=self.device), _array(targets)
         if not self.block_size or not targets.size:
-            batch = self.pack(sequences, positions, clean, causal)
+            batch = self.pack(sequences, positions, clean, causal, starts)
             return self.score(batch, moved(targets), None if temperature_R is None else moved(temperature_R))
-        layout = self._lay_out(sequences, positions, clean, causal)
+        layout = self._lay_out(sequences, positions, clean, causal, starts)
         require(len(targets) == len(layout.read_R), "give a row of targets for each position")
         self._check_vocabulary(targets[targets != IGNORED], "target")
         tempers_R = np.ones(len(targets)) if temperature_R is None else temperature_R
@@ -112,10 +118,22 @@ class Policy(nn.Module, ABC):
         )
         return logprobs_UK.flatten().index_select(0, moved(place_RG.ravel())).view(targets.shape)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        """Logits [L, V] for ids [L]; row i predicts position i."""
+    def logits(self, ids: Tensor, open_from: int | None = None) -> Tensor:
+        """Logits [L, V] for ids [L]; row i predicts position i.
+
+        With `open_from`, earlier positions are finished text, and the rest is one open block. Causal text
+        predicts each of its tokens from those before it. A bidirectional model treats both parts alike.
+        """
         self.check_ids([ids], "sequence")
-        return self.predict(self.pack([ids], [torch.arange(ids.numel())]))
+        require(
+            open_from is None or 0 <= open_from <= len(ids),
+            f"open_from is {open_from}: use a position from 0 to the sequence's length, {len(ids)}",
+        )
+        positions = [np.arange(len(ids))]
+        if open_from is None or not self.block_size:
+            return self.predict(self.pack([ids], positions, starts=[0]))
+        (state,), _ = self._checked([ids], positions, None)
+        return self.predict(self._spanned(lay_out_open_block(state, open_from, self.blocks, self.shift)))
 
     def check_ids(self, sequences: Sequence[Tensor], what: str) -> None:
         """Refuse anything but rows of this model's token ids."""
@@ -137,10 +155,11 @@ class Policy(nn.Module, ABC):
         positions: Sequence[Ids],
         clean: Sequence[Ids] | None = None,
         causal: Sequence[bool] | None = None,
+        starts: Sequence[int] | None = None,
     ) -> Batch:
         """A pass that predicts what `forward` scores, laid out as this model needs it."""
         if self.block_size:
-            return self._spanned(self._lay_out(sequences, positions, clean, causal))
+            return self._spanned(self._lay_out(sequences, positions, clean, causal, starts))
         return pack(*self._checked(sequences, positions, causal), self.shift, self.device)
 
     def _checked(
@@ -169,15 +188,25 @@ class Policy(nn.Module, ABC):
         positions: Sequence[Ids],
         clean: Sequence[Ids] | None,
         causal: Sequence[bool] | None,
+        starts: Sequence[int] | None,
     ) -> Layout:
-        assert self.block_size
         states, wanted = self._checked(sequences, positions, causal)
         texts = states if clean is None else list(map(_array, clean))
         self._check_vocabulary(np.concatenate(texts), "clean sequence")
         require(list(map(len, texts)) == list(map(len, states)), "clean must be shaped as the sequences")
-        return lay_out_blocks(
-            states, texts, wanted, self.block_size, self.shift, causal or [False] * len(states)
+        causal = causal or [False] * len(states)
+        if not self.blocks.from_reply:
+            starts = [0] * len(states)
+        elif starts is None or len(starts) != len(states):
+            raise InputError("this model counts blocks from each reply: give starts, the prompts' lengths")
+        require(
+            all(
+                is_causal or wanted_R.min(initial=start) >= start
+                for wanted_R, start, is_causal in zip(wanted, starts, causal, strict=True)
+            ),
+            "a position lies in the prompt, where this model has no blocks",
         )
+        return lay_out_blocks(states, texts, wanted, starts, self.blocks, self.shift, causal)
 
     def _spanned(self, layout: Layout) -> Spanned:
         ids_T, positions_T, spans_TS2, read_R = (torch.from_numpy(array).to(self.device) for array in layout)

@@ -113,8 +113,8 @@ class Transformer(Policy):
         super().__init__(origin)
         self.shape, self.family = shape, family
         self.vocab_size, self.hidden_size, self.num_layers = shape.vocab_size, shape.hidden, shape.layers
-        self.shift, self.block_size = shape.shift, shape.block_size
-        self.max_length = shape.max_length - shape.max_length % (shape.block_size or 1)
+        self.shift, self.blocks = shape.shift, shape.blocks
+        self.max_length = shape.max_length - shape.max_length % (shape.blocks.size or 1)
         self.embed_tokens = Weight(shape.vocab_size, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
         self.norm = Weight(shape.hidden)

@@ -33,7 +33,7 @@ def widths_of(policy: Policy) -> Widths:
         key_heads=shape.kv_heads,
         head_width=shape.head_dim,
         rotations=((shape.rotary.size, shape.qk_norm),),
-        attention=("block_attention" if shape.block_size else "attention",),
+        attention=("block_attention" if shape.blocks.size else "attention",),
         projections=tuple(sorted(projections)),
         mlp_widths=tuple(sorted({part.down_proj.shape[1] for part in modules if isinstance(part, DenseMlp)})),
         experts=shape.experts,

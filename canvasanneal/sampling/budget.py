@@ -45,7 +45,7 @@ def tokens_run(model: Policy, config: SamplingConfig, prompt: int, canvas_N: Ten
     A block model's prompt, which the rows of a group share, is left out.
     """
     size, width = config.block_length, prompt + len(canvas_N)
-    before = prompt % size if model.block_size else 0
+    before = 0 if config.causal else prompt - model.blocks.first(prompt)
     masked = np.pad(canvas_N.numpy(force=True) == model.mask_id, (before, 0))
     masks_B = np.pad(masked, (0, -len(masked) % size), constant_values=True).reshape(-1, size).sum(1)
     if config.tokens_per_step and config.threshold is None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import RunError, require
-from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
@@ -103,10 +102,11 @@ def unseen_suffix(model: Policy, config: SamplingConfig, prompt: Tensor, canvas:
     tokens = canvas.tolist()
     if not model.block_size or model.mask_id not in tokens:
         return None
-    first = len(prompt) + tokens.index(model.mask_id)
-    # A shifted model predicts a block's first token from the text before the block.
-    horizon = first if config.causal else whole_blocks(first + 1 - model.shift, model.block_size)
-    if set(tokens[horizon - len(prompt) :]) <= {model.mask_id, *model.stop_ids}:
+    first, blocks = tokens.index(model.mask_id), model.blocks
+    # These models predict a block's first token from the text before the block.
+    reach = first if model.shift or blocks.causal_first else first + 1
+    horizon = first if config.causal else blocks.end(len(prompt), reach) - len(prompt)
+    if set(tokens[horizon:]) <= {model.mask_id, *model.stop_ids}:
         return None
     blind = "causal decoding" if config.causal else f"a model with blocks of {model.block_size} tokens"
     return f"the canvas has text after a gap, which {blind} cannot see: end it with the gap"

@@ -74,6 +74,10 @@ def test_batching_and_neighbours_change_no_draw(models):
 def test_options_of_one_token_share_one_sequence(models, monkeypatch):
     model, context = models[0], random_ids(6)[0]
     sizes, forward = [], model.forward
-    monkeypatch.setattr(model, "forward", lambda rows, *rest: sizes.append(len(rows)) or forward(rows, *rest))
+    monkeypatch.setattr(
+        model,
+        "forward",
+        lambda rows, *rest, **named: sizes.append(len(rows)) or forward(rows, *rest, **named),
+    )
     assert len(set(log_likelihoods(model, [(context, torch.tensor([i])) for i in range(4)]))) == 4
     assert sizes == [1]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.family import Architecture, Family, Grouping, llama_architecture, llama_name
 from canvasanneal.models.files import Settings
 from canvasanneal.models.rotary import read_rotary
@@ -63,5 +64,5 @@ FAMILY = Family(
     mask_token="<|mask|>",
     end_of_turn="<|role_end|>",
     published_name=published_name,
-    block_size=32,
+    blocks=Blocks(32),
 )

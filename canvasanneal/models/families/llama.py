@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.family import Architecture, Family, llama_architecture
 from canvasanneal.models.files import Settings
 from canvasanneal.models.rotary import read_rotary
@@ -19,6 +20,6 @@ FAMILY = Family(
     mask_token="<|mask|>",
     end_of_turn="<|eot_id|>",
     tokenizer_class="AutoTokenizer",
-    block_size=4,
+    blocks=Blocks(4, causal_text=True),
     autoregressive=True,
 )

@@ -1,5 +1,6 @@
 """Qwen2 and Qwen2.5, an autoregressive family that is converted to block diffusion."""
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.family import Architecture, Family, llama_architecture
 from canvasanneal.models.files import Settings
 
@@ -15,6 +16,6 @@ FAMILY = Family(
     mask_token="<|mask|>",
     end_of_turn="<|im_end|>",
     tokenizer_class="AutoTokenizer",
-    block_size=4,
+    blocks=Blocks(4, causal_text=True),
     autoregressive=True,
 )

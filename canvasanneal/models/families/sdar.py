@@ -1,5 +1,6 @@
 """SDAR and TraDo: Qwen3 that attends both ways within each block. Logits are not shifted."""
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.family import Architecture, Family, llama_architecture
 from canvasanneal.models.files import Settings
 
@@ -15,6 +16,6 @@ FAMILY = Family(
     mask_token="<|MASK|>",
     end_of_turn="<|im_end|>",
     tokenizer_class="Qwen2Tokenizer",  # the checkpoints carry a copy of this class
-    block_size=4,
+    blocks=Blocks(4),
     names_its_block=True,
 )
