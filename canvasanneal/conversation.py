@@ -24,6 +24,10 @@ from canvasanneal.tasks.data.chats import (
     with_system_prompt,
 )
 
+SAMPLE_TOOL: Message = {
+    "type": "function",
+    "function": {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}},
+}
 _OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
 _EMPTY_THOUGHT = re.compile(rf"\A\s*{THINK}\s*{END_THINK}\s*")
 
@@ -87,7 +91,7 @@ def encode_prompts(tokenizer: Tokenizer, conversations: Sequence[Conversation]) 
 
 def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[str, Opening]:
     """The prompt as text for `Tokenizer.encode_rendered`, and what it holds of the reply."""
-    text = tokenizer.render(*_as_shown(tokenizer, conversation))
+    text = tokenizer.render(*as_shown(tokenizer, conversation))
     thought = opening_of(text).thought
     begun = _after(thought, conversation.begun) if conversation.begun else ""
     return text + tokenizer.escaped(begun), Opening(thought, begun)
@@ -113,7 +117,7 @@ def opening_of(prompt: str) -> Opening:
 def needs_template(tokenizer: Tokenizer, conversation: Conversation, reply: Message) -> bool:
     """Whether a reply has calls or a thought, for which the chat template has a form of its own."""
     if reply.get("tool_calls"):
-        return not conversation.lists_tools and _takes_tools(tokenizer)
+        return not conversation.lists_tools and takes_tools(tokenizer)
     return bool(thought_of(reply)) and _shows_thoughts(tokenizer)
 
 
@@ -128,7 +132,7 @@ def encode_reply(tokenizer: Tokenizer, conversation: Conversation, reply: Messag
 
     prompt, opening = render(tokenizer, conversation)
     prompt = prompt.removesuffix(opening.thought)
-    messages, tools = _as_shown(tokenizer, conversation)
+    messages, tools = as_shown(tokenizer, conversation)
     whole = tokenizer.render([*messages, message], tools, opens_reply=False)
     require(
         whole.startswith(prompt),
@@ -148,16 +152,18 @@ def read_reply(tokenizer: Tokenizer, opening: str, tokens: Sequence[int], given:
     return Sampled(text, tokenizer.end(tokens) == len(tokens), len(teacher) if given else 0)
 
 
+@lru_cache(maxsize=1)
 def has_readable_calls(tokenizer: Tokenizer) -> bool:
     """Whether the chat template writes a call in a form that `parse_reply` reads."""
     return bool(parse_reply((_call_form(tokenizer) or "").rpartition("?")[2]).calls)
 
 
-def _as_shown(
+def as_shown(
     tokenizer: Tokenizer, conversation: Conversation
 ) -> tuple[Sequence[Message], list[Message] | None]:
+    """The messages and tools that the chat template is given."""
     messages, tools = conversation.messages, conversation.tools
-    if (tools or uses_tools(messages)) and (conversation.lists_tools or not _takes_tools(tokenizer)):
+    if (tools or uses_tools(messages)) and (conversation.lists_tools or not takes_tools(tokenizer)):
         return as_plain_turns(messages, tools), None
     return messages, tools
 
@@ -175,7 +181,7 @@ def _after(opening: str, text: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _takes_tools(tokenizer: Tokenizer) -> bool:
+def takes_tools(tokenizer: Tokenizer) -> bool:
     if (form := _call_form(tokenizer)) is None:
         logger.warning("The model's chat template has no place for tools, so they are written into its turns")
     return form is not None
@@ -183,7 +189,6 @@ def _takes_tools(tokenizer: Tokenizer) -> bool:
 
 def _call_form(tokenizer: Tokenizer) -> str | None:
     """A sample of tool use under the chat template, or None if that has no place for some part of it."""
-    function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
     messages: list[Message] = [
         {"role": "user", "content": "?"},
@@ -191,7 +196,7 @@ def _call_form(tokenizer: Tokenizer) -> str | None:
         {"role": "tool", "content": "!", "tool_call_id": call["id"], "name": "f"},
     ]
     try:
-        return tokenizer.render(messages, [{"type": "function", "function": function}])
+        return tokenizer.render(messages, [SAMPLE_TOOL])
     except InputError:
         return None
 

@@ -46,7 +46,7 @@ def _check_data(runs: Sequence[PlannedRun]) -> None:
         task = run.config.task
         split: Split = "eval" if run.command == "evaluate" else "train"
         if (key := (repr(task), split)) not in has_traces:
-            has_traces[key] = any(example.trace for example in load_examples(task, split))
+            has_traces[key] = any(example.has_trace for example in load_examples(task, split))
         require(
             has_traces[key] or not run.is_guided,
             f"{run.folder} needs teacher traces, and the {task.name} data has none: write them with the "

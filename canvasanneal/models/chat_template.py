@@ -26,11 +26,18 @@ BARE_TEMPLATE = (
 )
 
 
-def render(backend: Any, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
+def render(
+    backend: Any,
+    messages: Messages,
+    tools: Tools = None,
+    *,
+    opens_reply: bool = True,
+    is_checked: bool = True,
+) -> str:
     """The templated text. Templates skip what they do not know, so a conversation that loses a part fails."""
     require(messages, "a prompt needs at least one message")
     text = _apply(backend, messages, tools, opens_reply)
-    for part, other_messages, other_tools in _changes(messages, tools):
+    for part, other_messages, other_tools in _changes(messages, tools) if is_checked else ():
         try:
             is_shown = _apply(backend, other_messages, other_tools, opens_reply) != text
         except InputError:  # the template insists on that part

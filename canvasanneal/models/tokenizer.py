@@ -63,9 +63,13 @@ class Tokenizer:
         """The token ids of a conversation under the chat template, up to the generation prompt's end."""
         return self.encode_rendered([self.render(messages, tools)])[0]
 
-    def render(self, messages: Messages, tools: Tools = None, *, opens_reply: bool = True) -> str:
+    def render(
+        self, messages: Messages, tools: Tools = None, *, opens_reply: bool = True, is_checked: bool = True
+    ) -> str:
         """The chat template's text, in which all that the conversation holds is `escaped`."""
-        return render(self._backend, *self.escaped((messages, tools)), opens_reply=opens_reply)
+        return render(
+            self._backend, *self.escaped((messages, tools)), opens_reply=opens_reply, is_checked=is_checked
+        )
 
     def escaped(self, value: Any) -> Any:
         """The value, with each text in it marked so that `encode_rendered` makes no special token of it."""

@@ -6,16 +6,17 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks.answers.replies import TAGS, before_end, is_cut_off, stated_answer
 from canvasanneal.tasks.config import TaskConfig
-from canvasanneal.tasks.data.chats import instructed, with_instructions, with_system_prompt
+from canvasanneal.tasks.data.chats import Message, instructed, with_instructions, with_system_prompt
 from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.tasks.data.rows import read_rows
+from canvasanneal.tasks.data.transcripts import read_transcript
 
 Split = Literal["train", "eval"]
 
@@ -34,13 +35,22 @@ class Example:
     extra: Any = None
     """Whatever else the task needs, as JSON values."""
     columns: Mapping[str, Any] | None = None
-    """The whole row, where reward functions will want it."""
+    """The whole row, where reward functions or an environment will want it."""
     subset: str = ""
     """The label of its source or held-out set, in a run that has several."""
     keyed_answer: Any = field(default=None, compare=False, repr=False)
     """The value that `key` hashes for `answer`, so that stored traces and runs outlive a corrected gold."""
     keyed_prompt: Any = field(default=None, compare=False, repr=False)
     """The value that `key` hashes for `prompt`."""
+    transcript: list[Message] | None = None
+    """A teacher's turns after the prompt, with their calls and any results. It takes the place of `trace`."""
+    taught_messages: int = field(default=0, compare=False, repr=False)
+    """How many of the prompt's last messages belong to a transcript, whose turns SFT teaches too."""
+
+    @property
+    def has_trace(self) -> bool:
+        """Whether a teacher has worked on it, in one text or in a transcript."""
+        return bool(self.trace or self.transcript)
 
     @property
     def key(self) -> str:
@@ -103,9 +113,17 @@ class Task(ABC):
             if row.is_total and self.settings.data_version > 1:
                 logger.warning("%s: left out, as a row of totals", row.source)
             elif example := self.parse(row):
-                examples.append(example)
+                examples.append(self._for_episodes(example, row) if self.settings.has_tools else example)
         require(examples, f"{path} holds no examples")
         return examples
+
+    def _for_episodes(self, example: Example, row: DataRow) -> Example:
+        """The example with its row, which an environment is given, and any transcript that it holds."""
+        transcript = read_transcript(row, self.settings.trace_column or "trace") or example.transcript
+        trace = None if transcript else example.trace
+        return replace(
+            example, columns=example.columns or row.as_written(), trace=trace, transcript=transcript
+        )
 
     def load(self, split: Split) -> list[Example]:
         """The task's default data."""
@@ -192,7 +210,12 @@ class Task(ABC):
 
     def own_trace(self, row: DataRow, *names: str) -> str | None:
         """The row's `trace` field, or one of `names`, with which a file overrides the task's default."""
-        text = row.optional_text(*names or ["trace"])
+        first = names[0] if names else "trace"
+        if self.settings.has_tools and read_transcript(row, first):
+            return None
+        if row.has(first) and isinstance(row.get(first), list):
+            raise row.error(first, "text; a transcript needs task.tools or task.environment_factory")
+        text = row.optional_text(*names or [first])
         if text and row.delimiter == "," and re.fullmatch(r"[-\d.]+", text):
             raise row.error(names or "trace", "reasoning; an earlier cell that holds ',' needs quotes")
         return text and self.as_trace(text)

@@ -123,6 +123,11 @@ class TaskConfig(DataConfig, Checked, section="task"):
         return len(self.labels) > 1 or self.name in self.sources
 
     @property
+    def has_tools(self) -> bool:
+        """Whether a problem is an episode, in which the model may call tools."""
+        return False
+
+    @property
     def reward_paths(self) -> list[str]:
         return [self.rewards] if isinstance(self.rewards, str) else list(self.rewards)
 

@@ -13,7 +13,7 @@ from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.builtin.custom import Custom
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.data_sets import held_out_split
-from canvasanneal.tasks.data.trace_file import read_traces
+from canvasanneal.tasks.data.trace_file import Trace, read_traces
 from canvasanneal.tasks.held_out import MOST_SCORED, all_fingerprints, divide, to_score, without
 from canvasanneal.tasks.mixture import Mixture
 
@@ -166,21 +166,29 @@ def _traced(task: Task, examples: list[Example]) -> list[Example]:
     if (file := task.settings.traces) is None:
         return _solved(task, examples)
     traces = read_traces(file, task.name)
-    if task.is_brief:
-        traces = {key: task.as_trace(trace) for key, trace in traces.items()}
-    examples = [replace(example, trace=traces.get(example.key)) for example in examples]
     require(
-        any(example.trace for example in examples),
+        task.settings.has_tools or all(isinstance(trace, str) for trace in traces.values()),
+        f"{file} holds transcripts, which need task.tools or task.environment_factory",
+    )
+    examples = [_with_trace(task, example, traces.get(example.key)) for example in examples]
+    require(
+        any(example.has_trace for example in examples),
         f"{file}: none of its {len(traces)} traces belongs to one of the {len(examples)} training "
         "examples; write traces with the same task.train_data",
     )
     return examples
 
 
+def _with_trace(task: Task, example: Example, trace: Trace | None) -> Example:
+    if isinstance(trace, str):
+        return replace(example, trace=task.as_trace(trace) if task.is_brief else trace, transcript=None)
+    return replace(example, trace=None, transcript=trace)
+
+
 def _solved(task: Task, examples: list[Example]) -> list[Example]:
     solved, speak_at = [], time.monotonic() + _SILENT_SECONDS
     for example in examples:
-        solved.append(example if example.trace else replace(example, trace=task.solve(example)))
+        solved.append(example if example.has_trace else replace(example, trace=task.solve(example)))
         if time.monotonic() > speak_at:
             logger.warning("Solving problems for their traces: %d of %d so far", len(solved), len(examples))
             speak_at = time.monotonic() + 6 * _SILENT_SECONDS

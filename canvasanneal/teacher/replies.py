@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.row import MAX_FIELD_CHARS
+from canvasanneal.tasks.data.row import MAX_FIELD_CHARS, texts_in
+from canvasanneal.tasks.data.trace_file import Trace
 from canvasanneal.teacher.config import TeacherConfig
 
 NO_REPLY = "no reply"
@@ -25,7 +26,7 @@ class TraceOutcome:
     """What came of one example: a trace, or the problem that left it without one."""
 
     example: Example
-    trace: str | None = None
+    trace: Trace | None = None
     problem: str | None = None
     detail: str = ""
     prompt_tokens: int = 0
@@ -82,8 +83,8 @@ def _read_text(task: Task, example: Example, text: str, finish_reason: str | Non
 def vetted(task: Task, outcome: TraceOutcome, config: TeacherConfig) -> TraceOutcome:
     """The outcome, without its trace if that cannot be stored."""
     example, trace = outcome.example, outcome.trace
-    if trace and len(trace) > MAX_FIELD_CHARS:
+    if sum(map(len, texts_in(trace))) > MAX_FIELD_CHARS:
         return TraceOutcome(example, problem="too long", detail=f"over {MAX_FIELD_CHARS:,} characters")
-    if trace and config.reject_leaks and task.leaks(trace, example):
+    if isinstance(trace, str) and config.reject_leaks and task.leaks(trace, example):
         return TraceOutcome(example, problem="leaks the answer")
     return outcome

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.storage import RERUN, read_text, reporting_disk_errors, sole_writer
-from canvasanneal.tasks.data.trace_file import encode_record, parse_traces, torn_end
+from canvasanneal.tasks.data.trace_file import Trace, encode_record, parse_traces, torn_end
 from canvasanneal.teacher.replies import TraceOutcome
 
 
@@ -17,7 +17,7 @@ from canvasanneal.teacher.replies import TraceOutcome
 class TraceStore:
     path: Path
     task: str
-    traces: dict[str, str]
+    traces: dict[str, Trace]
     file: BinaryIO
 
     @property

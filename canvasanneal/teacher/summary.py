@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.data.transcripts import exchanges, whole_text
 from canvasanneal.teacher.replies import TraceOutcome
 from canvasanneal.teacher.store import TraceStore
 
@@ -23,10 +24,13 @@ def summarise(
 ) -> str:
     """The summary's lines. `outcomes` are this job's; the other figures cover every stored trace."""
     traced = [(trace, example) for example in examples if (trace := store.traces.get(example.key))]
-    traces = [trace for trace, _ in traced]
+    texts = [(trace, example) for trace, example in traced if isinstance(trace, str)]
+    transcripts = [exchanges(trace) for trace, _ in traced if not isinstance(trace, str)]
+    # Each turn of a transcript has a canvas of its own.
+    traces = [text for text, _ in texts] + [whole_text(reply) for each in transcripts for reply, _ in each]
     new = sum(outcome.trace is not None for outcome in outcomes)
     rows = {
-        "Traces": f"{len(traces):,} of {len(examples):,} examples ({new:,} new), in {store.path}",
+        "Traces": f"{len(traced):,} of {len(examples):,} examples ({new:,} new), in {store.path}",
         "Words": spread([len(trace.split()) for trace in traces]),
         "Student tokens": "not counted: name the model with --student",
     }
@@ -35,7 +39,10 @@ def summarise(
         rows["Student tokens"] = spread(counts)
         filling = statistics.mean(count >= length for count in counts)
         rows["Fill the canvas"] = f"{filling:.1%} have {length} tokens or more"
-    rows["Leak the answer"] = f"{statistics.mean(task.leaks(*pair) for pair in traced):.1%}"
+    if transcripts:
+        rows["Turns"] = f"{spread(list(map(len, transcripts)))}; words and tokens are those of a turn"
+    if texts:
+        rows["Leak the answer"] = f"{statistics.mean(task.leaks(*pair) for pair in texts):.1%}"
     prompt = sum(outcome.prompt_tokens for outcome in outcomes)
     completion = sum(outcome.completion_tokens for outcome in outcomes)
     rows["Tokens spent"] = f"{prompt:,} prompt and {completion:,} completion, in this run"

@@ -32,7 +32,7 @@ def write_traces(config: TracesConfig) -> str:
     examples = list({example.key: example for example in Source(task).training_problems()}.values())
     teacher = _teacher(task, config.teacher)
     require(
-        config.teacher.source != "data" or any(example.trace for example in examples),
+        config.teacher.source != "data" or any(example.has_trace for example in examples),
         "teacher.source is data, but the data has no worked solutions and no 'trace' field",
     )
     tokenizer = None
@@ -73,7 +73,9 @@ def _teacher(task: Task, config: TeacherConfig) -> Teacher:
 
     def write_locally(examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
         for example in examples:
-            trace = (example.trace if config.source == "data" else task.solve(example)) or None
+            trace = (
+                example.transcript or example.trace if config.source == "data" else task.solve(example)
+            ) or None
             receive(vetted(task, TraceOutcome(example, trace, None if trace else "no solution"), config))
 
     return write_locally

@@ -20,6 +20,7 @@ from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.chats import Message, read_tools, spelled, thought_of, with_instructions
 from canvasanneal.tasks.data.layouts import read_prompt
 from canvasanneal.tasks.data.row import DataRow, as_json
+from canvasanneal.tasks.data.transcripts import exchanges
 
 _PADDED_NUMBER = re.compile(r"-?\d+\.\d*0|-?\d(?:\.\d+)?e[-+]\d+")  # 3.0 and 1e-05, as programs write them
 
@@ -39,7 +40,7 @@ class Custom(Task):
         self.words = tuple(word for tag in tags for word in (f"<{tag}>", f"</{tag}>"))
         if settings.instructions is not None:
             self.instructions = settings.instructions
-        elif self.checker:
+        elif self.checker and (settings.checker or not settings.has_tools):
             layout = self._reply(self.as_trace("..."), "...")
             request = CHECKERS[self.checker].request
             self.instructions = f"Reply in this layout, with {request} as the answer:\n{layout}"
@@ -67,18 +68,27 @@ class Custom(Task):
 
     def parse(self, row: DataRow) -> Example:
         columns = row.as_written() if self.settings.rewards else None
-        prompt, reply, name = read_prompt(row, self.settings)
+        prompt, reply, name, transcript, taught = read_prompt(row, self.settings)
         begun = reply["content"] if reply and self._is_begun(row, name, reply) else ""
         reply = None if begun else reply
         parts = {"tools": read_tools(row), "reply": reply, "begun": begun}
         extra = {name: value for name, value in parts.items() if value}
-        gold, trace = self._gold(row, reply), self._trace(row, reply)
+        gold, trace = (
+            self._gold(row, exchanges(transcript)[-1][0] if transcript else reply),
+            self._trace(row, reply),
+        )
         column = self.settings.answer_column or "answer"
         cell = row.get(column) if self.checker == "math" and row.has(column) else None
         keyed_answer = last_box(cell) if isinstance(cell, str) else None
         keyed_prompt = prompt.lstrip() if isinstance(prompt, str) else None
         content = prompt, gold, trace, row.source, extra or None, columns
-        return Example(*content, keyed_answer=keyed_answer, keyed_prompt=keyed_prompt)
+        return Example(
+            *content,
+            keyed_answer=keyed_answer,
+            keyed_prompt=keyed_prompt,
+            transcript=transcript,
+            taught_messages=taught,
+        )
 
     def tools(self, example: Example) -> list[dict[str, Any]] | None:
         return (example.extra or {}).get("tools")
@@ -164,7 +174,7 @@ class Custom(Task):
         if name != "prompt" or reply.get("tool_calls") or self.settings.data_version == 1:
             return False
         if not row.has(column := self.settings.answer_column or "answer"):
-            return bool(self.settings.rewards)
+            return bool(self.settings.rewards) or self.settings.has_tools
         words, gold = reply["content"].rstrip(), str(row.get(column)).strip()
         is_open = words.endswith(("=", ":", ",", "{", "(", THINK, *self.words[::2]))
         return is_open or not _holds(words, gold)

@@ -1,20 +1,37 @@
 """A row's prompt and any reply: in one column, or as TRL, Alpaca and ShareGPT lay them out."""
 
+from typing import NamedTuple
+
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.chats import Message, read_messages, spelled, with_system_prompt
 from canvasanneal.tasks.data.row import DataRow, field_key
+from canvasanneal.tasks.data.transcripts import checked, first_reply
 
 _ALPACA, _SHAREGPT = "instruction", "conversations"
-_PROMPTS = ("prompt", "question", "problem", "messages", _SHAREGPT, _ALPACA)
+_QUESTIONS = ("prompt", "question", "problem")
+_PROMPTS = (*_QUESTIONS, "messages", _SHAREGPT, _ALPACA)
 # A column that is only a part of its problem, and all the parts: Alpaca's or Dolly's, and SVAMP's.
 _PARTS = {_ALPACA: (_ALPACA, "input", "context"), "question": ("body", "question")}
 
 
-def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message], Message | None, str]:
-    """The prompt, the assistant's message that ends the row if one does, and the column of that message."""
+class Parts(NamedTuple):
+    prompt: str | list[Message]
+    reply: Message | None
+    """The assistant's message that ends the row, if one does."""
+    column: str
+    """The column that holds the reply or the transcript."""
+    transcript: list[Message] | None = None
+    """In a task with tools, all that follows the prompt. There is then no `reply`."""
+    taught_messages: int = 0
+    """In other tasks, how many of the prompt's last messages are such a transcript's earlier ones."""
+
+
+def read_prompt(row: DataRow, settings: TaskConfig) -> Parts:
+    """The prompt and what the assistant makes of it. As in TRL, a `prompt`'s own turns are context."""
     columns = _columns(row, settings)
     name = next((each for each in columns if each in _PARTS), columns[0])
-    has_gold = settings.rewards or row.lists(settings.answer_column or "answer")
+    # With tools, a reply is the teacher's transcript, which is of use beside a gold answer too.
+    has_gold = not settings.has_tools and (settings.rewards or row.lists(settings.answer_column or "answer"))
     reply_columns = ["completion", "output", "response"] if name == _ALPACA else ["completion"]
     replies = [] if has_gold else list(filter(row.has, reply_columns))
     if not has_gold and not replies and row.has("messages") and not settings.prompt_column:
@@ -25,14 +42,21 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> tuple[str | list[Message]
     if messages is None:
         text = "\n\n".join(map(row.passage, [each for each in columns if each == name or row.has(each)]))
         if not replies and not (has_context and row.lists("system", "history")):
-            return text, None, name
+            return Parts(text, None, name)
         messages = [*(_history(row) if has_context else ()), {"role": "user", "content": text}]
     if has_context and (system := row.optional_text("system")):
         messages = with_system_prompt(messages, system)
+    start = len(messages) if replies or name in _QUESTIONS else first_reply(messages)
     if replies:
         name = replies[0]
         messages += read_messages(row, name) or [{"role": "assistant", "content": row.text(name)}]
-    return *_parted(row, name, messages), name
+    while start < len(messages) and messages[start]["role"] != "assistant":
+        start += 1
+    if settings.has_tools and messages[start:]:
+        return Parts(*_parted(row, name, messages[:start]), name, checked(row, name, messages[start:]))
+    prompt, reply = _parted(row, name, messages)
+    taught = len(prompt[start:]) if settings.data_version > 1 else 0
+    return Parts(prompt, reply, name, taught_messages=taught)
 
 
 def _columns(row: DataRow, settings: TaskConfig) -> list[str]:

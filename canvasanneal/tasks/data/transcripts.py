@@ -1,0 +1,52 @@
+"""A transcript: the messages that follow a prompt, from the assistant's first turn on."""
+
+from collections.abc import Sequence
+
+from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
+from canvasanneal.tasks.data.chats import Message, read_messages, spelled, thought_of
+from canvasanneal.tasks.data.row import DataRow
+
+
+def read_transcript(row: DataRow, name: str) -> list[Message] | None:
+    """A field's transcript, or None if it is empty or holds text. One that repeats its prompt loses that."""
+    if not row.has(name) or (messages := read_messages(row, name)) is None:
+        return None
+    start = 0 if messages[0]["role"] == "assistant" else first_reply(messages)
+    return checked(row, name, messages[start:])
+
+
+def checked(row: DataRow, name: str, transcript: list[Message]) -> list[Message]:
+    """The transcript, unless it has no turn to learn from, or an empty one."""
+    if not transcript or transcript[0]["role"] != "assistant":
+        raise row.error(name, "a transcript with a message of the assistant's after the prompt")
+    if not all(whole_text(reply).strip() for reply, _ in exchanges(transcript)):
+        raise row.error(name, "assistant messages that are not empty")
+    return transcript
+
+
+def first_reply(messages: Sequence[Message]) -> int:
+    """The place of the assistant's first turn after the user's first words, or the length if it has none."""
+    roles = [message["role"] for message in messages]
+    asked = roles.index("user") if "user" in roles else len(roles)
+    return roles.index("assistant", asked) if "assistant" in roles[asked:] else len(roles)
+
+
+def exchanges(transcript: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
+    """Each assistant's turn, and the messages up to its next. Words just before a call join its turn."""
+    parts: list[tuple[Message, list[Message]]] = []
+    for message in transcript:
+        if message["role"] != "assistant":
+            parts[-1][1].append(message)
+        elif parts and not parts[-1][1] and not parts[-1][0].get("tool_calls"):
+            earlier = parts[-1][0]
+            words = "\n".join(filter(None, (earlier["content"], message["content"])))
+            parts[-1] = earlier | message | {"content": words}, []
+        else:
+            parts.append((message, []))
+    return parts
+
+
+def whole_text(reply: Message) -> str:
+    """An assistant's message in the plain spelling, after the thought that it keeps beside its content."""
+    thought = "" if END_THINK in reply["content"] else thought_of(reply)
+    return f"{THINK}\n{thought}\n{END_THINK}\n{spelled(reply)}" if thought else spelled(reply)
