@@ -10,7 +10,7 @@ from canvasanneal.errors import require
 from canvasanneal.models import families
 from canvasanneal.models.blocks import NO_BLOCKS, Blocks
 from canvasanneal.models.files import Settings
-from canvasanneal.models.rotary import Rotary, read_rotary
+from canvasanneal.models.rotary import QueryScaling, Rotary, read_rotary
 from canvasanneal.ops.route import check_groups
 
 # In the config of an autoregressive family, this says that the checkpoint has been converted.
@@ -41,6 +41,7 @@ class Architecture:
     max_length: int
     rotary: Rotary
     norm_eps: float
+    query_scaling: QueryScaling | None = None
     experts: int = 0
     top_k: int = 0
     renormalize: bool = False

@@ -1,10 +1,11 @@
 """A checkpoint's RoPE: how its config states it, and the angles that follow.
 
-Shapes: P positions, J pairs of channels that are rotated.
+Shapes: P positions, J pairs of channels that are rotated, T tokens, H heads, K head size.
 """
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,11 +34,42 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class YarnScaling:
+    """YaRN (Peng et al., 2023): slows the pairs from `last` on by `factor`, and those up to `first` not."""
+
+    factor: float
+    first: float
+    last: float
+
+    def apply(self, frequency_J: Tensor) -> Tensor:
+        pair_J = torch.arange(len(frequency_J), dtype=torch.float32, device=frequency_J.device)
+        slowed_J = ((pair_J - self.first) / (self.last - self.first or 0.001)).clamp(0, 1)
+        return torch.lerp(frequency_J, frequency_J / self.factor, slowed_J)
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: a query grows by 1 + beta * ln(1 + position // length)."""
+
+    beta: float
+    length: int
+
+    def apply(self, q_THK: Tensor, positions_T: Tensor, extent: int) -> Tensor:
+        """The scaled queries. `extent` exceeds every position."""
+        if extent <= self.length:
+            return q_THK
+        scale_T = 1 + self.beta * (positions_T // self.length).log1p()
+        return q_THK * scale_T.to(q_THK.dtype)[:, None, None]
+
+
+@dataclass(frozen=True)
 class Rotary:
     theta: float
     size: int
     """The channels that are rotated, at the start of each head."""
-    scaling: Llama3Scaling | None = None
+    scaling: Llama3Scaling | YarnScaling | None = None
+    gain: float = 1.0
+    """YaRN's attention factor, which multiplies the rotated channels of queries and keys."""
 
     def tables(self, length: int, device: torch.device) -> Rope:
         count = partial(torch.arange, dtype=torch.float32, device=device)
@@ -45,7 +77,8 @@ class Rotary:
         if self.scaling is not None:
             frequency_J = self.scaling.apply(frequency_J)
         angle_PJ = torch.outer(count(length), frequency_J)
-        return angle_PJ.cos(), angle_PJ.sin()
+        cos_PJ, sin_PJ = angle_PJ.cos(), angle_PJ.sin()
+        return (cos_PJ, sin_PJ) if self.gain == 1 else (cos_PJ * self.gain, sin_PJ * self.gain)
 
 
 def read_rotary(
@@ -54,13 +87,11 @@ def read_rotary(
     *,
     theta: float | None = None,
     fraction: float | None = None,
-    llama3: bool = False,
+    kinds: Sequence[str] = ("default", "yarn"),
 ) -> Rotary:
     """`theta` and `fraction` are the family's defaults. One with no `fraction` always rotates whole heads."""
-    # transformers 5 gathers under rope_parameters what 4 kept in rope_scaling and at the top level.
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    key = _rope_key(config)
     stated = config.get(key, {})
-    kinds = ("default", "llama3") if llama3 else ("default",)
     flat = isinstance(stated, dict) and not any(isinstance(value, dict) for value in stated.values())
     kind = (
         stated.get("rope_type", stated.get("type", None if "factor" in stated else "default"))
@@ -79,7 +110,41 @@ def read_rotary(
         0 < size <= head_dim and size % 2 == 0,
         f"{config.source}: RoPE needs an even head size, or even part of one, not {size} of {head_dim}",
     )
-    return Rotary(rope.number("rope_theta", theta), size, _read_llama3(rope) if kind == "llama3" else None)
+    theta = rope.number("rope_theta", theta)
+    if kind == "yarn":
+        return _read_yarn(Settings(f"{config.source}, {key}", stated), theta, size)
+    return Rotary(theta, size, _read_llama3(rope) if kind == "llama3" else None)
+
+
+def read_query_scaling(config: Settings) -> QueryScaling | None:
+    """The scaling that Ministral 3 states among its RoPE's parameters, once `read_rotary` has read those."""
+    rope = Settings(config.source, config.get(_rope_key(config), {}))
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    return QueryScaling(rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings"))
+
+
+def _rope_key(config: Settings) -> str:
+    # transformers 5 gathers under rope_parameters what 4 kept in rope_scaling and at the top level.
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def _read_yarn(rope: Settings, theta: float, size: int) -> Rotary:
+    factor, length = rope.number("factor"), rope.count("original_max_position_embeddings")
+    require(factor >= 1, f"{rope.source}: factor is {factor}: YaRN needs at least 1")
+    # The pairs that turn beta_fast and beta_slow times within the original length.
+    first, last = (
+        size / 2 * math.log(length / (math.tau * rope.number(name, turns)), theta)
+        for name, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    growth = 0.1 * math.log(factor)
+    gain = 1 + growth
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    scaling = YarnScaling(factor, max(first, 0), min(last, size - 1))
+    return Rotary(theta, size, scaling, rope.number("attention_factor", gain))
 
 
 def _read_llama3(rope: Settings) -> Llama3Scaling:

@@ -28,6 +28,7 @@ class Attention(nn.Module):
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
         self.index, self.eps, self.head_dim = index, shape.norm_eps, shape.head_dim
+        self.query_scaling = shape.query_scaling
         self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         parts = {
             f"{name}_proj": heads * shape.head_dim for name, heads in zip("qkv", self.heads, strict=True)
@@ -61,6 +62,8 @@ class Attention(nn.Module):
             q_scale, k_scale = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
             angles = positions_T, *rope, self.eps
             q_THK = asking(rope_into_cache(qkv_TXK, q_scale, k_scale, *angles, batch.cells_T, keys, values))
+        if self.query_scaling is not None:
+            q_THK = self.query_scaling.apply(q_THK, asking(positions_T), batch.extent)
         return self.o_proj(batch.attend(q_THK, keys, values, only_reads).flatten(1))
 
     def _rotate(self, x_THK: Tensor, norm: Weight | None, positions_T: Tensor, rope: Rope) -> Tensor:

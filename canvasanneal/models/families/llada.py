@@ -50,7 +50,7 @@ def read_architecture(config: Settings) -> Architecture:
         head_dim=hidden // heads,
         mlp_width=config.count("mlp_hidden_size", hidden * config.count("mlp_ratio", 4)),
         max_length=config.count("max_sequence_length"),
-        rotary=read_rotary(config, hidden // heads),
+        rotary=read_rotary(config, hidden // heads, kinds=("default",)),
         norm_eps=config.number("rms_norm_eps"),
         tied_head=bool(config.get("weight_tying")),
     )

@@ -10,7 +10,8 @@ from canvasanneal.models.rotary import read_rotary
 
 def read_architecture(config: Settings) -> Architecture:
     config.implements(attention_bias=False, mlp_bias=False, rope_interleaved=False)
-    rope = partial(read_rotary, theta=10000.0, llama3=True)  # Llama 2's configs state no base
+    # Llama 2's configs state no base.
+    rope = partial(read_rotary, theta=10000.0, kinds=("default", "llama3", "yarn"))
     return llama_architecture(config, mlp_width=config.count("intermediate_size"), rope=rope, shift=1)
 
 
