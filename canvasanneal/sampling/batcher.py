@@ -64,7 +64,8 @@ class Row:
 class Batcher:
     """Denoises up to `rows` rows of up to `width` tokens, prompt included; further rows wait their turn.
 
-    Settings that `add` does not take are the same for all rows. Use it from one thread.
+    Settings that `add` does not take are the same for all rows. Use it from one thread, and for one version
+    of the weights: a block model's rows reuse the keys of earlier prompts and replies (prefix caching).
 
     On a GPU the host reads a step's tokens after it has queued the next, unless it needs them to plan that
     one. Rows then end, and show their progress, one step late, with the same results.
@@ -88,10 +89,22 @@ class Batcher:
         self._free = list(reversed(range(rows)))
         self._waiting: deque[Row] = deque()
         self._running: dict[int, Row] = {}
+        self.tokens_run = 0
+        """How many tokens have gone through the model, with any filler."""
 
     @property
     def _state(self) -> State:
         return self._runner.state
+
+    @property
+    def cells_held(self) -> int:
+        """How many cells of a block model's KV cache hold text, or are set aside for a running row."""
+        return self._schedule.prefixes.pool.held if isinstance(self._schedule, BlockSchedule) else 0
+
+    @property
+    def cache_bytes(self) -> int:
+        """The memory that the KV cache takes, free cells included."""
+        return 0 if self._state.cache is None else self._state.cache.nbytes
 
     def __enter__(self) -> "Batcher":
         return self
@@ -159,7 +172,8 @@ class Batcher:
             ended += self._take_in(self._unread.popleft())
         going_on = schedule.left_S.nonzero()[0]
         if needs_tokens:
-            self._copy_cells(*schedule.regroup(going_on, self._records.tokens_SW[going_on]))
+            tokens_BN = self._records.canvases(going_on, schedule.end_S[going_on])
+            self._copy_cells(*schedule.regroup(going_on, tokens_BN))
         elif schedule.has_followers:
             self._copy_cells(*schedule.part(going_on))
         return ended
@@ -189,12 +203,18 @@ class Batcher:
         elif row in self._waiting:
             self._waiting.remove(row)
 
+    def clear_cache(self) -> None:
+        """Forget all stored text, as is due after a step that raised. Cancel every row first."""
+        assert not self._running
+        if isinstance(schedule := self._schedule, BlockSchedule):
+            schedule.prefixes = schedule.prefixes.emptied()
+
     def _admit(self) -> list[Row]:
         """Seat waiting rows, in order, while they fit. Returns those that had no mask to fill."""
         schedule, rows = self._schedule, []
         while self._waiting and self._free:
             group = self._waiting[0]._group
-            if not schedule.reserve(self._free[-1], group, group.first_mask, len(group.cells)):
+            if not schedule.reserve(self._free[-1], group, group.cells, group.start, group.first_mask):
                 break
             row = self._waiting.popleft()
             row._slot = self._free.pop()
@@ -203,9 +223,12 @@ class Batcher:
         if not rows:
             return []
         if isinstance(schedule, BlockSchedule):
-            self._runner.extend_cache(self.model, schedule.pool.reached, schedule.pool.size)
+            pool = schedule.prefixes.pool
+            self._runner.extend_cache(self.model, pool.reached, pool.size)
+            self._copy_cells(*schedule.prefixes.moves())
         self._runner.follow(self.model)
-        tokens_BW, facts = np.full((len(rows), schedule.width), self.model.eos_id), []
+        width = max(len(row._group.cells) for row in rows)
+        tokens_BW, facts = np.full((len(rows), width), self.model.eos_id), []
         leaders: dict[_Group, int | None] = {}
         for index, row in enumerate(rows):
             group = row._group
@@ -214,7 +237,7 @@ class Batcher:
             steps = group.config.steps_per_block
             facts.append((row._slot, leader, group.start, group.limit, steps, group.key, row._member))
         slots, leader_B, start_B, limit_B, steps_B, key_B, member_B = np.array(facts, np.int64).T.copy()
-        cell_W = np.arange(schedule.width)
+        cell_W = np.arange(width)
         masked_BW = (
             (tokens_BW == self.model.mask_id) & (cell_W >= start_B[:, None]) & (cell_W < limit_B[:, None])
         )
@@ -228,6 +251,7 @@ class Batcher:
         schedule = self._schedule
         plan, longest = schedule.plan(self._runner.padded)
         self._runner.run(self.model, plan, longest)
+        self.tokens_run += len(plan.cells_T)
         fetch = download(self._state.block_SL, self._state.draws_SL3)
         running_S, step_S = schedule.left_S > 0, schedule.step_number()
         if self.config.threshold is None:
@@ -260,7 +284,11 @@ class Batcher:
         ends_B = step.is_last_S[slots]
         if self.config.stop_early:
             ends_B |= self._records.text_is_complete(slots)
-        return self._retire(slots[ends_B], step.step_S)
+        ending, schedule = slots[ends_B], self._schedule
+        if len(ending) and self.model.block_size and schedule.has_followers:
+            # A follower that ends before its leader needs the keys of its reply, to leave them in the cache.
+            self._copy_cells(*schedule.part(ending[~np.isin(schedule.leader_S[ending], ending)]))
+        return self._retire(ending, step.step_S)
 
     def _copy_cells(self, sources: Ints, targets: Ints) -> None:
         if (cache := self._state.cache) is None or not len(sources):
@@ -279,7 +307,10 @@ class Batcher:
         return rows
 
     def _vacate(self, slots: Ints) -> list[Row]:
-        self._schedule.free(slots)
+        if isinstance(schedule := self._schedule, BlockSchedule):
+            for slot in slots.tolist():
+                schedule.keep(slot, self._records.text(slot))
+        schedule.free(slots)
         for step in self._unread:
             step.running_S[slots] = False
         rows = [self._running.pop(slot) for slot in slots.tolist()]

@@ -12,6 +12,16 @@ class Pool:
         """The first cell of those never handed out, which need no memory yet."""
         self._gaps = [range(1, self.size)]
 
+    @property
+    def held(self) -> int:
+        """How many cells are handed out."""
+        return self.size - 1 - sum(map(len, self._gaps))
+
+    def copy(self) -> "Pool":
+        pool = Pool(self.size - 1)
+        pool.reached, pool._gaps = self.reached, self._gaps.copy()
+        return pool
+
     def take(self, *counts: int) -> list[range] | None:
         """A run of each length, or none at all."""
         runs: list[range] = []

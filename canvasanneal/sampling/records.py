@@ -40,12 +40,12 @@ class Records:
         self._start_S, self._stop_S = np.zeros((2, slots), np.int64)  # of the canvas; its first end token
 
     def seat(self, slots: Ints, tokens_BW: Ints, start_B: Ints, end_B: Ints, finished_B: Ints) -> None:
-        self.tokens_SW[slots], self._start_S[slots], self.finished_S[slots] = tokens_BW, start_B, finished_B
-        self._commit_step_SW[slots] = self._failed_at_S[slots] = -1
-        self._logprobs_SW[slots] = self._entropy_SW[slots] = 0
-        cell_W = np.arange(tokens_BW.shape[1])
+        cell_W, cells = np.arange(tokens_BW.shape[1]), np.s_[slots, : tokens_BW.shape[1]]
+        self.tokens_SW[cells], self._start_S[slots], self.finished_S[slots] = tokens_BW, start_B, finished_B
+        self._commit_step_SW[cells] = self._failed_at_S[slots] = -1
+        self._logprobs_SW[cells] = self._entropy_SW[cells] = 0
         stop_BW = self._is_stop_V[tokens_BW] & (cell_W >= start_B[:, None]) & (cell_W < end_B[:, None])
-        self._stop_S[slots] = np.where(stop_BW, cell_W, len(cell_W)).min(1)
+        self._stop_S[slots] = np.where(stop_BW, cell_W, self.tokens_SW.shape[1]).min(1)
 
     def write(self, slots: Ints, step: Launched) -> None:
         """Record what the step committed in these slots."""
@@ -75,6 +75,16 @@ class Records:
                 self._mask_id not in self.tokens_SW[slot, self._start_S[slot] : self._stop_S[slot]]
             )
         return is_complete_B
+
+    def canvases(self, slots: Ints, end_B: Ints) -> Ints:
+        """These rows' tokens from the canvas's start to `end_B`. A shorter row repeats its last."""
+        start_B = self._start_S[slots]
+        cell_BN = start_B[:, None] + np.arange((end_B - start_B).max(initial=0))
+        return self.tokens_SW[slots[:, None], np.minimum(cell_BN, end_B[:, None] - 1)]
+
+    def text(self, slot: int) -> Ints:
+        """A view of a row's tokens, prompt included, which stops after its first end token if it has one."""
+        return self.tokens_SW[slot, : self._stop_S[slot] + 1]
 
     def results(self, slot: int, canvas: slice, step: int) -> list[NDArray]:
         """Copies of a row's four fields, with any masks that an early stop at `step` left filled with EOS."""

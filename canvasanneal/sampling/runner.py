@@ -40,7 +40,7 @@ class Runner:
         state, device = self.state, self.state.tokens_SW.device
         slots_B = upload(slots, device)
         for record, values in (
-            (state.tokens_SW, tokens_BW),
+            (state.tokens_SW[:, : tokens_BW.shape[1]], tokens_BW),
             (state.temperature_S, np.array([config.temperature for config in configs], np.float32)),
             (state.top_p_S, np.array([config.top_p for config in configs], np.float32)),
             (state.top_k_S, np.array([min(config.top_k or 0, vocab_size) for config in configs], np.int64)),

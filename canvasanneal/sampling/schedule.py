@@ -46,9 +46,7 @@ class Schedule:
         self.opened_S, self.left_S = zeros(), zeros()  # its masks when it opened, and now; 0 in a free slot
         self.leader_S = self.slot_S.copy()  # the slot whose forward pass this one uses
         self._hash_W = mix(np.zeros(width, np.int64), np.arange(width))
-        self.masks = np.zeros(
-            (slots + 1, width // self.block_length), np.int64
-        )  # in each block not yet opened
+        self.masks = np.zeros((slots + 1, 1), np.int64)  # in each block of the canvas not yet opened
 
     def _has_cache(self) -> bool:
         return self.cache is not None
@@ -56,27 +54,29 @@ class Schedule:
     def _zeros(self) -> Ints:
         return np.zeros_like(self.slot_S)
 
-    def reserve(self, slot: int, group: Hashable, first_mask: int, length: int) -> bool:
-        """Claim room for a row of `length` tokens, prompt included. A lone row always gets it."""
+    def reserve(self, slot: int, group: Hashable, ids: Ints, start: int, first_mask: int) -> bool:
+        """Claim room for a row of these ids, whose canvas is at `start`. A lone row always gets it."""
         held = self.end_S.sum()
-        if held and held + length > self.budget:
+        if held and held + len(ids) > self.budget:
             return False
-        self.end_S[slot] = length
+        self.end_S[slot] = len(ids)
         return True
 
     def admit(
         self, slots: Ints, start: Ints, steps_per_block: Ints, key: Ints, masked: NDArray, leader: Ints
     ) -> None:
-        """Seat rows that have their room, given which of their W cells are masks to fill.
+        """Seat rows that have their room, given which of their leading cells are masks to fill.
 
         Rows with the same `leader` are of one group, and so equal until their first draw.
         """
-        self.start_S[slots], self.limit_S[slots] = start, self.width - masked[:, ::-1].argmax(1)
+        self.start_S[slots], self.limit_S[slots] = start, masked.shape[1] - masked[:, ::-1].argmax(1)
         self.steps_per_block_S[slots], self.key_S[slots] = steps_per_block, key
         self.leader_S[slots], self.group_S[slots] = leader, self.group_S.max() + 1 + leader
         row, cell = masked.nonzero()
-        blocks = self.masks.shape[1]
         block = (cell - self._first_block(start)[row]) // self.block_length
+        if (more := block.max(initial=0) + 1 - self.masks.shape[1]) > 0:
+            self.masks = np.pad(self.masks, ((0, 0), (0, more)))
+        blocks = self.masks.shape[1]
         self.masks[slots] = np.bincount(row * blocks + block, minlength=len(slots) * blocks).reshape(
             -1, blocks
         )
@@ -91,18 +91,18 @@ class Schedule:
     def has_followers(self) -> bool:
         return bool((self.leader_S != self.slot_S).any())
 
-    def regroup(self, slots: Ints, tokens_BW: Ints) -> tuple[Ints, Ints]:
-        """Let the first of each set of these running rows whose states are equal lead the others.
+    def regroup(self, slots: Ints, tokens_BN: Ints) -> tuple[Ints, Ints]:
+        """Let the first of each set of these running rows whose canvases are equal lead the others.
 
         Returns cells of the cache, and where each is to be copied: a follower stores no keys of its own, so
         it takes its leader's when they part.
         """
         # An approximate cache depends on the way to a state too, so there rows that have parted stay apart.
         kind_B = (self.leader_S if self.cache else self.group_S)[slots]
-        hash_B = mix(tokens_BW @ self._hash_W, kind_B)
+        hash_B = mix(tokens_BN @ self._hash_W[: tokens_BN.shape[1]], kind_B)
         _, first_U, distinct_B = np.unique(hash_B, return_index=True, return_inverse=True)
         first_B = first_U[distinct_B]
-        is_equal_B = (tokens_BW == tokens_BW[first_B]).all(1) & (kind_B == kind_B[first_B])
+        is_equal_B = (tokens_BN == tokens_BN[first_B]).all(1) & (kind_B == kind_B[first_B])
         return self._lead(slots, np.where(is_equal_B, slots[first_B], slots))
 
     def part(self, slots: Ints) -> tuple[Ints, Ints]:

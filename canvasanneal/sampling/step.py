@@ -28,7 +28,7 @@ class Plan(NamedTuple, Generic[Array]):
     token_bounds: Array
     read_bounds: Array
     key_bounds: Array
-    """For a block model, each token's two ranges of the cache: its group's and its row's."""
+    """For a block model, each token's ranges of the cache, in the order of their text."""
     rank_R: Array
     """Which mask a read is for: slot * L + its rank among the block's masks."""
     base_R: Array
@@ -130,7 +130,7 @@ def _batch(
     model: Policy, state: State, plan: Plan[Tensor], longest: Longest, ids_T: Tensor, read_R: Tensor
 ) -> Batch:
     if model.block_size:
-        spans = plan.key_bounds.int().view(-1, 2, 2)
+        spans = plan.key_bounds.int().view(len(ids_T), -1, 2)
         return Spanned(ids_T, plan.positions_T, spans, read_R, longest.keys, state.cache, plan.store_T)
     return Packed(
         ids_T=ids_T,

@@ -75,6 +75,7 @@ class SamplerThread:
                 self._publish()
             except Exception:  # out of memory, say: these requests are lost, but later ones may fit
                 self._fail({submission for submission, _ in self._owners.values()})
+                self._batcher.clear_cache()
 
     def _add(self, submission: Submission, prompt: Tensor, settings: dict[str, Any]) -> None:
         try:

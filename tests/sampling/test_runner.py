@@ -202,13 +202,18 @@ def test_every_index_of_a_padded_plan_is_in_range(kind, cache):
         schedule = kind(len(slots) + random.integers(3), width, config, shift, len(slots) * width)
         start = (block * random.integers(1, 32 // block + 1, groups)).repeat(size)
         first = start + (random.integers(32, size=groups) * random.integers(2)).repeat(size)
-        assert all(schedule.reserve(slot, slot // size, first[slot], start[slot] + 32) for slot in slots)
+        ids = random.integers(2, size=(groups, width)).repeat(size, 0)
+        for slot in slots:
+            assert schedule.reserve(
+                slot, slot // size, ids[slot, : start[slot] + 32], start[slot], first[slot]
+            )
         masked = (np.arange(width) >= first[:, None]) & (np.arange(width) < start[:, None] + 32)
         schedule.admit(slots, start, 2, slots, masked, slots - slots % size)
         while schedule.left_S.any():
             plan, _ = schedule.plan(padded=True)
             for indices, limit in (
                 (plan.cells_T, len(plan.k_S) * width),
+                (plan.store_T, len(plan.k_S) * width),
                 (plan.rank_R, len(plan.k_S) * block),
                 (np.maximum(plan.base_R, plan.floor_R), len(plan.cells_T)),
                 (plan.pick_N, len(plan.rank_R)),
@@ -278,7 +283,7 @@ def test_a_long_filler_is_cut_into_sequences_no_longer_than_the_rows(monkeypatch
     rows, width, config = 300, 120, SamplingConfig(length=32, steps=16)
     monkeypatch.setattr(scheduling, "MOST_PADDED_TOKENS", 65536)
     schedule, slots = Schedule(rows, width, config, shift=0, budget=rows * width), np.arange(rows)
-    assert all(schedule.reserve(slot, slot, width - 32, width) for slot in slots)
+    assert all(schedule.reserve(slot, slot, np.arange(width), width - 32, width - 32) for slot in slots)
     schedule.admit(
         slots, np.full(rows, width - 32), 16, slots, np.tile(np.arange(width) >= width - 32, (rows, 1)), slots
     )
