@@ -1,12 +1,12 @@
 """Log-probabilities of completions under a masking, of which the one-step likelihood is the simplest.
 
-Shapes: G completions a group, N canvas positions, P prompt tokens, S states, W views, E scored tokens,
-R positions that the head reads.
+Shapes: G completions a group, L canvas positions, N those of all a completion's turns, P prompt tokens,
+S states, W views, E scored tokens, R positions that the head reads.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from canvasanneal.errors import require
 from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
+from canvasanneal.rl.contexts import Contexts
 
 IGNORED = -100
 
@@ -23,16 +24,17 @@ IGNORED = -100
 class States(NamedTuple):
     """The canvases in which a view scores something."""
 
-    row_S: np.ndarray
-    canvas_SN: np.ndarray
-    scored_SN: np.ndarray
+    turn_S: np.ndarray
+    """Each one's turn, counted through the group. With one turn a completion, that is its row."""
+    canvas_SL: np.ndarray
+    scored_SL: np.ndarray
 
 
 @dataclass(frozen=True)
 class View:
     """A group as the model is shown it, and the tokens that it is asked for."""
 
-    prompt_P: np.ndarray
+    contexts: Contexts
     canvas_GN: np.ndarray
     targets_GN: np.ndarray
     """IGNORED where nothing is scored."""
@@ -41,7 +43,7 @@ class View:
     rate: float = 1.0
     """The chance with which positions were masked, for objectives that weigh by it."""
     order_GN: np.ndarray | None = None
-    """The order of decoding, if any: a token is scored with the tokens of lower order filled in."""
+    """The order of decoding, if any: a token is scored with its turn's tokens of lower order filled in."""
     temperature: float = 1.0
     in_own_state_GN: np.ndarray | bool = False
     """The tokens scored in the sampler's own state, where the two log-probabilities should agree."""
@@ -65,35 +67,43 @@ class View:
 
     @cached_property
     def states(self) -> States:
+        canvas_TL, clean_TL, scored_TL = map(
+            self.contexts.by_turn, (self.canvas_GN, self.clean_GN, self.scored_GN)
+        )
         if self.order_GN is None or self.causal:
-            row_S = np.flatnonzero(self.scored_GN.any(axis=1))
-            return States(row_S, self.canvas_GN[row_S], self.scored_GN[row_S])
-        orders = self.order_GN.max(initial=0) + 1
-        keys_E = self.scored_GN.nonzero()[0] * orders + self.order_GN[self.scored_GN]
-        row_S, order_S = np.divmod(np.unique(keys_E), orders)
-        later_SN = self.order_GN[row_S] - order_S[:, None]
-        canvas_SN = np.where(later_SN < 0, self.clean_GN[row_S], self.canvas_GN[row_S])
-        return States(row_S, canvas_SN, self.scored_GN[row_S] & (later_SN == 0))
+            turn_S = np.flatnonzero(scored_TL.any(axis=1))
+            return States(turn_S, canvas_TL[turn_S], scored_TL[turn_S])
+        order_TL, orders = self.contexts.by_turn(self.order_GN), self.order_GN.max(initial=0) + 1
+        keys_E = scored_TL.nonzero()[0] * orders + order_TL[scored_TL]
+        turn_S, order_S = np.divmod(np.unique(keys_E), orders)
+        later_SL = order_TL[turn_S] - order_S[:, None]
+        canvas_SL = np.where(later_SL < 0, clean_TL[turn_S], canvas_TL[turn_S])
+        return States(turn_S, canvas_SL, scored_TL[turn_S] & (later_SL == 0))
 
     @cached_property
     def inputs(self) -> list[list[int]]:
-        """The states that share each distinct canvas, and so one forward."""
-        states: dict[bytes, list[int]] = {}
-        for state, canvas_N in enumerate(self.states.canvas_SN):
-            states.setdefault(canvas_N.tobytes(), []).append(state)
+        """The states that share each distinct context and canvas, and so one forward."""
+        states: dict[tuple[int, bytes], list[int]] = {}
+        for state, (turn, canvas_L, _) in enumerate(zip(*self.states, strict=True)):
+            states.setdefault((self.contexts.first_equal[turn], canvas_L.tobytes()), []).append(state)
         return list(states.values())
 
     def tokens(self, block_size: int | None) -> int:
         """What scoring this view costs a model with that block size, at most."""
-        prompt, length = len(self.prompt_P), self.canvas_GN.shape[1]
+        (turn_S, canvas_SL, scored_SL), length_GT = self.states, self.contexts.length_GT
+        context_S, length = length_GT.ravel()[turn_S], canvas_SL.shape[1]
         if not block_size:
-            return len(self.inputs) * (prompt + length)
-        clean = prompt + int((self.scored_GN * np.arange(length)).max(axis=1).sum())
+            return sum(int(context_S[states[0]]) + length for states in self.inputs)
+        scored_TL = self.contexts.by_turn(self.scored_GN)
+        reach_G = np.where(scored_TL.any(axis=1).reshape(length_GT.shape), length_GT, 0).max(axis=1)
+        clean = self.contexts.distinct_tokens(reach_G) + int(
+            (scored_TL * np.arange(length)).max(axis=1).sum()
+        )
         if self.causal:
-            return clean + (not prompt) * len(self.states.row_S)
-        state_E, position_E = self.states.scored_SN.nonzero()
-        blocks = len(np.unique(state_E * (prompt + length) + (prompt + position_E) // block_size))
-        return clean + blocks * block_size
+            return clean + int((context_S == 0).sum())
+        state_E, position_E = scored_SL.nonzero()
+        block_E = (context_S[state_E] % block_size + position_E) // block_size
+        return clean + len(np.unique(state_E * (length + 1) + block_E)) * block_size
 
 
 def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Tensor:
@@ -105,62 +115,66 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
     return view_logprobs(model, [blank_view(*as_arrays(model, prompt, completions), model.mask_id)])[0]
 
 
-def one_step_entropy(model: Policy, prompt: Tensor, tokens_N: Tensor, causal: bool) -> Tensor:
-    """The entropy [N] of the one-step prediction, or of the causal one, at each position of a completion."""
-    prompt_P, clean_N = prompt.numpy(), tokens_N.numpy()
-    blank, clean = (as_sampled(model, prompt_P, x) for x in (np.full_like(clean_N, model.mask_id), clean_N))
-    batch = model.pack([blank], [len(prompt_P) + np.arange(len(clean_N))], [clean], [causal])
+def one_step_entropy(model: Policy, prompt_P: np.ndarray, clean_L: np.ndarray, causal: bool) -> Tensor:
+    """The entropy [L] of the one-step prediction, or of the causal one, at each position of a turn."""
+    blank, clean = (as_sampled(model, prompt_P, x) for x in (np.full_like(clean_L, model.mask_id), clean_L))
+    batch = model.pack([blank], [len(prompt_P) + np.arange(len(clean_L))], [clean], [causal])
     return torch.special.entr(model.predict(batch).float().softmax(dim=1)).sum(dim=1).cpu()
 
 
-def as_arrays(model: Policy, prompt: Tensor, completions: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def as_arrays(model: Policy, prompt: Tensor, completions: Tensor) -> tuple[Contexts, np.ndarray]:
     """A caller's prompt and completions, checked."""
     require(prompt.ndim == 1, f"prompt must have shape [P], not {list(prompt.shape)}")
     require(completions.ndim == 2, f"completions must have shape [G, N], not {list(completions.shape)}")
     model.check_ids([prompt], "prompt")
     model.check_ids([completions[completions != IGNORED]], "completion")
-    return prompt.to("cpu", torch.int64).numpy(), completions.to("cpu", torch.int64).numpy()
+    prompt_P, tokens_GN = (ids.to("cpu", torch.int64).numpy() for ids in (prompt, completions))
+    return Contexts.shared(prompt_P, len(tokens_GN)), tokens_GN
 
 
-def blank_view(prompt_P: np.ndarray, targets_GN: np.ndarray, mask_id: int, causal: bool = False) -> View:
+def blank_view(contexts: Contexts, targets_GN: np.ndarray, mask_id: int, causal: bool = False) -> View:
     blank_GN = np.full_like(targets_GN, mask_id)
     clean_GN = np.where(targets_GN == IGNORED, blank_GN, targets_GN)
-    return View(prompt_P, blank_GN, targets_GN, clean_GN, causal=causal)
+    return View(contexts, blank_GN, targets_GN, clean_GN, causal=causal)
 
 
 def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     """Log-probabilities [W, G, N] from one packed forward. IGNORED targets score 0."""
-    targets_WGN, (size, length) = np.stack([view.targets_GN for view in views]), views[0].targets_GN.shape
+    targets_WGN = np.stack([view.targets_GN for view in views])
+    targets_WTL = targets_WGN.reshape(len(views), views[0].contexts.length_GT.size, -1)
+    length = targets_WTL.shape[2]
     inputs: list[tuple[View, int]] = []  # a sequence each: a state of a view
     entries = []
     for place, view in enumerate(views):
-        input_S = np.empty_like(view.states.row_S)
+        input_S, column_S = np.zeros((2, len(view.states.turn_S)), np.int64)
         # A block model finds what is shared by itself, block by block.
         for states in np.arange(len(input_S))[:, None] if model.block_size else view.inputs:
-            input_S[states] = len(inputs)
+            input_S[states], column_S[states] = len(inputs), np.arange(len(states))
             inputs.append((view, states[0]))
-        state_E, position_E = view.states.scored_SN.nonzero()
-        entries.append(
-            (np.full_like(state_E, place), view.states.row_S[state_E], position_E, input_S[state_E])
-        )
+        state_E, position_E = view.states.scored_SL.nonzero()
+        of_states = (values_S[state_E] for values_S in (view.states.turn_S, input_S, column_S))
+        entries.append((np.full_like(state_E, place), position_E, *of_states))
     if not inputs:  # the kernels, and ZeRO-3's collectives, still get a row
         nothing = model([np.array([model.mask_id])], [np.array([0])], np.array([IGNORED]))
         return nothing.expand(targets_WGN.shape)
 
-    view_E, row_E, position_E, input_E = map(np.concatenate, zip(*entries, strict=True))
+    view_E, position_E, turn_E, input_E, column_E = map(np.concatenate, zip(*entries, strict=True))
     reads_R, read_E = np.unique(input_E * length + position_E, return_inverse=True)
     input_R, position_R = np.divmod(reads_R, length)
-    column_E = np.zeros_like(row_E) if model.block_size else row_E
-    targets_RG = np.full((len(reads_R), 1 if model.block_size else size), IGNORED)
-    targets_RG[read_E, column_E] = targets_WGN[view_E, row_E, position_E]
-    position_R += np.array([len(view.prompt_P) for view, _ in inputs])[input_R]
+    # A GPU compiles its kernels for each number of targets.
+    columns = 1 if model.block_size else max(targets_WGN.shape[1], column_E.max() + 1)
+    targets_RG = np.full((len(reads_R), columns), IGNORED)
+    targets_RG[read_E, column_E] = targets_WTL[view_E, turn_E, position_E]
+    prompts = [view.contexts[view.states.turn_S[state]] for view, state in inputs]
+    position_R += np.array(list(map(len, prompts)))[input_R]
     temperature_R = np.array([view.temperature for view, _ in inputs], np.float32)[input_R]
-    texts = ((view.prompt_P, view.clean_GN[view.states.row_S[state]]) for view, state in inputs)
+    canvases = (view.states.canvas_SL[state] for view, state in inputs)
+    texts = (view.contexts.by_turn(view.clean_GN)[view.states.turn_S[state]] for view, state in inputs)
     logprobs_RG = model(
-        [as_sampled(model, view.prompt_P, view.states.canvas_SN[state]) for view, state in inputs],
+        list(map(partial(as_sampled, model), prompts, canvases)),
         np.split(position_R, np.bincount(input_R).cumsum()[:-1]),
         targets_RG,
-        [as_sampled(model, *text) for text in texts] if model.block_size else None,
+        list(map(partial(as_sampled, model), prompts, texts)) if model.block_size else None,
         None if (temperature_R == 1).all() else temperature_R,
         [view.causal for view, _ in inputs],
     )
@@ -168,7 +182,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
         torch.from_numpy(np.ravel_multi_index(*where)).to(logprobs_RG.device)
         for where in (
             ((read_E, column_E), targets_RG.shape),
-            ((view_E, row_E, position_E), targets_WGN.shape),
+            ((view_E, turn_E, position_E), targets_WTL.shape),
         )
     )
     spread = logprobs_RG.new_zeros(targets_WGN.size)
@@ -177,13 +191,13 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     )
 
 
-def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_N: np.ndarray) -> np.ndarray:
+def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_L: np.ndarray) -> np.ndarray:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
-    length = len(prompt_P) + len(canvas_N)
+    length = len(prompt_P) + len(canvas_L)
     rest = (
         [np.full(whole_blocks(length, model.block_size) - length, model.mask_id)] if model.block_size else []
     )
-    return np.concatenate([prompt_P, canvas_N, *rest])
+    return np.concatenate([prompt_P, canvas_L, *rest])
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

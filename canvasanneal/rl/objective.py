@@ -1,6 +1,6 @@
 """What an objective is given, and what it returns.
 
-Shapes: B groups, V views a group, G completions a group, N canvas positions.
+Shapes: B groups, V views a group, G completions a group, N canvas positions of all a completion's turns.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from canvasanneal.errors import require
 from canvasanneal.rl.rollouts import Rollouts
 
 Config: TypeAlias = Any
@@ -24,10 +25,20 @@ class Maskable(NamedTuple):
     open_GN: np.ndarray
     live_GN: np.ndarray
     """The open positions up to the end token."""
-    block_N: np.ndarray
-    """The number of the sampler's block that each position lies in."""
+    block_GN: np.ndarray
+    """The number of the sampler's block that each position lies in, counted on through the turns."""
     commit_step_GN: np.ndarray
     """Each position's denoising step, as `rl.trajectory.number_steps` counts them; -1 for the teacher's."""
+
+    @property
+    def block_N(self) -> np.ndarray:
+        """The blocks of a group whose rows have the same ones."""
+        require(
+            (self.block_GN == self.block_GN[0]).all(),
+            "the objective reads group.block_N, but a block model's blocks differ between episodes whose "
+            "contexts differ in length: read group.block_GN",
+        )
+        return self.block_GN[0]
 
 
 class Masking(NamedTuple):

@@ -1,6 +1,8 @@
 """The one record of a round, from the sampler to the checkpoint.
 
-Shapes: B groups, G completions a group, N canvas positions, U updates a round, V views an update.
+Shapes: B groups, G completions a group, T turns a completion, L canvas positions, C tokens of
+context, U updates a round, V views an update. A completion's turns lie end to end, so N = T * L. What tools
+return is only ever context.
 """
 
 import math
@@ -11,7 +13,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
+from canvasanneal.rl.contexts import Contexts
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.rewards.grading import Grade
 
@@ -45,7 +50,7 @@ class Start:
     """The group's own draws, which are the same on every rank and after a restart."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Rollouts:
     """Each step of Algorithm 1 fills in further fields. Its tensors, on the CPU, are checkpointed."""
 
@@ -56,9 +61,13 @@ class Rollouts:
     logprobs_BGN: Tensor
     """The sampler's log-probabilities."""
     live_BGN: Tensor
-    """The positions up to and including the first end token."""
+    """The positions up to and including each turn's first end token."""
     counted_BGN: Tensor
     """False where the guidance or `objective.certainty` keeps a token out of the objective."""
+    history_BGC: Tensor = _NOT_YET
+    """The context of each completion's last turn, padded. By default its start's prompt."""
+    context_BGT: Tensor = _NOT_YET
+    """How much of that precedes each turn; -1 for a turn that was never reached."""
     entropy_BGN: Tensor = _NOT_YET
     """The entropy of the prediction that each token was drawn from. It is not checkpointed."""
     grading: Callable[[], list[list[Grade]]] | None = None
@@ -77,6 +86,17 @@ class Rollouts:
     reference_BUVGN: Tensor = _NOT_YET
     """The reference's log-probabilities, which are empty without a KL penalty."""
 
+    def __post_init__(self) -> None:
+        if self.context_BGT.ndim == 1 and self.starts:
+            prompts, size = [start.prompt.int() for start in self.starts], self.tokens_BGN.shape[1]
+            self.history_BGC = pad_sequence(prompts, batch_first=True)[:, None].repeat(1, size, 1)
+            self.context_BGT = torch.tensor(list(map(len, prompts)))[:, None, None].repeat(1, size, 1)
+
+    @property
+    def length(self) -> int:
+        """L, the positions of one turn."""
+        return self.tokens_BGN.shape[2] // self.context_BGT.shape[2]
+
     @property
     def teacher_BGN(self) -> Tensor:
         return self.commit_step_BGN < 0
@@ -85,12 +105,14 @@ class Rollouts:
     def correct_BG(self) -> Tensor:
         return self.verdicts_BG == 1
 
-    def arrays(self, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """A group's prompt, tokens, commit steps and live positions, in NumPy as far as the device."""
+    def arrays(self, group: int) -> tuple[Contexts, np.ndarray, np.ndarray, np.ndarray]:
+        """A group's contexts, tokens, commit steps and live positions, in NumPy as far as the device."""
         tokens, steps, live = (
             x[group].numpy() for x in (self.tokens_BGN, self.commit_step_BGN, self.live_BGN)
         )
-        return self.starts[group].prompt.numpy(), tokens, steps, live
+        context_GT = self.context_BGT[group].numpy()
+        history_GC = self.history_BGC[group, :, : max(1, context_GT.max())].numpy()
+        return Contexts(history_GC, context_GT), tokens, steps, live
 
     def graded(self) -> Self:
         """The round with its rewards, once they have come. All ranks call it together."""
@@ -117,10 +139,19 @@ class Rollouts:
 
     def put(self, place: tuple[int, int], source: "Rollouts", source_place: tuple[int, int]) -> None:
         """Replace the completion at (group, row) by one of `source`, with all its tokens counted."""
-        for name in _OF_A_ROW:
+        self.match_turns(source)
+        for name in (*_PADDING, "rewards_BG", "verdicts_BG"):
             getattr(self, name)[place] = getattr(source, name)[source_place]
         self.counted_BGN[place] = True
         self.grades[place[0]][place[1]] = source.grades[source_place[0]][source_place[1]]
+
+    def match_turns(self, other: "Rollouts") -> None:
+        """Pad both rounds with turns that were never reached, until their tensors have one shape."""
+        for name, padding in _PADDING.items():
+            longest = max(getattr(each, name).shape[-1] for each in (self, other))
+            for each in (self, other):
+                if lacking := longest - (values := getattr(each, name)).shape[-1]:
+                    setattr(each, name, functional.pad(values, (0, lacking), value=padding))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((f"round/{name}", getattr(self, name)) for name in _STORED)
@@ -132,12 +163,8 @@ class Rollouts:
 
 
 _STORED = [each.name for each in fields(Rollouts) if each.type is Tensor and each.name != "entropy_BGN"]
-_OF_A_ROW = [
-    "tokens_BGN",
-    "commit_step_BGN",
-    "logprobs_BGN",
-    "entropy_BGN",
-    "live_BGN",
-    "rewards_BG",
-    "verdicts_BG",
-]
+_PADDING = {
+    **dict.fromkeys(("tokens_BGN", "commit_step_BGN", "logprobs_BGN", "entropy_BGN", "history_BGC"), 0),
+    **dict.fromkeys(("live_BGN", "counted_BGN"), False),
+    "context_BGT": -1,
+}

@@ -31,27 +31,24 @@ def trajectory_logprobs(
     row, or of each block of a block model; from a blank canvas, 1 is Eq. 3. Temperature 0 is untempered.
     Give `temperature` and `causal` as they were given to `sample`.
     """
-    prompt_P, tokens_GN = as_arrays(model, prompt, tokens)
+    contexts, tokens_GN = as_arrays(model, prompt, tokens)
     require(
         commit_step.shape == tokens.shape and not commit_step.is_floating_point(),
         f"commit_step must hold integers in the shape of tokens, {list(tokens.shape)}",
     )
     require(segments is None or segments >= 1, f"segments is {segments}: use a positive integer, or None")
     require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
-    step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), len(prompt_P), model.block_size)
+    block_N = (len(prompt) + np.arange(tokens.shape[1])) // model.block_size if model.block_size else 0
+    step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), block_N)
     drawn_GN = step_GN >= 0
-    if (
-        not temperature
-        and not causal
-        and (cut := (len(prompt_P) + tokens.shape[1]) % (model.block_size or 1))
-    ):
+    if not temperature and not causal and (cut := (len(prompt) + tokens.shape[1]) % (model.block_size or 1)):
         require(
             not (drawn_GN & live_positions(tokens.cpu(), model.stop_ids).numpy())[:, -cut:].any(),
             "greedy decoding also fills the last block beyond the canvas, and those tokens are not returned: "
             f"sample above temperature 0, or make prompt and canvas whole blocks of {model.block_size}",
         )
     view = View(
-        prompt_P,
+        contexts,
         np.where(drawn_GN, model.mask_id, tokens_GN),
         np.where(drawn_GN, tokens_GN, IGNORED),
         np.where(tokens_GN == IGNORED, model.mask_id, tokens_GN),
@@ -62,18 +59,19 @@ def trajectory_logprobs(
     return view_logprobs(model, [view])[0]
 
 
-def number_steps(commit_step_GN: np.ndarray, prompt: int, block_size: int | None) -> np.ndarray:
+def number_steps(commit_step_GN: np.ndarray, part_GN: np.ndarray | int) -> np.ndarray:
     """Each row's steps, numbered from 0 without gaps; -1 where prefilled.
 
-    A block model's start again in each block: no block's state affects another's, so they can share a pass.
+    They start again in each part, whose numbers rise along a row: in each turn, or each of a block model's
+    blocks. No part's state affects another's, so they can share a pass.
     """
-    length = commit_step_GN.shape[1]
-    block_N = (prompt + np.arange(length)) // block_size if block_size else np.zeros(length, np.int64)
-    order_GN = np.lexsort((commit_step_GN, np.broadcast_to(block_N, commit_step_GN.shape)))
-    sorted_GN, first_N = np.take_along_axis(commit_step_GN, order_GN, 1), np.searchsorted(block_N, block_N)
-    is_new_GN = ((np.diff(sorted_GN, prepend=-1) != 0) | (first_N == np.arange(length))) & (sorted_GN >= 0)
+    part_GN = np.broadcast_to(part_GN, commit_step_GN.shape)
+    order_GN = np.lexsort((commit_step_GN, part_GN))
+    sorted_GN, opens_GN = np.take_along_axis(commit_step_GN, order_GN, 1), np.diff(part_GN, prepend=-1) != 0
+    is_new_GN = ((np.diff(sorted_GN, prepend=-1) != 0) | opens_GN) & (sorted_GN >= 0)
     count_GN, step_GN = is_new_GN.cumsum(axis=1), np.empty_like(commit_step_GN)
-    np.put_along_axis(step_GN, order_GN, count_GN - (count_GN - is_new_GN)[:, first_N] - 1, 1)
+    earlier_GN = np.maximum.accumulate((count_GN - is_new_GN) * opens_GN, axis=1)
+    np.put_along_axis(step_GN, order_GN, count_GN - earlier_GN - 1, 1)
     return step_GN
 
 

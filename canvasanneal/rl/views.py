@@ -1,6 +1,6 @@
 """The maskings under which a group is scored, and what becomes of the teacher's tokens in them.
 
-Shapes: B groups, G completions a group, N canvas positions, P prompt tokens.
+Shapes: B groups, G completions a group, T turns a completion, L canvas positions, N = T * L.
 """
 
 from dataclasses import dataclass
@@ -40,22 +40,23 @@ class Viewer:
 
     def views(self, rollouts: Rollouts, group: int, rng: np.random.Generator) -> list[View]:
         """The objective's views of one group, each under its own perturbed prompt q′."""
-        prompt_P, tokens_GN, commit_step_GN, live_GN = rollouts.arrays(group)
-        position_N = np.arange(tokens_GN.shape[1])
+        contexts, tokens_GN, commit_step_GN, live_GN = rollouts.arrays(group)
+        positions = tokens_GN.shape[1]
         counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
         size = 1 if self.causal else self.block_size
-        block_N = (len(prompt_P) + position_N) // size if size else position_N // self.block_length
+        block_GN = self._blocks(contexts.length_GT, positions, size)
         replays = self.objective.replays
         # What a block model has after an end token is mostly filler, and would give the end away.
         hidden_GN = ~live_GN & bool(size) & (not replays)
-        step_GN = number_steps(commit_step_GN, len(prompt_P), size)
-        open_GN = ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
+        step_GN = number_steps(commit_step_GN, block_GN if size else np.arange(positions) // rollouts.length)
+        played_GN = contexts.spread(contexts.length_GT >= 0, positions)
+        open_GN = played_GN & ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
         prompt_mask_rate = 0.0 if replays else self.config.prompt_mask_rate
         return [
             View(
-                np.where(rng.random(len(prompt_P)) < prompt_mask_rate, self.mask_id, prompt_P),
+                contexts.perturbed(prompt_mask_rate, self.mask_id, rng),
                 np.where(masking.masked_GN | hidden_GN, self.mask_id, tokens_GN),
-                np.where(masking.scored() & counted_GN, tokens_GN, IGNORED),
+                np.where(masking.scored() & counted_GN & played_GN, tokens_GN, IGNORED),
                 tokens_GN,
                 masking.rate,
                 masking.order_GN,
@@ -66,6 +67,15 @@ class Viewer:
                 self.causal,
             )
             for masking in self.objective.draw(
-                Maskable(open_GN, open_GN & live_GN, block_N, step_GN), self.config, rng
+                Maskable(open_GN, open_GN & live_GN, block_GN, step_GN), self.config, rng
             )
         ]
+
+    def _blocks(self, context_GT: np.ndarray, positions: int, size: int | None) -> np.ndarray:
+        """Each position's block [G, N]. No two turns have one in common."""
+        position_L = np.arange(positions // context_GT.shape[1])
+        first_GT1 = context_GT.clip(min=0)[..., None] * bool(size)
+        block_GTL = (first_GT1 + position_L) // (size or self.block_length)
+        block_GTL[:, 1:] -= block_GTL[:, 1:, :1]
+        block_GTL[:, 1:] += (block_GTL[:, :-1, -1:] + 1).cumsum(axis=1)
+        return block_GTL.reshape(len(context_GT), positions)

@@ -32,6 +32,9 @@ CHECKPOINT_TENSORS: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
     "round/advantages_BGN": lambda stored: stored("round/advantages_BG")[..., None].expand_as(
         stored("round/tokens_BGN")
     ),
+    # Nor any contexts: every completion was one turn after its prompt, which `Rollouts` fills in.
+    "round/history_BGC": lambda stored: stored("round/tokens_BGN").new_empty(0),
+    "round/context_BGT": lambda stored: stored("round/tokens_BGN").new_empty(0),
 }
 _CLIPPED = "diffu-grpo", "trajectory", "coupled-grpo", "espo"
 # 0.1.0 stored and printed these options whichever method a run had: each one's default, and its readers.

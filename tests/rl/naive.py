@@ -5,7 +5,7 @@ from canvasanneal.rl.likelihood import IGNORED
 
 def block_by_block(logits_of, view, size, mask_id):
     """A view's scores [G, N] under a block model, from one forward for each block of each row."""
-    prompt, scores = view.prompt_P.tolist(), torch.zeros(view.targets_GN.shape)
+    prompt, scores = view.contexts[0].tolist(), torch.zeros(view.targets_GN.shape)
     for row, targets in enumerate(view.targets_GN.tolist()):
         clean, state = [*prompt, *view.clean_GN[row]], [*prompt, *view.canvas_GN[row], *[mask_id] * size]
         wanted = [len(prompt) + j for j, target in enumerate(targets) if target != IGNORED]

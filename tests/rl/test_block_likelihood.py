@@ -9,6 +9,7 @@ import torch
 import canvasanneal as ca
 from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.models.layout import places
+from canvasanneal.rl.contexts import Contexts
 from canvasanneal.rl.likelihood import IGNORED, View, view_logprobs
 from tests.models.checkpoints import (
     AUTOREGRESSIVE,
@@ -34,7 +35,14 @@ def views_of(mask_id):
         tokens[:3, :6], masked[:2] = tokens[0, :6], True
         targets = np.where(masked & (rng.random((4, 11)) < 0.9), tokens, IGNORED)
         targets[2, 5:] = IGNORED
-        views.append(View(start[:length].numpy(), np.where(masked, mask_id, tokens), targets, tokens))
+        views.append(
+            View(
+                Contexts.shared(start[:length].numpy(), len(tokens)),
+                np.where(masked, mask_id, tokens),
+                targets,
+                tokens,
+            )
+        )
     return views
 
 
@@ -66,7 +74,9 @@ def test_one_forward_gives_the_scores_and_gradients_of_a_forward_for_each_block(
 def test_the_one_step_likelihood_is_that_of_blocks_drawn_in_one_step(checkpoint, family):
     model, [prompt] = checkpoint(family).load(), random_ids(6)
     tokens = ca.sample(model, [prompt], length=9, temperature=1.0, group_size=3, tokens_per_step=BLOCK).tokens
-    view = View(prompt.numpy(), np.full((3, 9), model.mask_id), tokens.numpy(), tokens.numpy())
+    view = View(
+        Contexts.shared(prompt.numpy(), 3), np.full((3, 9), model.mask_id), tokens.numpy(), tokens.numpy()
+    )
     expected = block_by_block(model.logits, view, BLOCK, model.mask_id)
     torch.testing.assert_close(ca.one_step_logprobs(model, prompt, tokens), expected, atol=1e-4, rtol=1e-4)
 

@@ -9,6 +9,7 @@ import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
+from canvasanneal.rl.contexts import Contexts
 from canvasanneal.rl.likelihood import IGNORED, View, live_positions, view_logprobs
 
 
@@ -50,7 +51,7 @@ def test_rows_share_a_forward_only_where_they_are_shown_the_same_canvas():
         masked[1] = masked[3] = True
         masked[2] = False
         canvas, targets = np.where(masked, model.mask_id, tokens), np.where(masked, tokens, IGNORED)
-        views.append(View(np.arange(prompt_length), canvas, targets, tokens))
+        views.append(View(Contexts.shared(np.arange(prompt_length), 4), canvas, targets, tokens))
     assert [view.tokens(None) for view in views] == [
         2 * 8,
         2 * 11,
@@ -58,7 +59,7 @@ def test_rows_share_a_forward_only_where_they_are_shown_the_same_canvas():
 
     for view, found in zip(views, view_logprobs(model, views), strict=True):
         for canvas, targets, row in zip(view.canvas_GN, view.targets_GN, found, strict=True):
-            table = model.logits(torch.tensor([*view.prompt_P, *canvas]))[-5:].log_softmax(-1)
+            table = model.logits(torch.tensor([*view.contexts[0], *canvas]))[-5:].log_softmax(-1)
             expected = [0.0 if token == IGNORED else table[j, token] for j, token in enumerate(targets)]
             torch.testing.assert_close(row, torch.tensor(expected))
 

@@ -127,7 +127,7 @@ def test_steps_are_numbered_merged_and_told_apart_as_a_loop_would():
     rng = np.random.default_rng(0)
     for size, prompt in ((None, 3), (4, 3), (3, 6)):
         commit, scored = rng.integers(-1, 30, (20, 13)), rng.random((20, 13)) < 0.8
-        steps, block = number_steps(commit, prompt, size), (prompt + np.arange(13)) // (size or 99)
+        steps = number_steps(commit, block := (prompt + np.arange(13)) // (size or 99))
         merged = merge_steps(steps, scored & (steps >= 0), 3)
         own = in_own_state(steps, merged)
         for g, n in np.ndindex(commit.shape):
@@ -147,7 +147,7 @@ def test_sampled_states_are_the_samplers_own_and_equally_likely():
     for seed in range(300):
         [view] = viewer(config).views(group, 0, np.random.default_rng(seed))
         assert view.scored_GN.sum(axis=1).tolist() == [3, 3, 0, 3] and view.replayed_GN[view.scored_GN].all()
-        for canvas, scored in zip(view.states.canvas_SN, view.states.scored_SN, strict=True):
+        for canvas, scored in zip(view.states.canvas_SL, view.states.scored_SL, strict=True):
             assert ((canvas == MASK) == (np.arange(12) >= scored.argmax())).all()
         counts = counts + view.scored_GN[0]
     assert not counts[:2].any() and chisquare(counts[2:]).pvalue > 1e-3

@@ -68,7 +68,7 @@ def check_update(model, output, engine_settings, beta=0.5):
 
     targets, advantages = stage.rollouts.tokens_BGN, stage.rollouts.advantages_BG
     assert len(stage.rollouts.live_BGN.sum(-1).unique()) > 1 and metrics["clip_fraction"] > 0
-    prompts = [torch.from_numpy(view.prompt_P) for (view,) in views_at(stage, 4)]
+    prompts = [torch.from_numpy(view.contexts[0]) for (view,) in views_at(stage, 4)]
     assert any((prompt == now.mask_id).any() for prompt in prompts)
     loss = naive_loss(now, old, reference, prompts, targets, advantages, 0.05, beta)
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(now.parameters()))])

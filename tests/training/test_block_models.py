@@ -12,6 +12,7 @@ from canvasanneal.errors import InputError
 from canvasanneal.evaluation.config import GenerateConfig
 from canvasanneal.evaluation.live import answer
 from canvasanneal.methods.loading import OBJECTIVES
+from canvasanneal.rl.contexts import Contexts
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.settings import recipes
@@ -52,7 +53,12 @@ def test_sft_scores_each_noisy_block_after_the_clean_ones(folders, tmp_path, fam
         canvas, target = row.sequence[start:].numpy(), clean[start:]
         masked = canvas == model.mask_id
         assert len(clean) % BLOCK == 0 and model.end_of_turn_id in target[-BLOCK:]
-        view = View(clean[:start], canvas[None], np.where(masked, target, IGNORED)[None], target[None])
+        view = View(
+            Contexts.shared(clean[:start], 1),
+            canvas[None],
+            np.where(masked, target, IGNORED)[None],
+            target[None],
+        )
         scores = block_by_block(model.logits, view, BLOCK, model.mask_id)[0].detach().numpy()
         blocks = np.arange(start, len(clean)) // BLOCK
         for inside in (blocks == block for block in set(blocks)):

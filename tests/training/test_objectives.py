@@ -36,8 +36,8 @@ def by_checksum(text, _):
 
 
 def masked_logprobs(model, view, row, tokens, counted):
-    ids = torch.tensor([*view.prompt_P, *view.canvas_GN[row]])
-    table = model.logits(ids)[len(view.prompt_P) :].double().log_softmax(-1)
+    ids = torch.tensor([*view.contexts[0], *view.canvas_GN[row]])
+    table = model.logits(ids)[len(view.contexts[0]) :].double().log_softmax(-1)
     masked = [j for j, token in enumerate(view.canvas_GN[row]) if token == model.mask_id]
     return {j: table[j, tokens[j]] for j in masked if counted[j]}
 

@@ -70,7 +70,7 @@ def test_each_update_and_group_masks_the_prompt_afresh(warm, tmp_path):
     views = [
         stage.learner.scorer.views(stage.rollouts, group, step)[0] for group in range(5) for step in (1, 2)
     ]
-    masks = np.array([view.prompt_P == stage.actor.skeleton.mask_id for view in views])
+    masks = np.array([view.contexts[0] == stage.actor.skeleton.mask_id for view in views])
     assert len(np.unique(masks, axis=0)) > 8 and 0.3 < masks.mean() < 0.7
 
 

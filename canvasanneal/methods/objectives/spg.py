@@ -30,17 +30,16 @@ class Options:
 
 def draw(group: Maskable, config: Config, rng: np.random.Generator) -> list[Masking]:
     """States that the sampler passes through: one live block partly masked, and all of the later ones."""
-    open_GN, live_GN, block_N = group.open_GN, group.live_GN, group.block_N
+    open_GN, live_GN, block_GN = group.open_GN, group.live_GN, group.block_GN - group.block_GN[:, :1]
     size, length = open_GN.shape
-    blocks, firsts = np.unique(block_N, return_index=True)
-    has_live = np.logical_or.reduceat(live_GN, firsts, axis=1)
+    has_live = methods.steps_of(block_GN, live_GN)
     maskings = []
     for _ in range(config.draws):
-        block_G1 = blocks[np.where(has_live, rng.random(has_live.shape), -1).argmax(axis=1), None]
-        inside_GN = live_GN & (block_N == block_G1)
+        block_G1 = np.where(has_live, rng.random(has_live.shape), -1).argmax(axis=1)[:, None]
+        inside_GN = live_GN & (block_GN == block_G1)
         within_GN = choose(inside_GN, 1 + np.floor(rng.random(size) * inside_GN.sum(axis=1)), rng)
-        earlier_GN = (block_N < block_G1) & (rng.random((size, length)) < config.prompt_mask_rate)
-        maskings.append(Masking(open_GN & (earlier_GN | within_GN | (block_N > block_G1))))
+        earlier_GN = (block_GN < block_G1) & (rng.random((size, length)) < config.prompt_mask_rate)
+        maskings.append(Masking(open_GN & (earlier_GN | within_GN | (block_GN > block_G1))))
     return maskings
 
 

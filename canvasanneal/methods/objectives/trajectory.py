@@ -12,7 +12,7 @@ from canvasanneal.methods.objectives import diffu_grpo
 @dataclass
 class Options:
     states: int | None = 8
-    """The most states scored for a completion, or for a block of a block model. null is all."""
+    """The most states scored for a turn, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
     """The way to fit more steps than `states`: merge neighbours, or score a sample of them."""
 

@@ -17,6 +17,7 @@ from canvasanneal.conversation import read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
+from canvasanneal.rl.contexts import Contexts
 from canvasanneal.rl.likelihood import (
     IGNORED,
     before_certain_end,
@@ -113,7 +114,12 @@ class Actor:
                 start.trace, (0, len(start.canvas_N) - len(start.trace)), constant_values=IGNORED
             )
             views.append(
-                blank_view(start.prompt.numpy(), trace_N[None], policy.mask_id, config.sampling.causal)
+                blank_view(
+                    Contexts.shared(start.prompt.numpy(), 1),
+                    trace_N[None],
+                    policy.mask_id,
+                    config.sampling.causal,
+                )
             )
         scores = distributed.in_turn_order(frozen_logprobs(policy, views, config.engine.micro_batch_tokens))
         return [row[0, : len(start.trace)] for start, row in zip(starts, scores, strict=True)]
@@ -121,7 +127,9 @@ class Actor:
     def entropies(self, policy: Policy, starts: Sequence[Start], completions_BN: Tensor) -> list[Tensor]:
         """The entropy [N] of that same prediction at each position of a completion of each start."""
         return distributed.in_turn_order(
-            one_step_entropy(policy, starts[b].prompt, completions_BN[b], self.config.sampling.causal)
+            one_step_entropy(
+                policy, starts[b].prompt.numpy(), completions_BN[b].numpy(), self.config.sampling.causal
+            )
             for b in distributed.my_turns(len(starts))
         )
 

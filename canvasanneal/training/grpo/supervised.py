@@ -1,6 +1,6 @@
 """The denoising losses that may go beside any objective: on the teacher's tokens, and on right replies.
 
-Shapes: G completions a group, N canvas positions, P prompt tokens, W views.
+Shapes: G completions a group, T turns a completion, L canvas positions, N = T * L, W views.
 """
 
 from collections.abc import Iterator, Sequence
@@ -55,23 +55,29 @@ def teacher_view(
     rollouts: Rollouts, group: int, mask_id: int, causal: bool, rng: np.random.Generator
 ) -> View:
     """The teacher's tokens masked at a uniform rate, as in Eq. 2, on a canvas that is otherwise blank."""
-    prompt_P, tokens_GN, step_GN, _ = rollouts.arrays(group)
-    teacher_GN = step_GN < 0
+    contexts, tokens_GN, step_GN, live_GN = rollouts.arrays(group)
+    replayed_GT = (step_GN < 0).reshape(*contexts.length_GT.shape, -1).all(axis=2)
+    teacher_GN = (step_GN < 0) & (live_GN | ~contexts.spread(replayed_GT, live_GN.shape[1]))  # less padding
     noise_GN = np.where(teacher_GN, rng.random(tokens_GN.shape[1]), np.inf)
     hidden_GN = teacher_GN & (noise_GN <= np.maximum(rng.random(), noise_GN.min(axis=1, keepdims=True)))
     canvas_GN = np.where(teacher_GN & ~hidden_GN, tokens_GN, mask_id)
-    return View(prompt_P, canvas_GN, np.where(hidden_GN, tokens_GN, IGNORED), tokens_GN, causal=causal)
+    return View(contexts, canvas_GN, np.where(hidden_GN, tokens_GN, IGNORED), tokens_GN, causal=causal)
 
 
 def reply_view(rollouts: Rollouts, group: int, row: int, model: Policy, rng: np.random.Generator) -> View:
     """One completion, padded and masked as SFT's targets are. The teacher's tokens stay visible."""
-    prompt_P, tokens_GN, step_GN, live_GN = rollouts.arrays(group)
+    contexts, tokens_GN, step_GN, live_GN = rollouts.arrays(group)
     padded_GN = np.where(live_GN, tokens_GN, model.eos_id)
-    length = span = padded_GN.shape[1]
-    if model.block_size:  # its target ends with the block of its end token
-        span = whole_blocks(len(prompt_P) + int(live_GN[row].sum()), model.block_size) - len(prompt_P)
-    masked_GN = np.zeros_like(live_GN)
-    masked_GN[row, :span] = draw_masks(span, model.block_size, rng)[0][:length]
+    masked_GN, length = np.zeros_like(live_GN), rollouts.length
+    for context, live_L, masked_L in zip(
+        contexts.length_GT[row], *(x[row].reshape(-1, length) for x in (live_GN, masked_GN)), strict=True
+    ):
+        if context < 0:
+            break
+        # A block model's target ends with the block of its end token.
+        size = model.block_size
+        span = whole_blocks(context + int(live_L.sum()), size) - context if size else length
+        masked_L[:span] = draw_masks(span, size, rng)[0][:length]
     masked_GN &= step_GN >= 0
     canvas_GN = np.where(masked_GN, model.mask_id, padded_GN)
-    return View(prompt_P, canvas_GN, np.where(masked_GN, padded_GN, IGNORED), padded_GN)
+    return View(contexts, canvas_GN, np.where(masked_GN, padded_GN, IGNORED), padded_GN)
