@@ -223,11 +223,17 @@ KERNEL(draw)(const Logits& logits, const int64_t* keys_R, const float* temperatu
 }
 
 KERNEL(commit)(int64_t* tokens_BL, const int64_t* drawn_BL, const float* score_BL, const int64_t* k_B,
-               int64_t rows, int64_t length, int64_t mask_id, int64_t use_threshold, double log_threshold) {
+               int64_t rows, int64_t length, int64_t mask_id, int64_t use_threshold, double log_threshold,
+               double log_editing) {
   parallel_for(rows, grain_for(16 * length), [&](int64_t b) {
     std::vector<std::pair<float, int64_t>> ranked;  // minus the score, then the position: the best sorts first
-    for (int64_t i = b * length; i < (b + 1) * length && k_B[b] > 0; ++i)
-      if (tokens_BL[i] == mask_id) ranked.push_back({std::fmin(-score_BL[i], INFINITY), i});
+    for (int64_t i = b * length; i < (b + 1) * length; ++i) {
+      if (tokens_BL[i] == mask_id) {
+        if (k_B[b] > 0) ranked.push_back({std::fmin(-score_BL[i], INFINITY), i});
+      } else if (score_BL[i] > float(log_editing)) {
+        tokens_BL[i] = drawn_BL[i];
+      }
+    }
     std::sort(ranked.begin(), ranked.end());
     int64_t rank = 0;
     for (const auto& [doubt, i] : ranked) {

@@ -122,7 +122,7 @@ def _load_positions(tokens_ptr, score_ptr, positions, length, mask_id):
 
 @triton.jit(do_not_specialize=["length", "mask_id"])
 def _commit_kernel(
-    tokens_ptr, drawn_ptr, score_ptr, k_ptr, out_ptr, length, mask_id, log_threshold,
+    tokens_ptr, drawn_ptr, score_ptr, k_ptr, out_ptr, length, mask_id, log_threshold, log_editing,
     THRESHOLD: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
@@ -140,8 +140,9 @@ def _commit_kernel(
         rank += tl.sum((ahead & competes).to(tl.int32), 1)
     k = tl.load(k_ptr + row)
     chosen = ((rank == 0) | (score >= log_threshold)) & (k > 0) if THRESHOLD else rank < k
+    chosen = tl.where(masked, chosen, score > log_editing)
     drawn = tl.load(drawn_ptr + start + positions, positions < length, 0)
-    tl.store(out_ptr + start + positions, tl.where(masked & chosen, drawn, tokens), positions < length)
+    tl.store(out_ptr + start + positions, tl.where(chosen, drawn, tokens), positions < length)
 
 
 def draw(
@@ -175,13 +176,14 @@ def commit(
     k_B: Tensor,
     mask_id: int,
     log_threshold: float | None,
+    log_editing: float,
 ) -> Tensor:
     new_BL, (rows, length) = torch.empty_like(tokens_BL), tokens_BL.shape
     block = 32 if length <= 32 else 64
     blocks = triton.next_power_of_2(triton.cdiv(length, block))  # few distinct values, so few compilations
     with on_device(new_BL):
         _commit_kernel[(rows * blocks,)](
-            tokens_BL, drawn_BL, score_BL, k_B, new_BL, length, mask_id, log_threshold or 0.0,
+            tokens_BL, drawn_BL, score_BL, k_B, new_BL, length, mask_id, log_threshold or 0.0, log_editing,
             THRESHOLD=log_threshold is not None, BLOCK=block, BLOCKS=blocks,
         )  # fmt: skip
     return new_BL

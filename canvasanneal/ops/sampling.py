@@ -144,14 +144,23 @@ def commit(
     *,
     mask_id: int,
     threshold: float | None = None,
+    editing_threshold: float | None = None,
 ) -> Tensor:
     """New int64 tokens, in which each row's k masked positions of the highest score hold their draws.
 
     Ties go to the lower position and NaN counts as -inf. With a `threshold`, a probability, each row with
     k > 0 instead commits its best position and all whose score reaches the threshold's logarithm.
+
+    With an `editing_threshold`, also a probability, a filled position takes its draw too if its score is above
+    that one's logarithm, whatever k is. A score of -inf keeps a token from being edited.
     """
     check_shapes("commit", tokens_BL=tokens_BL, drawn_BL=drawn_BL, score_BL=score_BL, k_B=k_B)
-    return _commit(tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long(), mask_id, threshold)
+    tensors = tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long()
+    return _commit(*tensors, mask_id, threshold, editing_threshold)
+
+
+def _log(probability: float) -> float:
+    return math.log(probability) if probability > 0 else -math.inf
 
 
 def _check_remasking(remasking: str) -> None:
@@ -289,10 +298,12 @@ def _commit(
     k_B: Tensor,
     mask_id: int,
     threshold: float | None,
+    editing_threshold: float | None = None,
 ) -> Tensor:
-    log_threshold = None if threshold is None else math.log(threshold) if threshold > 0 else -math.inf
+    log_threshold = None if threshold is None else _log(threshold)
+    log_editing = math.inf if editing_threshold is None else _log(editing_threshold)
     tensors = (tensor.contiguous() for tensor in (tokens_BL, drawn_BL, score_BL, k_B))
-    return implementation("sampling", tokens_BL.device).commit(*tensors, mask_id, log_threshold)
+    return implementation("sampling", tokens_BL.device).commit(*tensors, mask_id, log_threshold, log_editing)
 
 
 @operator(lambda logits, tokens, *_: tokens.new_empty(tokens.shape))

@@ -250,6 +250,7 @@ def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Cas
     canvas = integers(2, 6, 32), integers(100, 6, 32) + 2, -constant(6, 32).abs(), torch.arange(6)
     for name, threshold in ("commit", None), ("commit by threshold", 0.6):
         yield name, partial(commit, mask_id=0, threshold=threshold), canvas
+    yield "commit with edits", partial(commit, mask_id=0, threshold=0.6, editing_threshold=0.4), canvas
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *update: Any) -> Tensor:

@@ -182,7 +182,7 @@ def draw_and_commit():
         )
     tokens, confidence, *_ = (x.view(12, 32) for x in drawn)
     for threshold in None, -0.1:
-        sampling.commit(tokens, tokens, confidence, keys[:12], V - 1, threshold)
+        sampling.commit(tokens, tokens, confidence, keys[:12], V - 1, threshold, -0.1)
 
 
 def sizes_of_one():
@@ -191,7 +191,7 @@ def sizes_of_one():
     picked, peak, mass = logprobs.reduce_logits(x[None], ids, 1, 0.0, floats[0])
     logprobs.write_logit_gradient(x[None], ids, 1, 0.0, floats[0], peak, mass, picked, x[None])
     sampling.draw(x[None], ids[0], floats[0], floats[0], ids[0], meta(1, dtype=torch.bool), 1, "entropy")
-    sampling.commit(ids, ids, floats, ids[0], 1, None)
+    sampling.commit(ids, ids, floats, ids[0], 1, None, -0.1)
     swiglu.swiglu_backward(swiglu.swiglu(x, x), x, x)
     head = meta(1, 1, 2)
     rope.qk_norm_rope_backward(head, head, meta(2), ids[0], floats, floats, 1e-5, True)

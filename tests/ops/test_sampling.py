@@ -193,6 +193,17 @@ def test_commit(device, length, threshold):
     assert got.tolist() == naive_commit(tokens, drawn, scores, k, threshold)
 
 
+@pytest.mark.parametrize(("threshold", "editing"), [(None, 0.5), (0.5, 0.0), (0.5, 1.0)])
+def test_commit_also_edits_the_filled_positions_that_pass_its_second_threshold(device, threshold, editing):
+    tokens, drawn = integers(2, 3, 130) + 1, integers(99, 3, 130) + 3
+    chances, k = integers(6, 3, 130, seed=1) / 5, torch.tensor([0, 1, 40])
+    with_nan = chances.log().where((chances > 0) | (torch.arange(130) % 2 == 0), math.nan)
+    inputs = (x.to(device) for x in (tokens, drawn, with_nan, k))
+    got = commit(*inputs, mask_id=MASK, threshold=threshold, editing_threshold=editing)
+    unedited = torch.tensor(naive_commit(tokens, drawn, chances.log(), k, threshold))
+    assert got.tolist() == drawn.where((tokens != MASK) & (chances > editing), unedited).tolist()
+
+
 @pytest.mark.parametrize("chunk_bytes", [None, 2500])
 def test_head_draw_is_a_draw_from_the_product(device, chunk_bytes):
     hidden, weight = (integers(5, 7, 8) / 2).to(device), (integers(5, 300, 8, seed=1) / 4).to(device)

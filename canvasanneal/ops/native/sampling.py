@@ -32,8 +32,9 @@ def commit(
     k_B: Tensor,
     mask_id: int,
     log_threshold: float | None,
+    log_editing: float,
 ) -> Tensor:
     new_BL = tokens_BL.clone()
     threshold = log_threshold is not None, log_threshold or 0.0
-    call("commit", new_BL, drawn_BL, score_BL, k_B, *new_BL.shape, mask_id, *threshold)
+    call("commit", new_BL, drawn_BL, score_BL, k_B, *new_BL.shape, mask_id, *threshold, log_editing)
     return new_BL

@@ -64,6 +64,7 @@ def commit(
     k_B: Tensor,
     mask_id: int,
     log_threshold: float | None,
+    log_editing: float,
 ) -> Tensor:
     masked_BL = tokens_BL == mask_id
     score_BL = score_BL.masked_fill(score_BL.isnan(), -math.inf)
@@ -71,7 +72,7 @@ def commit(
     rank_BL = torch.empty_like(order_BL).scatter_(1, order_BL, masked_BL.gather(1, order_BL).cumsum(1) - 1)
     if log_threshold is not None:
         rank_BL = torch.where((rank_BL == 0) | (score_BL >= log_threshold), 0, k_B[:, None])
-    return drawn_BL.where(masked_BL & (rank_BL < k_B[:, None]), tokens_BL)
+    return drawn_BL.where(torch.where(masked_BL, rank_BL < k_B[:, None], score_BL > log_editing), tokens_BL)
 
 
 def _truncated_draw(
