@@ -19,6 +19,7 @@ from canvasanneal.sampling.records import Launched, Records
 from canvasanneal.sampling.runner import borrow_runner, download, is_asynchronous, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
 from canvasanneal.sampling.step import State
+from canvasanneal.writes import Writes
 
 _COPY_BYTES = 64 << 20  # of the cache, at a time
 
@@ -57,6 +58,7 @@ class Row:
     commit_step: Tensor | None = None
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
+    writes: Writes | None = None
     error: str | None = None
     """Why the row ended without a usable result."""
 

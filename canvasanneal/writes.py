@@ -1,0 +1,46 @@
+"""What a sampler wrote in each step, where the final tokens no longer give the earlier states.
+
+Shapes: K recorded steps, L block length, N canvas positions, D hidden.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from canvasanneal.ops.logprobs import IGNORED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writes:
+    """The steps of one completion that wrote a draw, in order, on the CPU."""
+
+    step_K: Tensor
+    """Each step's number, as `commit_step` counts."""
+    start_K: Tensor
+    """The canvas position at which its block begins, which is negative if that is within the prompt."""
+    before_KL: Tensor
+    """The whole block, as the step saw it."""
+    tokens_KL: Tensor
+    """The draws that it wrote; -100 elsewhere."""
+    logprobs_KL: Tensor
+    """Their log-probabilities at the step's temperature; 0 elsewhere."""
+    temperature_K: Tensor
+    """1 for a greedy step, whose log-probabilities are untempered."""
+    signal_KLD: Tensor | None = None
+    """The self-conditioning signal that the step was given, if the model takes one."""
+
+    @property
+    def positions_KL(self) -> Tensor:
+        return self.start_K[:, None] + torch.arange(self.tokens_KL.shape[1])
+
+    def drawn(self, length: int) -> Tensor:
+        """Which entries [K, L] are draws on a canvas of that length. Its last block may reach further."""
+        return (self.tokens_KL != IGNORED) & (self.positions_KL < length)
+
+    def summed(self, length: int) -> Tensor:
+        """The log-probability [N] of all the draws that were written at each position of the canvas."""
+        drawn_KL = self.drawn(length)
+        return self.logprobs_KL.new_zeros(length).index_add_(
+            0, self.positions_KL[drawn_KL], self.logprobs_KL[drawn_KL]
+        )
