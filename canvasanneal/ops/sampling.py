@@ -151,8 +151,8 @@ def commit(
     Ties go to the lower position and NaN counts as -inf. With a `threshold`, a probability, each row with
     k > 0 instead commits its best position and all whose score reaches the threshold's logarithm.
 
-    With an `editing_threshold`, also a probability, a filled position takes its draw too if its score is above
-    that one's logarithm, whatever k is. A score of -inf keeps a token from being edited.
+    With an `editing_threshold`, also a probability, a filled position takes its draw too if its score is
+    above that one's logarithm, whatever k is. A score of -inf keeps a token from being edited.
     """
     check_shapes("commit", tokens_BL=tokens_BL, drawn_BL=drawn_BL, score_BL=score_BL, k_B=k_B)
     tensors = tokens_BL.long(), drawn_BL.long(), score_BL.float(), k_B.long()
