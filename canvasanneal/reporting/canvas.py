@@ -38,7 +38,7 @@ class _Box(NamedTuple):
 
 
 def save_canvas(path: Path, sample: Sample) -> None:
-    boxes = list(_flow(sample.cells))
+    boxes = list(_flow(sample.cells, sample.turn_starts))
     shown = [box for box in boxes if box.line < _MAX_LINES // _MIN_FRAMES]
     lines = shown[-1].line + 1
     count = min(sample.frames + 1, _MAX_FRAMES, _MAX_LINES // lines)
@@ -63,13 +63,13 @@ def save_canvas(path: Path, sample: Sample) -> None:
         _draw_key(axes, top + count * pitch + 0.2, len(boxes) - len(shown) + sample.positions_left_out)
 
 
-def _flow(cells: Sequence[Cell]) -> Iterator[_Box]:
+def _flow(cells: Sequence[Cell], turn_starts: Sequence[int]) -> Iterator[_Box]:
     x, line = 0.0, 0
-    for cell in cells:
+    for place, cell in enumerate(cells):
         text = cell.text.replace("\n", "↵").replace("\t", "→").strip()
         letters = sum(2 if east_asian_width(letter) in "WF" else 1 for letter in text)
         width = max(letters, 1) + (1.6 if len(cells) <= 32 else 0.6)
-        if x + width > _MAX_COLUMNS:
+        if x + width > _MAX_COLUMNS or place in turn_starts:
             x, line = 0.0, line + 1
         yield _Box(cell._replace(text=text), x, line, width)
         x += width + _GAP

@@ -63,6 +63,12 @@ def charts(methods: Sequence[Method], threshold: float | None = None) -> dict[st
             smoothed("Spread of a group's rewards", "Standard deviation", _round("reward_std")),
             smoothed("Replies cut off", "Share", _round("cut_off_fraction"), percent=True),
         ],
+        "episodes": [
+            smoothed("Turns", "For each episode", _round("turns")),
+            smoothed("Tool calls", "For each episode", _round("tool_calls")),
+            smoothed("Failed calls", "For each episode", _round("failed_calls")),
+            smoothed("Lost episodes", "In a round", _round("lost_episodes")),
+        ],
         "time": [Times("Time of a run", [row for row in seconds if any(row[1].values())])],
         "speed": [
             smoothed("Sampling speed", "Canvas tokens a second", _round("tokens_per_second")),

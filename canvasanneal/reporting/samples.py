@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +20,24 @@ _PLACES = 41
 _MAX_TEXT, _MAX_ANSWER, _MAX_TOKEN, _MAX_POSITIONS = 4000, 200, 40, 1024
 PADDING = "·"
 
+_Written = list[tuple[str, int]]  # each position's token and commit step
+
 
 class Cell(NamedTuple):
     text: str
     frame: int
     """0 for the teacher's tokens, then 1, 2, ... for the denoising steps that committed any."""
+
+
+class Said(NamedTuple):
+    """One message of an episode."""
+
+    speaker: str
+    """Its role, and a tool's name."""
+    given: str
+    """The beginning that the teacher wrote."""
+    text: str
+    """The rest."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,11 @@ class Sample:
     """The canvas's positions, or none if the run did not log tokens."""
     teacher_prefix: str
     positions_left_out: int
+    transcript: Sequence[Said] = ()
+    """An episode's messages after the prompt."""
+    ending: str | None = None
+    turn_starts: Sequence[int] = ()
+    """The cells at which an episode's later turns begin."""
 
     @property
     def guided(self) -> bool:
@@ -68,7 +86,7 @@ def read_samples(run: Run) -> list[Sample]:
     samples = []
     for place, record in found or [(f"{run.path / 'summary.json'}", record) for record in held_out]:
         try:
-            samples.append(_sample(record))
+            samples.append(_sample(record, run.settings.get("sampling.length")))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{place} holds a sample that cannot be read: {error!r}") from error
     return samples
@@ -124,11 +142,17 @@ def _spaced_rounds(run: Run) -> Iterator[tuple[str, JsonObject]]:
             yield f"{path}:{numbered[index][0]}", found
 
 
-def _sample(record: JsonObject) -> Sample:
+def _sample(record: JsonObject, length: int | None) -> Sample:
     tokens, steps = record.get("tokens") or [], record.get("commit_step") or []
     if len(tokens) != len(steps):
         raise ValueError(f"{len(tokens)} tokens have {len(steps)} values of commit_step")
     completion, mask_ratio = record["completion"], record.get("mask_ratio")
+    transcript = record.get("transcript") or []
+    replies = [message["content"] for message in transcript if message["role"] == "assistant"]
+    turns = (
+        _turns(tokens, steps, replies, length) if replies and length else [_marked(tokens, steps, completion)]
+    )
+    sizes = [0, *accumulate(map(len, turns))]
     return Sample(
         step=int(record["step"]) if "step" in record else None,
         group=record.get("group"),
@@ -145,20 +169,48 @@ def _sample(record: JsonObject) -> Sample:
         correct=record.get("correct") if upgrade.sample_has_verdict(record) else None,
         error=_brief(record.get("error")),
         mask_ratio=1.0 if mask_ratio is None else float(mask_ratio),
-        cells=_cells(tokens, steps, completion),
+        cells=_cells(turns),
         teacher_prefix=_shown(record.get("teacher_prefix") or ""),
-        positions_left_out=max(len(tokens) - _MAX_POSITIONS, 0),
+        positions_left_out=max(sizes[-1] - _MAX_POSITIONS, 0),
+        transcript=list(map(_said, transcript)),
+        ending=_brief(record.get("ending")),
+        turn_starts=sizes[1:-1],
     )
 
 
-def _cells(tokens: Sequence[str], steps: Sequence[int], completion: str) -> list[Cell]:
-    # Most of a canvas can be one end token over and over, which the completion stops short of.
-    end = tokens[-1] if tokens and len(tokens[-1].strip()) > 2 and tokens[-1] not in completion else None
-    frames = {step: frame for frame, step in enumerate(sorted({-1, *steps[:_MAX_POSITIONS]}))}
-    return [
-        Cell(PADDING if token == end else shortened(printable(token), _MAX_TOKEN), frames[step])
-        for token, step in zip(tokens[:_MAX_POSITIONS], steps, strict=False)
+def _said(message: JsonObject) -> Said:
+    speaker = " ".join(filter(None, (message["role"], message.get("name"))))
+    text, given = message["content"], message.get("given") or 0
+    return Said(printable(shortened(speaker, _MAX_ANSWER)), _shown(text[:given]), _shown(text[given:]))
+
+
+def _marked(tokens: Sequence[str], steps: Sequence[int], text: str) -> _Written:
+    # Most of a canvas can be one end token over and over, which its text stops short of.
+    end = tokens[-1] if tokens and len(tokens[-1].strip()) > 2 and tokens[-1] not in text else None
+    return [(PADDING if token == end else token, step) for token, step in zip(tokens, steps, strict=True)]
+
+
+def _turns(
+    tokens: Sequence[str], steps: Sequence[int], replies: Sequence[str], length: int
+) -> list[_Written]:
+    """The canvas of each reply. They lie end to end, and their padding would crowd out the later ones."""
+    turns = []
+    for start, reply in zip(range(0, len(tokens), length), replies, strict=False):
+        turn = _marked(tokens[start : start + length], steps[start : start + length], reply)
+        while len(turn) > 1 and turn[-2][0] == turn[-1][0] == PADDING:
+            turn.pop()
+        turns.append(turn)
+    return turns
+
+
+def _cells(turns: Sequence[_Written]) -> list[Cell]:
+    """The turns' positions as one canvas, on which a turn is written after those before it."""
+    timed = [
+        (token, (turn, step) if step >= 0 else ()) for turn, each in enumerate(turns) for token, step in each
     ]
+    shown = timed[:_MAX_POSITIONS]
+    frames = {time: frame for frame, time in enumerate(sorted({(), *(time for _, time in shown)}))}
+    return [Cell(shortened(printable(token), _MAX_TOKEN), frames[time]) for token, time in shown]
 
 
 def _prompt_text(prompt: Any) -> str:
