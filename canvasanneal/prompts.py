@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 
 import torch
@@ -24,6 +24,7 @@ from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.tasks.data.row import texts_in
 from canvasanneal.tasks.held_out import require_every_source
+from canvasanneal.turns import Turn, encode_turns, for_episode
 
 # The tokenizer takes about a hundred bytes for each token of a batch, so it is given a little at a time.
 _BATCH_CHARS, _TEMPLATE_CHARS = 200_000, 100
@@ -94,6 +95,32 @@ def encode_solutions(problems: Sequence[Problem], task: Task, tokenizer: Tokeniz
             yield encode_reply(tokenizer, said, reply, target)
         else:
             yield plain
+
+
+def encode_transcript(problem: Problem, task: Task, tokenizer: Tokenizer) -> tuple[Tensor, list[Turn]]:
+    """The first prompt and the turns that SFT teaches, of a transcript or of a chat with earlier replies."""
+    example, own = problem.example, task.of(problem.example)
+    said = Conversation.of(task, example)
+    if example.transcript:
+        prompt, turns = (
+            problem.prompt,
+            encode_turns(tokenizer, for_episode(tokenizer, said), example.transcript),
+        )
+    else:
+        start, target = len(said.messages) - example.taught_messages, own.target(example)
+        transcript = [*said.messages[start:], own.reply(example) or {"role": "assistant", "content": target}]
+        said = replace(said, messages=said.messages[:start])
+        prompt, turns = (
+            encode_prompts(tokenizer, [said])[0].ids,
+            encode_turns(tokenizer, said, transcript, target),
+        )
+    stored = f" in {own.settings.traces}" if example.transcript and own.settings.traces else ""
+    require(
+        all(turn.following for turn in turns[:-1]),
+        f"{example.source}: its transcript{stored} has calls without their results, which supervised "
+        "training needs; add them as messages with the role tool",
+    )
+    return prompt, turns
 
 
 def token_counts(tokenizer: Tokenizer, texts: Iterable[str]) -> list[int]:

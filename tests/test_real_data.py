@@ -203,7 +203,7 @@ def test_sft_teaches_a_chats_last_message_as_it_stands(row):
         run(sft, "--recipe custom+small --task.train_data chat.jsonl --task.eval_data other.jsonl")
     setup, _, _, stage = stages.call_args.args
     spell = setup.skeleton.tokenizer.decode_all
-    assert [spell(torch.cat([each.prompt, each.target])) for each in stage.data] == [
+    assert [spell(torch.cat([each.context, each.replies[0].target])) for each in stage.data] == [
         "Hi<|role_end|>Hello<|role_end|>" + "<|endoftext|>" * 10
     ]
 

@@ -68,8 +68,8 @@ def _fine_tune(setup: Setup[SftConfig]) -> dict[str, Any]:
 
 
 def _sft_tokens(stage: Supervised) -> int:
-    longest = max(row.tokens for row in stage.data)
-    return _peak_tokens(longest, longest, stage.batch_size, stage.run)
+    longest = max(max(row.forwards) for row in stage.data)
+    return _peak_tokens(longest, max(row.tokens for row in stage.data), stage.batch_size, stage.run)
 
 
 def _peak_tokens(least: int, each: int, batch_size: int, config: RunConfig) -> int:

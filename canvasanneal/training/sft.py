@@ -3,6 +3,8 @@
 A target is the solution, the end-of-turn token, and EOS up to the canvas's length. The padding is masked
 and scored like text: that is how a diffusion model learns to stop. A block model's target ends with the
 block of its end-of-turn token, and each block is masked at a rate of its own, given the clean ones before it.
+
+In a transcript each of the assistant's turns is such a target, with all that came before it as its prompt.
 """
 
 import logging
@@ -10,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +20,10 @@ from torch import Tensor
 
 from canvasanneal import distributed
 from canvasanneal.errors import InputError, require
-from canvasanneal.models.blocks import whole_blocks
+from canvasanneal.grouping import grouped
 from canvasanneal.models.conversion import has_untrained_row
 from canvasanneal.models.policy import Policy
-from canvasanneal.prompts import Problem, encode_solutions
+from canvasanneal.prompts import Problem, encode_solutions, encode_transcript
 from canvasanneal.rl.noise import draw_masks
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.base import Task
@@ -34,13 +37,24 @@ from canvasanneal.training.stage import Logs, Stage
 logger = logging.getLogger(__name__)
 
 
+class Reply(NamedTuple):
+    start: int
+    """The length of its prompt, which is the beginning of its demonstration's context."""
+    target: Tensor
+
+
 @dataclass(frozen=True)
 class Demonstration:
-    prompt: Tensor
-    target: Tensor
-    tokens: int
-    """The tokens that a forward over it takes."""
+    context: Tensor
+    """All that comes before the last reply: the prompt, and any earlier turns with their results."""
+    replies: list[Reply]
+    forwards: list[int]
+    """The tokens of each forward over it. A block model needs one, and a bidirectional one has one a turn."""
     subset: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.forwards)
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,10 @@ class Noised:
     weights: Tensor
     """The weight of each masked token in the batch's loss: under time weighting, the ELBO's 1 / t."""
     clean: Tensor
+    forward: int
+    """The number of its forward in the batch. Turns that have the same share their clean text."""
     tokens: int
+    """The tokens of that whole forward."""
 
 
 def demonstrations(
@@ -64,29 +81,52 @@ def demonstrations(
     assert policy.tokenizer is not None
     sources = groupby(problems, lambda problem: problem.example.subset)
     solved = [problem for label, source in sources for problem in _solved(list(source), task, label)]
-    result = []
-    solutions = list(encode_solutions(solved, task, policy.tokenizer))
-    for problem, solution in zip(solved, solutions, strict=True):
-        start, size = len(problem.prompt), policy.block_size
-        needed = len(solution) + 1  # with its end-of-turn token
-        end = whole_blocks(start + needed, size) if size else start + max(length, needed)
-        target = torch.full((end - start,), policy.eos_id)
-        target[: len(solution)] = solution
-        target[len(solution)] = policy.end_of_turn_id
+    single = [problem for problem in solved if not _has_turns(problem)]
+    solutions, result = iter(list(encode_solutions(single, task, policy.tokenizer))), []
+    for problem in solved:
+        if _has_turns(problem):
+            context, (*earlier, last) = encode_transcript(problem, task, policy.tokenizer)
+            solution = last.reply
+        else:
+            context, earlier, solution = problem.prompt, [], next(solutions)
+        replies = []
+        for turn in earlier:
+            assert turn.following
+            replies.append(_padded(len(context), turn.reply, policy, length))
+            context = torch.cat(
+                [context, turn.reply, torch.tensor([policy.end_of_turn_id]), turn.following.ids]
+            )
+        replies.append(_padded(len(context), solution, policy, length))
+        ends = [start + len(target) for start, target in replies]
         require(
-            end <= policy.max_length,
-            f"{problem.example.source}: the prompt and solution have {end} "
+            max(ends) <= policy.max_length,
+            f"{problem.example.source}: the prompt and solution have {max(ends)} "
             f"tokens, over the model's {policy.max_length}; shorten the trace or remove the example",
         )
-        tokens = end + len(target) if size else end
-        result.append(Demonstration(problem.prompt, target, tokens, problem.example.subset))
+        # A block model has one clean text and a masked copy of each reply, from the start of its block.
+        masked = sum(len(target) for _, target in replies) + len(earlier) * (policy.block_size or 0)
+        forwards = [ends[-1] + masked] if policy.block_size else ends
+        result.append(Demonstration(context, replies, forwards, problem.example.subset))
     return result
+
+
+def _has_turns(problem: Problem) -> bool:
+    return bool(problem.example.transcript or problem.example.taught_messages)
+
+
+def _padded(start: int, solution: Tensor, policy: Policy, length: int) -> Reply:
+    needed = len(solution) + 1  # with its end-of-turn token
+    end = policy.blocks.end(start, needed) if policy.block_size else start + max(length, needed)
+    target = torch.full((end - start,), policy.eos_id)
+    target[: len(solution)] = solution
+    target[len(solution)] = policy.end_of_turn_id
+    return Reply(start, target)
 
 
 def _solved(problems: list[Problem], task: Task, label: str) -> list[Problem]:
     """The problems of one source that have a trace or a whole reply, or else all of them."""
     task = task.of(problems[0].example)
-    solved = [each for each in problems if each.example.trace or task.reply(each.example)]
+    solved = [each for each in problems if each.example.has_trace or task.reply(each.example)]
     if len(solved) < len(problems):
         action = "are left out of supervised training" if solved else "teach their answers alone"
         counted = f"{len(problems) - len(solved)} of {len(problems)} {label}".strip()
@@ -124,45 +164,61 @@ class Supervised(Stage):
             logger.warning(
                 "The head's row for the end of a turn is untrained, so replies end with token %d", end
             )
-            self.data = [
-                replace(row, target=row.target.masked_fill(row.target == usual, end)) for row in self.data
-            ]
+            self.data = [_ending_with(row, usual, end) for row in self.data]
 
     def updates(self, engine: Engine, done: int) -> Iterator[Logs]:
         return (Logs(self.update(engine, step)) for step in range(done + 1, self.steps + 1))
 
     def update(self, engine: Engine, step: int) -> dict[str, float]:
-        batch = [row for row in self.noised_batch(step) if len(row.positions)]
+        noised = (row for row in self.noised_batch(step) if len(row.positions))
+        batch = list(grouped(noised, lambda row: row.forward).values())
         losses: list[Tensor] = []
 
         def loss(slots: list[int], policy: Policy) -> Tensor:
-            value = masked_cross_entropy(policy, [batch[slot] for slot in slots])
+            value = masked_cross_entropy(policy, [row for slot in slots for row in batch[slot]])
             losses.append(value.detach())
             return value
 
         rate = self.optimizer.rate_at(step, self.steps)
-        micro_batches = my_micro_batches([row.tokens for row in batch], self.run.engine.micro_batch_tokens)
+        micro_batches = my_micro_batches(
+            [rows[0].tokens for rows in batch], self.run.engine.micro_batch_tokens
+        )
         norm = engine.update([partial(loss, slots) for slots in micro_batches], rate)
         return {"loss": sum(distributed.gather(float(sum(losses)))), "grad_norm": norm, "learning_rate": rate}
 
     def noised_batch(self, step: int) -> list[Noised]:
-        """The step's examples with their targets masked at random. Prompts are never masked."""
-        rng = Stream.SFT_MASK.rng(self.run.seed, step)
-        batch = []
+        """Each reply of the step's examples, masked at random. Prompts and results are never masked.
+
+        Examples weigh the same, and so do the tokens of one example's replies.
+        """
+        rng, size = Stream.SFT_MASK.rng(self.run.seed, step), self.skeleton.block_size
+        batch: list[Noised] = []
         for index in self._order.batch(step - 1, self.batch_size):
-            row, size = self.data[index], self.skeleton.block_size
-            length, clean = len(row.target), torch.cat([row.prompt, row.target])
-            masked_N, rate_N = draw_masks(length, size, rng)
-            weight_N = 1 / (self.batch_size * length * (rate_N if self.time_weighting else np.ones(length)))
-            positions = torch.from_numpy(len(row.prompt) + np.flatnonzero(masked_N))
-            sequence = clean.index_fill(0, positions, self.skeleton.mask_id)
-            weights = torch.from_numpy(weight_N[masked_N]).float()
-            batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, row.tokens))
+            row, first = self.data[index], len(batch)
+            total = self.batch_size * sum(len(target) for _, target in row.replies)
+            for turn, (start, target) in enumerate(row.replies):
+                clean, part = torch.cat([row.context[:start], target]), 0 if size else turn
+                masked_N, rate_N = draw_masks(len(target), size, rng)
+                weight_N = 1 / (total * (rate_N if self.time_weighting else np.ones(len(target))))
+                positions = torch.from_numpy(start + np.flatnonzero(masked_N))
+                sequence = clean.index_fill(0, positions, self.skeleton.mask_id)
+                weights, forward = (
+                    torch.from_numpy(weight_N[masked_N]).float(),
+                    (first + part, row.forwards[part]),
+                )
+                batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, *forward))
         return batch
+
+
+def _ending_with(row: Demonstration, usual: int, end: int) -> Demonstration:
+    """The demonstration with another end token for its replies. Later turns still read the template's."""
+    replies = [Reply(start, target.masked_fill(target == usual, end)) for start, target in row.replies]
+    return replace(row, replies=replies)
 
 
 def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:
     targets, weights = torch.cat([row.targets for row in rows]), torch.cat([row.weights for row in rows])
     sequences, positions = [row.sequence for row in rows], [row.positions for row in rows]
-    logprobs = policy(sequences, positions, targets, [row.clean for row in rows])
+    starts = [len(row.clean) - len(row.rates) for row in rows]
+    logprobs = policy(sequences, positions, targets, [row.clean for row in rows], starts=starts)
     return -(logprobs * weights.to(logprobs.device)).sum()

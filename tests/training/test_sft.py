@@ -57,7 +57,9 @@ def test_tokens_are_masked_at_their_rows_uniform_rate(warm, tmp_path):
 
 
 def test_a_solution_longer_than_the_canvas_is_kept_whole(warm, tmp_path):
-    assert {len(row.target) for row in stage_of(settings(warm, tmp_path), length=4)[1].data} == {11}
+    assert {len(row.replies[0].target) for row in stage_of(settings(warm, tmp_path), length=4)[1].data} == {
+        11
+    }
 
 
 def test_a_fine_tuned_model_has_learnt_to_stop(warm):

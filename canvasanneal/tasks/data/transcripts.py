@@ -32,15 +32,17 @@ def first_reply(messages: Sequence[Message]) -> int:
 
 
 def exchanges(transcript: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
-    """Each assistant's turn, and the messages up to its next. Words just before a call join its turn."""
+    """Each assistant's turn, and the messages up to its next.
+
+    Its messages in a row are one turn, except that a call ends a turn where the transcript has no results.
+    """
+    has_results = any(message["role"] == "tool" for message in transcript)
     parts: list[tuple[Message, list[Message]]] = []
     for message in transcript:
         if message["role"] != "assistant":
             parts[-1][1].append(message)
-        elif parts and not parts[-1][1] and not parts[-1][0].get("tool_calls"):
-            earlier = parts[-1][0]
-            words = "\n".join(filter(None, (earlier["content"], message["content"])))
-            parts[-1] = earlier | message | {"content": words}, []
+        elif parts and not parts[-1][1] and (has_results or not parts[-1][0].get("tool_calls")):
+            parts[-1] = _joined(parts[-1][0], message), []
         else:
             parts.append((message, []))
     return parts
@@ -50,3 +52,9 @@ def whole_text(reply: Message) -> str:
     """An assistant's message in the plain spelling, after the thought that it keeps beside its content."""
     thought = "" if END_THINK in reply["content"] else thought_of(reply)
     return f"{THINK}\n{thought}\n{END_THINK}\n{spelled(reply)}" if thought else spelled(reply)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    message = first | second | {"content": "\n".join(filter(None, (first["content"], second["content"])))}
+    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
