@@ -1,8 +1,9 @@
 // Twins of ops/reference/block_attention.py.
 //
 // A lane is one query under one of the heads that share a key head. A panel of neighbouring lanes lists the keys
-// that any of them sees, and gathers those a chunk at a time. Products are in fp32 and take keys in rising order,
-// and a hidden key adds an exact zero. So a query's bits depend neither on its neighbours nor on where its keys lie.
+// that any of them sees, and gathers those a chunk at a time. Products are in fp32 and take keys in the text's order,
+// and a hidden key adds an exact zero. So a query's bits depend neither on its neighbours nor on where its keys lie,
+// provided that each query's ranges, end to end, spell out a text from its start.
 #include "heads.h"
 
 namespace {
@@ -36,10 +37,16 @@ struct Chunk {
 
 class Panel {
   struct Edge {
-    int32_t key;
+    int32_t key, position;
     int16_t query, step;
   };
+  // Keys [start, end), which the same lanes see. The first is at `position` in their text.
+  struct Stretch {
+    int32_t position, start, end;
+    uint64_t seeing;
+  };
   std::vector<Edge> edges;
+  std::vector<Stretch> stretches;
   std::vector<uint64_t> viewers;  // of each listed key, a bit a lane
   int64_t tokens[kPanelLanes], heads[kPanelLanes];
 
@@ -57,20 +64,33 @@ class Panel {
       lanes_of[token - tokens[0]] |= uint64_t(1) << lane;
       if (++head == sharing) head = 0, ++token;
     }
-    edges.clear(), viewers.clear(), keys.clear();
-    for (int64_t token = tokens[0]; token <= tokens[lanes - 1]; ++token)
+    edges.clear(), stretches.clear(), viewers.clear(), keys.clear();
+    bool is_rising = true;
+    for (int64_t token = tokens[0]; token <= tokens[lanes - 1]; ++token) {
+      const int16_t query = token - tokens[0];
+      int32_t position = 0, last = 0;
       spans.for_each(token, token + 1, [&](int32_t start, int32_t end) {
-        const int16_t query = token - tokens[0];
-        edges.push_back({start, query, 1}), edges.push_back({end, query, -1});
+        edges.push_back({start, position, query, 1}), edges.push_back({end, 0, query, -1});
+        is_rising &= start >= last, last = end, position += end - start;
       });
+    }
     std::sort(edges.begin(), edges.end(), [](const Edge& a, const Edge& b) { return a.key < b.key; });
     int open[kPanelLanes] = {};  // counted, since one range of a query may start where another ends
+    int32_t to_position[kPanelLanes];  // added to a key of each query's open range
     uint64_t seeing = 0;
     for (size_t i = 0; i + 1 < edges.size(); ++i) {
-      const auto [from, query, step] = edges[i];
+      const auto [from, position, query, step] = edges[i];
+      if (step > 0) to_position[query] = position - from;
       seeing = (open[query] += step) ? seeing | lanes_of[query] : seeing & ~lanes_of[query];
-      for (int64_t key = from; seeing && key < edges[i + 1].key; ++key) keys.push_back(key), viewers.push_back(seeing);
+      if (seeing && from < edges[i + 1].key)
+        stretches.push_back({from + to_position[tokens[__builtin_ctzll(seeing)] - tokens[0]], from, edges[i + 1].key, seeing});
     }
+    if (!is_rising)  // a KV cache puts text wherever it has room
+      std::sort(stretches.begin(), stretches.end(), [](const Stretch& a, const Stretch& b) {
+        return a.position != b.position ? a.position < b.position : a.start < b.start;
+      });
+    for (const Stretch& stretch : stretches)
+      for (int64_t key = stretch.start; key < stretch.end; ++key) keys.push_back(key), viewers.push_back(stretch.seeing);
   }
 
   template <class Body>

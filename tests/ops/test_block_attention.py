@@ -162,6 +162,10 @@ def test_a_query_has_the_same_bits_alone_and_wherever_its_keys_lie(make, dtype):
         keys = torch.cat([torch.arange(start, end) for start, end in spans[t].tolist()])
         alone = ops.block_attention(q[t : t + 1], k[keys], v[keys], spans.new_tensor([[[0, len(keys)]]]))
         assert torch.equal(alone[0], together[t])
+    # As in a KV cache, whose later text may lie first: each range is cut, and the two halves swap places.
+    cut = len(k) // 2
+    parts = torch.stack([spans.clamp(max=cut) + len(k) - cut, spans.clamp(min=cut) - cut], 2).flatten(1, 2)
+    assert torch.equal(ops.block_attention(q, k.roll(-cut, 0), v.roll(-cut, 0), parts), together)
 
 
 @only(*ISAS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import canvasanneal as ca
+from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling import runner
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
@@ -81,7 +82,10 @@ def test_turns_that_stop_early_draw_what_they_draw_afresh(checkpoint, monkeypatc
     reused, few = run()
     monkeypatch.setattr(PrefixCache, "is_on", False)
     afresh, many = run()
-    torch.testing.assert_close(reused, afresh, atol=1e-4, rtol=0)
+    # The C++ kernels give the same bits wherever keys lie, so a tool's timing cannot change a draw.
+    torch.testing.assert_close(
+        reused, afresh, atol=0 if backend_for(model.device) == "native" else 1e-4, rtol=0
+    )
     assert few < 0.7 * many
 
 
