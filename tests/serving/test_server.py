@@ -9,11 +9,13 @@ import torch
 from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from canvasanneal import load_model
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks import get_task
 from canvasanneal.tasks.answers.tool_calls import INSTRUCTIONS, tool_prompt
+from tests.models.checkpoints import write_checkpoint
 from tests.serving.servers import client_of, say, script, wait_until
 
 SAMPLING = SamplingConfig(length=32, steps=8, block_length=8)
@@ -319,3 +321,32 @@ def test_the_key_guards_every_route(client):
     for request in (stranger.models.list, lambda: ask(stranger)):
         with pytest.raises(openai.AuthenticationError):
             request()
+
+
+def test_a_block_model_reuses_text_after_going_idle_but_not_after_a_failure(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "sdar", tokenizer=True)
+    model, sampling, ran = load_model(tmp_path), SamplingConfig(length=8, steps=2), []
+    model.embed_tokens.register_forward_hook(lambda _, inputs, output: ran.append(len(output)))
+    first = [{"role": "system", "content": "Be brief. " * 30}, *say("Why? " * 20)]
+    second = [*first, {"role": "assistant", "content": "Because."}, *say("How?")]
+
+    def reused(messages):
+        """How many tokens fewer the server's first step runs than the offline sampler's."""
+        [tokens] = sample(model, [model.tokenizer.encode_prompt(messages)], sampling).tokens
+        afresh, steps = ran[0], len(ran)
+        assert (
+            ask(client, messages=messages).choices[0].message.content
+            == model.tokenizer.decode(tokens).strip()
+        )
+        saved = afresh - ran[steps]
+        ran.clear()
+        return saved
+
+    with client_of(model, sampling) as client:
+        assert reused(first) == 0
+        assert reused(second) >= len(model.tokenizer.encode_prompt(first)) // 4 * 4 > 400
+        assert 300 < reused([first[0], *say("Who?")]) < 400
+        with monkeypatch.context() as patch, pytest.raises(openai.APIError, match="the sampler failed"):
+            patch.setattr(Batcher, "step", lambda self: 1 / 0)
+            ask(client)
+        assert reused(second) == 0
