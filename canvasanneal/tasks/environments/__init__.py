@@ -1,0 +1,1 @@
+"""Tools and environments, under the contract of TRL's GRPO trainer."""

@@ -1,0 +1,67 @@
+"""What happened in an episode, for its rewards and its logs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal
+
+from canvasanneal.tasks.answers.tool_calls import parse_reply
+from canvasanneal.tasks.data.chats import Message, template_call
+
+Ending = Literal["answered", "cut_off", "malformed", "max_iterations", "max_tokens", "lost"]
+
+
+@dataclass
+class Transcript:
+    observation: str = ""
+    """What the environment's `reset` added to the prompt."""
+    messages: list[Message] = field(default_factory=list)
+    """The turns after the prompt. The assistant's are as it wrote them, with their calls spelled out."""
+    ending: Ending = "answered"
+    calls: int = 0
+    failed_calls: int = 0
+    """Calls that raised, named no tool, did not parse, hung or crashed."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The value of the environment's `get_reward`, under its class's name."""
+    error: str | None = None
+    """Why the episode was lost, and has no reward."""
+    environment: Any = None
+    """The environment or its stand-in, while reward functions need it."""
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    def logged(self) -> dict[str, Any]:
+        """The fields that a logged sample or an evaluation's reply gains."""
+        observed = [{"role": "user", "content": self.observation}] * bool(self.observation)
+        counts = {"tool_calls": self.calls, "failed_calls": self.failed_calls}
+        return {"transcript": observed + self.messages, "ending": self.ending, **counts}
+
+    def as_completion(self) -> list[Message]:
+        """The messages as TRL gives them to a reward function, with the calls parsed."""
+        return [_parsed(each["content"]) if each["role"] == "assistant" else each for each in self.messages]
+
+
+def observed(messages: Sequence[Message], observation: str) -> list[Message]:
+    """A prompt with what `reset` returned, which TRL joins to the last message with nothing between."""
+    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + observation}]
+
+
+def episode_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    """The means for an episode, and the number that were lost. There are none without episodes."""
+    if not transcripts:
+        return {}
+    return {
+        "turns": fmean(each.turns for each in transcripts),
+        "tool_calls": fmean(each.calls for each in transcripts),
+        "failed_calls": fmean(each.failed_calls for each in transcripts),
+        "lost_episodes": sum(each.ending == "lost" for each in transcripts),
+    }
+
+
+def _parsed(text: str) -> Message:
+    reply = parse_reply(text)
+    calls = [template_call(None, call.name, call.arguments) for call in reply.calls]
+    parts = {"reasoning_content": reply.thought, "tool_calls": calls}
+    return {"role": "assistant", "content": reply.text} | {name: each for name, each in parts.items() if each}
