@@ -23,9 +23,10 @@ def run(
     """Run a command, and return its summary.
 
     `settings` are nested as in a YAML file. They override the file `config`, which overrides `recipe`.
-    In `task`, `rewards` may hold functions, and `train_data` and `eval_data` may be rows: a list of
-    dictionaries or a `datasets.Dataset`. `callbacks` may hold functions too, and `objective` and `guidance`,
-    or their `name`, may be objects. Unlike the command line, "train" has no default recipe.
+    In `task`, `rewards`, `tools` and `environment_factory` may hold objects, and `train_data` and `eval_data`
+    may be rows: a list of dictionaries or a `datasets.Dataset`. `callbacks` may hold functions, and
+    `objective` and `guidance`, or their `name`, may be objects. Unlike the command line, "train" has no
+    default recipe.
     """
     require(command in COMMANDS, f"there is no command {command!r}: choose from {', '.join(COMMANDS)}")
     config_type = COMMANDS[command].config_type
@@ -43,6 +44,8 @@ def _as_setting(config_type: type, value: Any, name: str = "") -> Any:
         is_data_set = hasattr(value, "save_to_disk") and hasattr(value, "features")  # its types matter
         label = ".".join(name.split(".")[1:][-2:])
         return Given(f"<{label}>", value if is_data_set else list(value))
+    if value is not None and name.endswith("environment_factory"):
+        return _named(value)
     if isinstance(value, dict):
         return {
             key: _as_setting(config_type, each, f"{name}.{key}".lstrip(".")) for key, each in value.items()

@@ -46,7 +46,7 @@ class Conversation:
     @classmethod
     def of(cls, task: Task, example: Example) -> Self:
         own = task.of(example)
-        return cls(own.conversation(example), own.tools(example), own.begun(example), own.lists_tools)
+        return cls(own.conversation(example), own.offered_tools(example), own.begun(example), own.lists_tools)
 
     def posed(self, task: Task) -> Self:
         """The conversation as training would have it, with the user's last words as a problem of the task."""

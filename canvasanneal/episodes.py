@@ -18,7 +18,9 @@ from canvasanneal.conversation import Conversation, Opening, Prompt, encode_prom
 from canvasanneal.errors import RunError
 from canvasanneal.grouping import grouped
 from canvasanneal.models.policy import Policy
+from canvasanneal.ops import autocast
 from canvasanneal.prompts import Problem
+from canvasanneal.rl.likelihood import live_positions
 from canvasanneal.sampling.batcher import Batcher, Row, digest
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.tasks.answers.replies import Sampled
@@ -28,6 +30,7 @@ from canvasanneal.tasks.environments.remote import Lost, Request
 from canvasanneal.tasks.environments.session import MAX_RESULT_CHARS
 from canvasanneal.tasks.environments.transcript import Ending, Transcript, observed
 from canvasanneal.turns import encode_results, for_episode
+from canvasanneal.writes import Writes
 
 MOST_HOSTED = 256
 """Episodes with tools that are under way at once, unless one group has more. Each holds a process."""
@@ -53,6 +56,7 @@ class Turn(NamedTuple):
     commit_step: Tensor
     logprobs: Tensor
     entropy: Tensor
+    writes: Writes | None = None
 
 
 @dataclass(eq=False)
@@ -101,7 +105,12 @@ class Player:
         jobs: Sequence[Job],
         seed: int,
     ) -> None:
-        self._policy, self._length, self._environments, self._seed = policy, sampling.length, environments, seed
+        self._policy, self._length, self._environments, self._seed = (
+            policy,
+            sampling.length,
+            environments,
+            seed,
+        )
         self._left = sum(len(job.members) for job in jobs)
         self._batcher = Batcher(policy, sampling, max(1, self._left), max(map(self._width, jobs), default=1))
         self._waiting = deque(jobs)
@@ -172,7 +181,7 @@ class Player:
                 self._resume(episode, None)
 
     def _collect(self) -> None:
-        """Resume the episodes whose requests are answered or overdue. Waits only if nothing can be sampled."""
+        """Resume the episodes whose requests are answered or overdue. It waits only if no row can run."""
         if not self._asking:
             return
         soonest = min(request.deadline for request in self._asking.values())
@@ -220,12 +229,14 @@ class Player:
 
     def _turn(self, episode: Episode) -> _Coroutine:
         canvases, context = episode.job.canvases[len(episode.turns) :], len(episode.history)
-        if canvases and self._policy.mask_id not in canvases[0].numpy():
-            nothing_L = torch.zeros(self._length)
-            episode.turns.append(Turn(context, canvases[0], nothing_L.long() - 1, nothing_L, nothing_L))
+        if episode.transcript and canvases and self._policy.mask_id not in canvases[0]:
+            given_L, nothing_L = live_positions(canvases[0], self._policy.stop_ids), torch.zeros(self._length)
+            episode.turns.append(Turn(context, canvases[0], -given_L.long(), nothing_L, nothing_L))
             return
         row = yield _SAMPLE
-        episode.turns.append(Turn(context, row.tokens, row.commit_step, row.logprobs, row.entropy))
+        episode.turns.append(
+            Turn(context, row.tokens, row.commit_step, row.logprobs, row.entropy, row.writes)
+        )
 
     def _with_tools(self, episode: Episode) -> _Coroutine:
         example = episode.job.problem.example
@@ -303,6 +314,22 @@ class Player:
 def _answer(request: Request) -> Generator[Request, None, Any]:
     yield request
     return request.result()
+
+
+def play(
+    policy: Policy, sampling: SamplingConfig, environments: Environments, jobs: Sequence[Job], seed: int
+) -> list[Episode]:
+    """The jobs' episodes, in the order in which they ended."""
+    episodes: list[Episode] = []
+    if jobs:
+        # Autocast would copy every weight at every step, and the KV cache holds the model's dtype.
+        with (
+            autocast.disabled(next(policy.parameters())),
+            Player(policy, sampling, environments, jobs, seed) as player,
+        ):
+            while player:
+                episodes += player.step()
+    return episodes
 
 
 def release(episodes: Iterable[Episode]) -> None:

@@ -140,7 +140,8 @@ def _conversation(task: Task, example: Example, tokenizer: Tokenizer) -> Convers
         f"{example.source}: the prompt is already written in the model's chat template, and would get it "
         "twice; give the user's words alone, or a list of messages",
     )
-    return Conversation.of(task, example)
+    conversation = Conversation.of(task, example)
+    return for_episode(tokenizer, conversation) if task.of(example).settings.has_tools else conversation
 
 
 def _packed(rows: list[Tensor]) -> list[Tensor]:

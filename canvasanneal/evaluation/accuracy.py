@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import rich
 
 from canvasanneal import distributed
 from canvasanneal.evaluation.generation import complete, grade
+from canvasanneal.evaluation.replies import Generation
 from canvasanneal.evaluation.scores import summarise
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
@@ -31,9 +33,12 @@ def measure_accuracy(
     examples, mine = [problem.example for problem in problems], {index: problems[index] for index in share}
     label = "Evaluating" if distributed.size() == 1 else "Evaluating on rank 0"
     with progress(label, len(share), distributed.rank() == 0, rich.get_console()) as advance:
-        groups = complete(policy, mine, greedy, samples=1, seed=0, advance=advance)
-        rows = sorted((row for group in groups for row in group), key=lambda row: row.index)
-    grade([rows], examples, grader, receive=lambda _: None)
+        groups = complete(policy, mine, grader.environments, greedy, samples=1, seed=0, advance=advance)
+        rows: list[Generation] = []
+        # An environment holds a process until it is graded, so those are graded as they end.
+        if not any(grader.task.of(example).settings.environment_factory for example in examples):
+            groups = iter([sorted(chain(*groups), key=lambda row: row.index)])
+        grade(groups, examples, grader, receive=rows.extend)
     rows = distributed.merge({row.index: row for row in rows})
 
     result = summarise({row.index: [row] for row in rows}, grader.task, examples)
@@ -46,6 +51,7 @@ def measure_accuracy(
         "samples": [
             {"prompt": row.question, "completion": row.text}
             | {"gold": row.gold, "extracted": row.extracted, "correct": row.correct}
+            | ({"transcript": row.transcript} if row.transcript else {})
             for row in rows[:_SAMPLES_KEPT]
         ],
     }

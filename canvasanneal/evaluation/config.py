@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.config import ModelConfig
@@ -78,7 +79,10 @@ class GenerateConfig(RunChoice):
     eight. It is the reply to the prompt or, with no prompt, a plain document. It is denoised as one block,
     in place of sampling.length and sampling.block_length."""
     task: TaskConfig | None = None
-    """The task whose instructions go before the prompt, as in training. By default there are none."""
+    """The task whose instructions go before the prompt, as in training. By default there are none. With its
+    tools, the reply is a whole episode."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """Further columns for the environment's reset, as in --row.level 3."""
     seed: int = 0
     """Fixes the draws at a temperature above 0."""
     model: ModelConfig = field(default_factory=ModelConfig)

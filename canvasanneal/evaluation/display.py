@@ -28,6 +28,13 @@ def describe(record: dict[str, Any]) -> str:
                 f"At {result['length']}, better than {versus['baseline']} on {versus['wins']} problems and "
                 f"worse on {versus['losses']} (sign test, p = {versus['p_value']:.3g})."
             )
+        if played := result.get("episodes"):
+            endings = ", ".join(f"{count} {ending}" for ending, count in played["endings"].items())
+            notes.append(
+                f"At {result['length']}, an episode had {played['turns']:.1f} turns and "
+                f"{played['tool_calls']:.1f} calls, of which {played['failed_calls']:.1f} failed. "
+                f"Endings: {endings}."
+            )
         if result["cut_off"]:
             notes.append(f"At {result['length']}, {result['cut_off']:.1%} of the replies filled the canvas.")
         if result["ungraded"]:

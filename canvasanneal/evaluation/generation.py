@@ -1,30 +1,35 @@
 """Completions from a blank canvas, graded while the model goes on to the next ones."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import chain
 
-from torch import Tensor
-
-from canvasanneal.conversation import read_reply
-from canvasanneal.errors import RunError
+from canvasanneal.episodes import Episode, Job, Player, release
 from canvasanneal.evaluation.replies import Generation, Group
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
-from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.tasks.base import Example
+from canvasanneal.tasks.environments.hosts import Environments
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 
 _FULL_BATCH = 96  # completions, as in a round of the paper's training, which task.reward_timeout has to cover
 _SECONDS_BETWEEN_COUNTS = 0.5
 
 
+@dataclass(kw_only=True)
+class _Played(Generation):
+    episode: Episode | None
+    """What grading needs of it, until then."""
+
+
 def complete(
     policy: Policy,
     problems: Mapping[int, Problem],
+    environments: Environments,
     sampling: SamplingConfig,
     samples: int,
     seed: int,
@@ -37,29 +42,17 @@ def complete(
     """
     if not problems:
         return
-    width = max(len(problem.prompt) for problem in problems.values()) + sampling.length
-    with Batcher(policy, sampling, len(problems) * samples, width) as batcher:
-        groups = {
-            index: batcher.add(problem.prompt, group_size=samples, seed=seed, key=index)
-            for index, problem in problems.items()
-        }
-        owners = {row: index for index, rows in groups.items() for row in rows}
+    jobs = [Job(problem, index, range(samples)) for index, problem in problems.items()]
+    groups: dict[Job, Group] = defaultdict(list)
+    with Player(policy, sampling, environments, jobs, seed) as player:
         told, told_at = 0.0, time.monotonic()
-        while batcher:
-            for row in batcher.step():
-                index = owners.pop(row)
-                source = problems[index].example.source
-                if row.error:
-                    raise RunError(f"{row.error}, for {source}")
-                if not any(member in owners for member in groups[index]):
-                    canvases = enumerate(map(batcher.read, groups.pop(index)))
-                    yield [
-                        _generation(policy, canvas, index, sample, problems[index])
-                        for sample, canvas in canvases
-                    ]
-            if not batcher or time.monotonic() > told_at + _SECONDS_BETWEEN_COUNTS:
-                rows_left = len(owners) - sum(map(batcher.finished_length, owners)) / sampling.length
-                done = len(problems) - rows_left / samples
+        while player:
+            for episode in player.step():
+                groups[episode.job].append(_generation(policy, episode, sampling.length))
+                if len(groups[episode.job]) == samples:
+                    yield sorted(groups.pop(episode.job), key=lambda row: row.sample)
+            if not player or time.monotonic() > told_at + _SECONDS_BETWEEN_COUNTS:
+                done = len(problems) - (len(player) - player.finished_share()) / samples
                 advance(done - told)
                 told, told_at = done, time.monotonic()
             yield []
@@ -79,13 +72,18 @@ def grade(
         batch, rows = waiting.copy(), list(chain(*waiting))
         waiting.clear()
         texts, ids = [row.reply for row in rows], [row.token_ids for row in rows]
-        pending.append((batch, grader.submit(texts, [examples[row.index] for row in rows], ids)))
+        played = [episode.transcript if episode else None for episode in map(_episode, rows)]
+        asked = [examples[row.index] for row in rows]
+        pending.append((batch, grader.submit(texts, asked, ids, transcripts=played)))
 
     def hand_over(wait: bool) -> None:
         while pending and (wait or pending[0][1].done()):
             batch, scores = pending.popleft()
             for row, score in zip(chain(*batch), scores.result(), strict=True):
                 row.take(score, grader.task, examples[row.index])
+                if isinstance(row, _Played) and row.episode:
+                    release([row.episode])
+                    row.episode = None
             try:
                 for group in batch:
                     receive(group)
@@ -107,16 +105,19 @@ def grade(
         hand_over(wait=True)  # what has been sampled is kept, whatever stopped the rest
 
 
-def _generation(policy: Policy, canvas: Tensor, index: int, sample: int, problem: Problem) -> Generation:
-    assert policy.tokenizer is not None
-    ids = policy.tokenizer.live_ids(canvas)
-    reply = read_reply(policy.tokenizer, problem.opening.text, ids)
-    return Generation(
-        length=len(canvas),
-        index=index,
-        sample=sample,
-        source=problem.example.source,
+def _generation(policy: Policy, episode: Episode, length: int) -> Generation:
+    reply = episode.reply(policy)
+    return _Played(
+        length=length,
+        index=episode.job.key,
+        sample=episode.member,
+        source=episode.job.problem.example.source,
         cut_off=reply.cut_off,
         text=str(reply),
-        token_ids=ids,
+        token_ids=episode.ids(policy),
+        episode=episode,
     )
+
+
+def _episode(row: Generation) -> Episode | None:
+    return row.episode if isinstance(row, _Played) else None

@@ -83,6 +83,10 @@ class Evaluation:
             return record and self._report(record, self._collect(record))
 
     def rescore(self) -> Record | None:
+        require(
+            not self._has_tools,
+            "--rescore cannot grade episodes, whose environments are gone: evaluate into another --output",
+        )
         if not self.leading:
             return None
         self.store.record()  # before the lock, which would create the folder
@@ -105,6 +109,10 @@ class Evaluation:
             )
             record.conditions, record.graders = record.conditions | self.grading, [_grader()]
             return self._report(record, groups)
+
+    @property
+    def _has_tools(self) -> bool:
+        return any(self.task.of(example).settings.has_tools for example in self.examples)
 
     def _canvases(self, subject: Subject) -> list[SamplingConfig]:
         as_run = replace(self.config, sampling=fit_settings(subject.skeleton, self.config.sampling))
@@ -189,6 +197,7 @@ class Evaluation:
                 for group in complete(
                     policy,
                     {index: problems[index] for length, index in share if length == canvas.length},
+                    grader.environments,
                     canvas,
                     config.samples,
                     config.seed,
@@ -232,8 +241,9 @@ class Evaluation:
         return finished_lengths(groups, record.examples)
 
     def _graded_again(self, groups: Groups) -> Groups:
+        replies = (group for group in groups.values() if group[0].transcript is None)
         with Grader(self.task) as grader:
-            grade(groups.values(), self.examples, grader, receive=lambda _: None)
+            grade(replies, self.examples, grader, receive=lambda _: None)
         return groups
 
     def _check_questions(self, record: Record, store: EvaluationStore) -> None:

@@ -1,6 +1,6 @@
 """A graded completion, as training and evaluation make it and generations.jsonl stores it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from canvasanneal.runs import upgrade
@@ -29,7 +29,12 @@ class Generation:
     cut_off: bool
     text: str
     token_ids: list[int]
-    """The ids up to and including the first end token."""
+    """The ids up to and including the first end token. An episode's are all its turns' and results'."""
+    transcript: list[dict[str, Any]] | None = None
+    """An episode's messages after the prompt, of which `text` is the last. Only episodes store these four."""
+    ending: str | None = None
+    tool_calls: int | None = None
+    failed_calls: int | None = None
 
     def __post_init__(self) -> None:
         self.correct = upgrade.verdict(self.correct, self.error, self.question)
@@ -43,6 +48,11 @@ class Generation:
         self.gold = task.of(example).gold(example)
         self.extracted, self.correct = grade.extracted, grade.correct if grade.judged else None
         self.reward, self.logged, self.error = grade.parts, grade.logged, grade.error
+        vars(self).update(grade.transcript.logged() if grade.transcript else {})
+
+    def stored(self) -> dict[str, Any]:
+        absent = () if self.transcript is not None else ("transcript", "ending", "tool_calls", "failed_calls")
+        return {each.name: getattr(self, each.name) for each in fields(Generation) if each.name not in absent}
 
 
 Group = list[Generation]

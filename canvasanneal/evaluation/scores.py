@@ -4,7 +4,7 @@ Copies of a problem count once, with their mean. A reply with no verdict counts 
 fail on wrong replies, so leaving those out would favour the worse model.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -51,6 +51,7 @@ def summarise(answers: Answers, task: Task, examples: Sequence[Example]) -> dict
             for name, parts in ({name: (name,) for name in members} | means).items()
         },
         **_of_several_samples(own),
+        **_of_episodes([row for row in generations if row.transcript is not None]),
     }
 
 
@@ -68,6 +69,17 @@ def compare(
     )
     found = paired_bootstrap(ours, theirs)
     return {**asdict(found), "interval": list(found.interval), "examples": len(problems)}
+
+
+def _of_episodes(rows: Group) -> dict[str, Any]:
+    if not rows:
+        return {}
+    means = {
+        "turns": fmean(sum(said["role"] == "assistant" for said in row.transcript or ()) for row in rows),
+        "tool_calls": fmean(row.tool_calls or 0 for row in rows),
+        "failed_calls": fmean(row.failed_calls or 0 for row in rows),
+    }
+    return {"episodes": means | {"endings": dict(Counter(row.ending for row in rows).most_common())}}
 
 
 def _of_several_samples(problems: Sequence[Copies]) -> dict[str, Any]:

@@ -95,7 +95,9 @@ class EvaluationStore:
 
 
 def _lines(generations: Iterable[Generation]) -> str:
-    return "".join(json.dumps(vars(generation), separators=(",", ":")) + "\n" for generation in generations)
+    return "".join(
+        json.dumps(generation.stored(), separators=(",", ":")) + "\n" for generation in generations
+    )
 
 
 @contextmanager

@@ -33,8 +33,10 @@ class Start:
     """The start of the reply, where the prompt holds it."""
     trace: Tensor
     """The teacher's tokens, cut to the canvas less `curriculum.reserve`. Empty if there are none."""
+    turn_ends: tuple[int, ...] = ()
+    """If the trace is a transcript's turns end to end, where each whole one ends."""
     canvas_N: Tensor
-    """Blank, until the guidance has written it."""
+    """Blank, until the guidance has written it. A transcript's is as long as the trace and the reserve."""
     mask_ratio: float = 1.0
     round: int
     """Counted from 0."""

@@ -41,13 +41,13 @@ def weights_sha256(path: str | Path | None, adapter: str | Path | None = None) -
 
 
 def code_sha256(config: Any) -> dict[str, str]:
-    """The hash of each file from which the settings take a task, a reward or a method, by its name."""
+    """The hash of each file from which the settings take a task, reward, tool or method, by its name."""
     deciding = without(type(config), as_stored(config), FREE)
     named = [
         each
         for name, value in having(type(config), deciding, CODE).items()
         for each in (value if isinstance(value, list) else [value])
-        if each and (is_own(each) or name.endswith("rewards"))
+        if each and (is_own(each) or name.endswith(("rewards", "tools", "environment_factory")))
     ]
     digests: dict[str, str] = {}
     for file in dict.fromkeys(filter(None, map(source_file, named))):

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from canvasanneal.tasks.data.chats import Message, instructed, with_instructions
 from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.tasks.data.rows import read_rows
 from canvasanneal.tasks.data.transcripts import read_transcript
+from canvasanneal.tasks.environments.toolkit import Offer, Toolkit
 
 Split = Literal["train", "eval"]
 
@@ -178,6 +180,27 @@ class Task(ABC):
     def tools(self, example: Example) -> list[dict[str, Any]] | None:
         """The tools that the chat template is to offer."""
         return None
+
+    @cached_property
+    def toolkit(self) -> Toolkit:
+        return Toolkit(self.settings)
+
+    def route(self, example: Example) -> tuple[str | None, dict[str, Any]]:
+        """The name of the example's environment, and the arguments of its `reset`."""
+        row = (
+            {"prompt": example.prompt, "answer": example.answer}
+            if example.columns is None
+            else example.columns
+        )
+        return self.toolkit.route(row, example.source)
+
+    def offer(self, example: Example) -> Offer:
+        """The tools that run in the example's episodes, and whether its environment has a reward."""
+        return self.toolkit.offers[self.route(example)[0]]
+
+    def offered_tools(self, example: Example) -> list[dict[str, Any]] | None:
+        """The schemas in the prompt: of the tools that run, if there are any, or else `tools`."""
+        return (self.offer(example).schemas or None) if self.settings.has_tools else self.tools(example)
 
     def reply(self, example: Example) -> dict[str, Any] | None:
         """The assistant's message, where the data gives the SFT target whole."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.settings.bounds import COUNT, Checked, bound
+from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, FREE_IN_EVALUATION, ON_THE_CURVE, PATH, ROWS
 
 CUSTOM = "custom"
@@ -41,13 +41,18 @@ class DataConfig:
     """custom: the column of teacher reasoning. By default trace, if there is one."""
     checker: Literal["exact", "number", "math", "json"] | None = None
     """custom: how a reply's answer is compared with the gold one. By default exact, or none if there are
-    reward functions."""
+    reward functions or an environment."""
     instructions: str | None = field(default=None, metadata=ON_THE_CURVE)
     """Text put before each problem, in place of the task's own request for the tags."""
     system_prompt: str | None = field(default=None, metadata=ON_THE_CURVE)
     """A system message put before each prompt."""
     reward_weights: list[float] | None = None
     """A weight for each reward function. By default 1."""
+    environment_factory: str | None = field(default=None, metadata=CODE)
+    """A class with `reset(**row)` whose public methods are tools, as file.py:Class and as in TRL; or a
+    dictionary of classes, from which a row's `environment` column chooses. Each episode has an instance."""
+    max_tool_calling_iterations: int | None = field(default=None, metadata=ON_THE_CURVE | NOT_NEGATIVE)
+    """The most turns of an episode whose calls are run. By default only max_episode_tokens limits them."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class SourceConfig(DataConfig):
     trace_tag: str | None = None
     answer_tag: str | None = ""  # since null is a choice
     rewards: list[str] | str | None = field(default=None, metadata=CODE)
+    tools: list[str] | str | None = field(default=None, metadata=CODE)
     conversational: bool | None = None
     pass_mark: float | None = None
 
@@ -92,8 +98,16 @@ class TaskConfig(DataConfig, Checked, section="task"):
     conversational: bool = False
     """Give reward functions chat messages even where the data's prompts are plain text."""
     pass_mark: float = field(default=1.0, metadata=bound("finite", math.isfinite))
-    """The least reward of a right reply, where there is no checker, from the first reward function that
-    does not return None."""
+    """The least reward of a right reply, where there is no checker, from the environment or else the first
+    reward function that does not return None."""
+
+    tools: list[str] | str = field(default_factory=list, metadata=CODE)
+    """One function or a list, as file.py:function, that the model may call over several turns. They are plain
+    or async, with type hints and a Google-style docstring, as in TRL."""
+    max_episode_tokens: int = field(default=8192, metadata=ON_THE_CURVE | COUNT)
+    """The most tokens that an episode adds to its prompt: what `reset` returns, replies and results."""
+    tool_timeout: float | None = field(default=None, metadata=FREE | _SECONDS)
+    """Seconds allowed for a turn's calls, or an environment's reset or reward. By default reward_timeout."""
 
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     """The own settings of a mixture's sources, by label, as in --task.sources.math.weight 3."""
@@ -125,7 +139,11 @@ class TaskConfig(DataConfig, Checked, section="task"):
     @property
     def has_tools(self) -> bool:
         """Whether a problem is an episode, in which the model may call tools."""
-        return False
+        return bool(self.tools or self.environment_factory)
+
+    @property
+    def tool_paths(self) -> list[str]:
+        return [self.tools] if isinstance(self.tools, str) else list(self.tools)
 
     @property
     def reward_paths(self) -> list[str]:

@@ -94,6 +94,8 @@ def _wording(task: Task, example: Example) -> tuple[str, str]:
         prompt = " ".join(spelled(turn) for turn in prompt if turn["role"] != "system")
     elif not isinstance(prompt, str) or (task.name != CUSTOM and example.extra is not None):
         prompt = json.dumps([prompt, example.extra], sort_keys=True)
+    if task.name == CUSTOM and task.settings.environment_factory:
+        prompt += (example.extra or {}).get("row", "")
     tools = task.tools(example) if task.name == CUSTOM else None
     return system + (json.dumps(tools, sort_keys=True) if tools else ""), prompt
 

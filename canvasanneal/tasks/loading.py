@@ -31,6 +31,11 @@ def build_task(config: TaskConfig) -> Task:
         return Custom(config)
     task = _imported(config.name) if ":" in config.name else get_task(config.name)
     task.settings = config
+    require(
+        not (config.has_tools and task.lists_tools),
+        f"the {task.name} task grades one turn's calls to tools of its own: for task.tools or "
+        "task.environment_factory, set task.name to custom",
+    )
     if config.instructions is not None:
         task.instructions = config.instructions
     return task

@@ -11,7 +11,7 @@ from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import CUSTOM, CUSTOM_ONLY, SourceConfig, TaskConfig
 
 _NEVER_INHERITED = ("train_data", "eval_data", "traces")
-_OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights")
+_OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights", "tools", "environment_factory")
 
 
 class Mixture(Task):

@@ -8,6 +8,8 @@ from typing import Any
 
 from canvasanneal.errors import RunError
 
+OF_TOOLS = "/tools"
+"""Ends the name under which the faults of a source's tools are counted."""
 _SKIPS_BEFORE_ABORT = 3
 _UNGRADED_ROUNDS_BEFORE_ABORT = 3
 _SILENT_ROUNDS_BEFORE_WARNING = 3
@@ -66,15 +68,19 @@ class Health:
             for source, cause in faults.items():
                 self.ungraded_rounds[source] = self.ungraded_rounds.get(source, 0) + 1 if cause else 0
         for source, cause in self.reward_faults.items():
-            count, whose = self.ungraded_rounds[source], f" of {source}" if source else ""
+            count, label = self.ungraded_rounds[source], source.removesuffix(OF_TOOLS)
+            whose = f" of {label}" if label else ""
+            finding = f"no completion{whose} got a reward"
+            if source != label:
+                finding = f"most episodes{whose} that used their tools were lost"
             # A run must not end on a fault that has lasted, or that was there all along.
             if count >= _UNGRADED_ROUNDS_BEFORE_ABORT or (is_last and count >= min(2, number)):
                 raise RewardsFail(
-                    f"no completion{whose} got a reward in {count} round(s) in a row, up to step {step}: "
+                    f"{finding} in {count} round(s) in a row, up to step {step}: "
                     f"{cause}. Mend that and add --resume, which goes back to where it began"
                 )
             if is_new and count == 1:
-                self.warn(f"step {step}: no completion{whose} got a reward in this round: {cause}")
+                self.warn(f"step {step}: {finding} in this round: {cause}")
 
     def _watch_signal(self, step: int, metrics: dict[str, Any], is_last: bool) -> None:
         is_new, self.last_round = metrics["round"] != self.last_round, metrics["round"]

@@ -39,7 +39,7 @@ class Inpainting(Guidance):
         retries = self.actor.resample(policy, rollouts, hinted)
         right_BG = retries.correct_BG.view(len(failed), size)
         kept = (right_BG & (right_BG.cumsum(dim=1) <= size // 2)).flatten().nonzero()[:, 0].tolist()
-        entropies = self.actor.entropies(policy, [hinted[i] for i in kept], retries.tokens_BGN[kept, 0])
+        entropies = self.actor.entropies(policy, retries, [(retry, 0) for retry in kept])
         for retry, entropy_N in zip(kept, entropies, strict=True):
             place = hinted[retry].slot, int(right_BG[retry // size, : retry % size].sum())
             rollouts.put(place, retries, (retry, 0))

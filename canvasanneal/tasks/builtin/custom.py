@@ -1,5 +1,6 @@
 """A task made from settings alone: a user's columns, and a checker or reward functions."""
 
+import hashlib
 import json
 import logging
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.plugins import Given
 from canvasanneal.tasks.answers.boxes import last_box
 from canvasanneal.tasks.answers.checkers import CHECKERS
 from canvasanneal.tasks.answers.quantities import has_scale
@@ -18,11 +20,12 @@ from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK, tool_prompt
 from canvasanneal.tasks.base import Example, Split, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.chats import Message, read_tools, spelled, thought_of, with_instructions
-from canvasanneal.tasks.data.layouts import read_prompt
-from canvasanneal.tasks.data.row import DataRow, as_json
+from canvasanneal.tasks.data.layouts import NO_PROMPT, WORKED_COLUMNS, read_prompt
+from canvasanneal.tasks.data.row import DataRow, as_json, field_key
 from canvasanneal.tasks.data.transcripts import exchanges
 
 _PADDED_NUMBER = re.compile(r"-?\d+\.\d*0|-?\d(?:\.\d+)?e[-+]\d+")  # 3.0 and 1e-05, as programs write them
+_SUPPLIED_ROWS = 2000
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +37,9 @@ class Custom(Task):
 
     def __init__(self, settings: TaskConfig | None = None) -> None:
         self.settings = settings = settings or TaskConfig(CUSTOM)
-        self.checker = settings.checker or (None if settings.rewards else "exact")
+        self.checker = settings.checker or (
+            None if settings.rewards or settings.environment_factory else "exact"
+        )
         self.judges = self.checker is not None
         tags = [tag for tag in (settings.trace_tag, settings.answer_tag) if tag]
         self.words = tuple(word for tag in tags for word in (f"<{tag}>", f"</{tag}>"))
@@ -47,6 +52,8 @@ class Custom(Task):
 
     def read(self, path: str | Path, split: Split = "train") -> list[Example]:
         examples = super().read(path, split)
+        if self.settings.environment_factory:
+            examples = self._told_apart(examples, split)
         first = examples[0]
         for example in examples:
             if type(example.prompt) is not type(first.prompt):
@@ -64,7 +71,24 @@ class Custom(Task):
         return [replace(example, columns=blank | dict(example.columns or {})) for example in examples]
 
     def load(self, split: Split) -> list[Example]:
-        raise InputError("the custom task needs your problems as task.train_data")
+        """Empty rows, for a lone environment that supplies its own prompts."""
+        require(None in self.toolkit.factories, "the custom task needs your problems as task.train_data")
+        return self.read(Given("<environment>", [{"prompt": NO_PROMPT}] * _SUPPLIED_ROWS), split)
+
+    def _told_apart(self, examples: list[Example], split: Split) -> list[Example]:
+        """An environment reads the whole row, so that is the problem. If all are alike, it draws its own."""
+        worked = {field_key(name) for name in (self.settings.trace_column or "trace", *WORKED_COLUMNS)}
+        rows = [
+            {name: value for name, value in (each.columns or {}).items() if field_key(name) not in worked}
+            for each in examples
+        ]
+        marks = [json.dumps(row, sort_keys=True, default=str) for row in rows]
+        if len({(mark, each.key) for mark, each in zip(marks, examples, strict=True)}) == 1:
+            marks = [f"{split} {place}" for place in range(len(marks))]
+        return [
+            replace(each, extra=(each.extra or {}) | {"row": hashlib.sha256(mark.encode()).hexdigest()})
+            for mark, each in zip(marks, examples, strict=True)
+        ]
 
     def parse(self, row: DataRow) -> Example:
         columns = row.as_written() if self.settings.rewards else None

@@ -10,6 +10,9 @@ from canvasanneal.tasks.data.transcripts import checked, first_reply
 _ALPACA, _SHAREGPT = "instruction", "conversations"
 _QUESTIONS = ("prompt", "question", "problem")
 _PROMPTS = (*_QUESTIONS, "messages", _SHAREGPT, _ALPACA)
+WORKED_COLUMNS = ("messages", _SHAREGPT, "completion")
+"""The columns that may hold a transcript."""
+NO_PROMPT: list[Message] = [{"role": "user", "content": ""}]
 # A column that is only a part of its problem, and all the parts: Alpaca's or Dolly's, and SVAMP's.
 _PARTS = {_ALPACA: (_ALPACA, "input", "context"), "question": ("body", "question")}
 
@@ -28,6 +31,9 @@ class Parts(NamedTuple):
 
 def read_prompt(row: DataRow, settings: TaskConfig) -> Parts:
     """The prompt and what the assistant makes of it. As in TRL, a `prompt`'s own turns are context."""
+    is_observed = bool(settings.environment_factory)  # `reset` may then give all the user's words
+    if is_observed and not settings.prompt_column and not row.has(*_PROMPTS):
+        return Parts(NO_PROMPT, None, "prompt")
     columns = _columns(row, settings)
     name = next((each for each in columns if each in _PARTS), columns[0])
     # With tools, a reply is the teacher's transcript, which is of use beside a gold answer too.
@@ -52,6 +58,9 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> Parts:
         messages += read_messages(row, name) or [{"role": "assistant", "content": row.text(name)}]
     while start < len(messages) and messages[start]["role"] != "assistant":
         start += 1
+    if is_observed and messages[:start] and messages[start - 1]["role"] != "assistant":
+        transcript = checked(row, name, messages[start:]) if messages[start:] else None
+        return Parts(messages[:start], None, name, transcript)
     if settings.has_tools and messages[start:]:
         return Parts(*_parted(row, name, messages[:start]), name, checked(row, name, messages[start:]))
     prompt, reply = _parted(row, name, messages)

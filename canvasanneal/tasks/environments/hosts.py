@@ -6,8 +6,8 @@ Tools that were given as Python objects may hold a client or a model, so each ep
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +20,7 @@ from canvasanneal.tasks.answers.tool_calls import ToolCall
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.environments.remote import Lost, Remote, Request
 from canvasanneal.tasks.environments.session import Session, fork, listen
+from canvasanneal.tasks.environments.transcript import Transcript
 from canvasanneal.tasks.rewards.worker import Failure, Worker
 
 
@@ -37,19 +38,23 @@ class Environments:
             self._pools[id(own)] = _Pool(own)
         return self._pools[id(own)].take()
 
-    def try_out(self, example: Example) -> "Host":
-        """A host that has been reset. An environment that fails there, or has no reward, is refused."""
-        own, host = self.task.of(example), self.open(example)
+    @contextmanager
+    def trial(self, example: Example) -> Iterator[Transcript]:
+        """An episode in which nothing is called. An environment that fails, or has no reward, is refused."""
+        own = self.task.of(example)
         require(
             own.judges or own.settings.rewards or own.offer(example).has_reward,
             "the episodes have no reward: give the environment a method get_reward, or set task.rewards or "
             "task.checker",
         )
+        host = self.open(example)
         try:
-            host.reset(example, 0).result()
+            transcript = Transcript(observation=host.reset(example, 0).result())
         except Lost as fault:
             raise InputError(f"on a trial episode of {example.source}: {fault}") from None
-        return host
+        transcript.environment = host.environment()
+        yield transcript
+        host.release()
 
     def close(self) -> None:
         for pool in self._pools.values():

@@ -32,7 +32,9 @@ class Request:
         with self.connection:
             try:
                 if not self.connection.poll(max(0, self.deadline - time.monotonic())):
-                    raise Lost(f"{self._what} gave no result within {self._time_limit:g} s", host_is_gone=True)
+                    raise Lost(
+                        f"{self._what} gave no result within {self._time_limit:g} s", host_is_gone=True
+                    )
                 error, value = self.connection.recv()
             except (EOFError, OSError):
                 raise Lost(f"{self._what} crashed or exited", host_is_gone=True) from None

@@ -91,7 +91,9 @@ class Toolkit:
 
     @cached_property
     def offers(self) -> dict[str | None, Offer]:
-        return {name: self._offer(factory) for name, factory in (self.factories or {None: None}).items()}
+        return {name: self._offer(factory) for name, factory in self.factories.items()} or {
+            None: self._offer(None)
+        }
 
     def _offer(self, factory: Function | None) -> Offer:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from canvasanneal.tasks.answers.tool_calls import parse_reply
 from canvasanneal.tasks.data.chats import Message, template_call
@@ -27,6 +27,10 @@ class Transcript:
     """Why the episode was lost, and has no reward."""
     environment: Any = None
     """The environment or its stand-in, while reward functions need it."""
+
+    @classmethod
+    def of_reply(cls, text: str) -> Self:
+        return cls(messages=[{"role": "assistant", "content": str(text)}])
 
     @property
     def turns(self) -> int:

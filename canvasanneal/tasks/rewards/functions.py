@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from canvasanneal.errors import InputError, require
 from canvasanneal.plugins import describe, import_object
 from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.environments.transcript import Transcript, observed
 
 MAX_REWARD = 1e15  # its square, in a group's variance, is still finite in fp32
 
@@ -31,6 +32,7 @@ class Completion(NamedTuple):
     text: str
     example: Example
     ids: list[int] | None = None
+    transcript: Transcript | None = None
 
 
 @dataclass
@@ -88,7 +90,7 @@ class RewardFunctions:
         outputs = {name: _call(name, function, arguments) for name, function in self._functions.items()}
         pending = {name: output for name, output in outputs.items() if inspect.isawaitable(output)}
         if pending:
-            outputs |= asyncio.run_coroutine_threadsafe(_together(pending), _event_loop()).result()
+            outputs |= asyncio.run_coroutine_threadsafe(_together(pending), event_loop()).result()
         for name, output in outputs.items():
             for verdict, value in zip(verdicts, _values(name, output, len(batch)), strict=True):
                 verdict.values[name] = value
@@ -104,12 +106,22 @@ class RewardFunctions:
             columns.setdefault("answer", [example.answer for example in examples])
         for name in ("prompt", "completion", "completion_ids"):
             columns.pop(name, None)
+        transcripts = [completion.transcript or Transcript.of_reply(completion.text) for completion in batch]
+        prompts = [
+            observed(self._task.conversation(example), transcript.observation)
+            for example, transcript in zip(examples, transcripts, strict=True)
+        ]
         if self._task.settings.conversational or isinstance(examples[0].prompt, list):
-            columns["prompts"] = [self._task.conversation(example) for example in examples]
-            columns["completions"] = [[{"role": "assistant", "content": str(text)}] for text, _, _ in batch]
+            has_tools = self._task.settings.has_tools
+            columns["prompts"] = prompts
+            columns["completions"] = [
+                each.as_completion() if has_tools else each.messages for each in transcripts
+            ]
         else:
-            columns["prompts"] = [self._task.conversation(example)[-1]["content"] for example in examples]
+            columns["prompts"] = [messages[-1]["content"] for messages in prompts]
             columns["completions"] = [str(completion.text) for completion in batch]
+        if self._task.settings.environment_factory:
+            columns["environments"] = [transcript.environment for transcript in transcripts]
         if batch[0].ids is not None:
             columns["completion_ids"] = [completion.ids for completion in batch]
         return columns
@@ -143,7 +155,7 @@ async def _together(pending: dict[str, Awaitable[Any]]) -> dict[str, Any]:
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     """One lasting event loop, since clients bind to it; on its own thread, since a notebook runs another."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()

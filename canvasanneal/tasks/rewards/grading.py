@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -16,6 +17,8 @@ from canvasanneal.grouping import grouped
 from canvasanneal.plugins import Given
 from canvasanneal.tasks.answers.replies import Sampled
 from canvasanneal.tasks.base import Example, Task
+from canvasanneal.tasks.environments.hosts import Environments
+from canvasanneal.tasks.environments.transcript import Transcript
 from canvasanneal.tasks.mixture import Mixture
 from canvasanneal.tasks.rewards.functions import (
     MAX_REWARD,
@@ -44,6 +47,8 @@ class Grade:
     """The answer that was found in the completion."""
     judged: bool = True
     """Whether `correct` means anything, which it does not where whatever gives the verdict has failed."""
+    transcript: Transcript | None = None
+    """The episode that was graded, in a task with tools."""
 
     @property
     def total(self) -> float:
@@ -60,11 +65,12 @@ class Grader:
     """Grades in other processes, so rewards neither hold the interpreter lock nor can stall a run.
 
     Reward functions given as Python objects are the exception. They may hold a client, a model or a signal
-    handler, so they run where TRL would run them: on the caller's thread, with no time limit.
+    handler, so they run where TRL would run them: on the caller's thread, with no time limit. So do those
+    that read an environment which was given so. The grader also keeps the environments' processes.
     """
 
     def __init__(self, task: Task) -> None:
-        self.task = task
+        self.task, self.environments = task, Environments(task)
         tasks = task.tasks.values() if isinstance(task, Mixture) else [task]
         self._scorers = {id(each): _Scorer(each) for each in tasks}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grader")
@@ -77,6 +83,7 @@ class Grader:
             self._thread.shutdown()  # futures stay readable after the block
         for scorer in self._scorers.values():
             scorer.close()
+        self.environments.close()
         self._thread.shutdown(cancel_futures=True)
 
     def submit(
@@ -85,17 +92,26 @@ class Grader:
         examples: Sequence[Example],
         ids: Sequence[list[int]] | None = None,
         state: TrainerState = TrainerState(),  # noqa: B008
+        transcripts: Sequence[Transcript | None] | None = None,
     ) -> Future[list[Grade]]:
         """The future grades. `texts[i]` answers `examples[i]`, and a group's completions are adjacent.
 
-        `ids` and `state` are for reward functions. Returns at once, unless those run on this thread.
+        The rest is for reward functions. Returns at once, unless those run on this thread.
         """
-        pairs = list(zip(texts, examples, strict=True))
-        shares = {scorer: rows for scorer, rows in self._shares(pairs).items() if scorer.has_functions}
+        pairs, played = list(zip(texts, examples, strict=True)), transcripts or [None] * len(texts)
+        lost = {row: each.error for row, each in enumerate(played) if each and each.error}
+        shares = {
+            scorer: kept
+            for scorer, rows in self._shares(pairs).items()
+            if (scorer.has_functions or played[rows[0]])
+            and (kept := [row for row in rows if row not in lost])
+        }
 
         def judge(scorer: _Scorer) -> Sequence[Verdict | Failure]:
-            batch = [Completion(*pairs[row], ids[row] if ids else None) for row in shares[scorer]]
-            return scorer.judge(batch, state)
+            batch = [
+                Completion(*pairs[row], ids[row] if ids else None, played[row]) for row in shares[scorer]
+            ]
+            return scorer.judge(batch, state) if scorer.has_functions else [Verdict()] * len(batch)
 
         early = {scorer: judge(scorer) for scorer in shares if scorer.runs_here}
 
@@ -103,16 +119,25 @@ class Grader:
             grades = self._grade(pairs)
             for scorer, rows in shares.items():
                 for row, verdict in zip(rows, early.get(scorer) or judge(scorer), strict=True):
-                    grades[row] = scorer.combine(grades[row], verdict)
+                    grades[row] = scorer.combine(grades[row], verdict, (played[row] or Transcript()).rewards)
+            for row, transcript in enumerate(played):
+                if transcript:
+                    grade = Grade({}, False, lost[row], judged=False) if row in lost else grades[row]
+                    grades[row] = replace(grade, transcript=replace(transcript, environment=None))
             return grades
 
         return self._thread.submit(finish)
 
     def try_out(self, group: list[Completion]) -> None:
-        """Refuse, before any expensive work, reward functions that cannot be imported or called."""
-        scorer = self._scorer(group[0].example)
-        if scorer.has_functions and isinstance(outcome := scorer.call(group, TrainerState()), Failure):
-            raise InputError(f"on a trial reply to {group[0].example.source}: {outcome.reason}")
+        """Refuse, before any expensive work, tools and reward functions that cannot be imported or called."""
+        scorer, example = self._scorer(group[0].example), group[0].example
+        has_tools = self.task.of(example).settings.has_tools
+        with self.environments.trial(example) if has_tools else nullcontext() as begun:
+            if begun:
+                said = (Transcript.of_reply(each.text).messages for each in group)
+                group = [each._replace(transcript=replace(begun, messages=next(said))) for each in group]
+            if scorer.has_functions and isinstance(outcome := scorer.call(group, TrainerState()), Failure):
+                raise InputError(f"on a trial reply to {example.source}: {outcome.reason}")
 
     def _grade(self, pairs: list[tuple[str, Example]]) -> list[Grade]:
         grades: dict[int, Grade] = {}
@@ -135,7 +160,9 @@ class _Scorer:
         self._grader = Worker(partial(_grade, task), task.time_limit)
         self._functions = RewardFunctions(task)
         self.has_functions = bool(self._settings.rewards)
-        self.runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths)
+        self.runs_here = any(isinstance(path, Given) for path in self._settings.reward_paths) or bool(
+            self._settings.environment_factory and task.toolkit.is_from_python
+        )
         self._caller = Worker(self._functions, self._settings.reward_timeout, self._functions.load)
 
     def close(self) -> None:
@@ -172,17 +199,20 @@ class _Scorer:
                 return [verdicts[0]] * len(batch)
         return verdicts
 
-    def combine(self, score: Grade, verdict: Verdict | Failure) -> Grade:
+    def combine(self, score: Grade, verdict: Verdict | Failure, own: dict[str, float]) -> Grade:
+        """The grade with the functions' values, and with the environment's `own` reward."""
         has_checker = self._task.judges
         if isinstance(verdict, Failure):
             return replace(score, parts={}, error=verdict.reason, judged=has_checker and score.judged)
         if score.error:
             return score
-        parts, weights = dict(score.parts), self._settings.reward_weights or [1.0] * len(verdict.values)
+        parts, weights = score.parts | own, self._settings.reward_weights or [1.0] * len(verdict.values)
         for (name, value), weight in zip(verdict.values.items(), weights, strict=True):
             if value is not None:
-                parts[f"{name}_function" if name in score.parts else name] = weight * value
-        first = next((value for value in verdict.values.values() if value is not None), None)
+                parts[f"{name}_function" if name in score.parts | own else name] = weight * value
+        first = next(
+            (value for value in (*own.values(), *verdict.values.values()) if value is not None), None
+        )
         if has_checker:
             return replace(score, parts=parts, logged=verdict.logged)
         if first is None:

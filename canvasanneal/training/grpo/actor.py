@@ -1,20 +1,24 @@
 """The rollouts of problems: each round's groups, and their completions. All ranks call each method.
 
-Shapes: B groups, G completions a group, N canvas positions.
+Shapes: B groups, G completions a group, T turns a completion, L canvas positions, N = T * L, C tokens of
+context.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import chain, islice, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from canvasanneal import distributed
-from canvasanneal.conversation import read_reply
+from canvasanneal.conversation import Opening
+from canvasanneal.episodes import Episode, Job, play, release
 from canvasanneal.errors import RunError
+from canvasanneal.grouping import grouped
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.rl.contexts import Contexts
@@ -28,16 +32,21 @@ from canvasanneal.rl.likelihood import (
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.sampling.batcher import fit_settings, text_settings
 from canvasanneal.sampling.budget import tokens_run
-from canvasanneal.sampling.sampler import sample
 from canvasanneal.tasks.rewards.functions import TrainerState
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.batching import frozen_logprobs
 from canvasanneal.training.config import TrainConfig
+from canvasanneal.training.grpo.teacher import Help, teacher_help, turn_canvases
 from canvasanneal.training.keyed import Stream
 from canvasanneal.training.order import Order
 
-_LONGEST_TOKEN = 256  # characters, so that no more of a trace is tokenised than a canvas could hold
 _RETRY_KEYS = 1 << 48  # beyond every group's own key
+_SAMPLED = {
+    "tokens": torch.int64,
+    "commit_step": torch.int64,
+    "logprobs": torch.float32,
+    "entropy": torch.float32,
+}
 
 
 @dataclass
@@ -56,18 +65,15 @@ class Actor:
     def starts(self, number: int) -> list[Start]:
         """The groups of a round, on blank canvases."""
         config, length = self.config, self.config.sampling.length
-        assert self.skeleton.tokenizer is not None
-        order = self._order.batch(number, config.batch_size)
-        problems = [self.problems[index] for index in order]
-        texts = (problem.opening.rest(problem.example.trace or "") for problem in problems)
-        traces = self.skeleton.tokenizer.encode_batch([text[: length * _LONGEST_TOKEN] for text in texts])
+        problems = [self.problems[index] for index in self._order.batch(number, config.batch_size)]
         return [
             Start(
                 example=problem.example,
                 prompt=problem.prompt,
                 opening=problem.opening.text,
-                trace=trace[: length - config.curriculum.reserve],
-                canvas_N=torch.full((length,), self.skeleton.mask_id),
+                trace=given.trace,
+                turn_ends=given.turn_ends,
+                canvas_N=given.blank(length, config.curriculum.reserve, self.skeleton.mask_id),
                 round=number,
                 slot=slot,
                 key=number * len(problems) + slot,
@@ -75,22 +81,26 @@ class Actor:
                 is_last=config.ends_curriculum(number),
                 rng=Stream.CURRICULUM.rng(config.seed, number, slot),
             )
-            for slot, (problem, trace) in enumerate(zip(problems, traces, strict=True))
+            for slot, (problem, given) in enumerate(zip(problems, map(self._help, problems), strict=True))
         ]
 
     def sample(self, policy: Policy, starts: Sequence[Start], size: int) -> Rollouts:
-        """`size` completions of each start's canvas, on every rank. Their grading begins at once."""
-        tokens_BGN, commit_step_BGN, logprobs_BGN, entropy_BGN = self._denoise(policy, starts, size)
-        live_BGN = live_positions(tokens_BGN, policy.stop_ids)
+        """`size` episodes of each start, on every rank. Their grading begins at once."""
+        groups = self._play(policy, starts, size)
+        tensors, length = _stacked(groups, size, self.config.sampling.length), self.config.sampling.length
+        tokens_BGTL, logprobs_BGTL = (
+            tensors[name].unflatten(2, (tensors["context_BGT"].shape[2], length))
+            for name in ("tokens_BGN", "logprobs_BGN")
+        )
+        played_BGT1 = tensors["context_BGT"][..., None] >= 0
+        live_BGTL = live_positions(tokens_BGTL, policy.stop_ids) & played_BGT1
+        counted_BGTL = before_certain_end(logprobs_BGTL, live_BGTL, self.config.objective.certainty)
         return Rollouts(
             starts=list(starts),
-            tokens_BGN=tokens_BGN,
-            commit_step_BGN=commit_step_BGN,
-            logprobs_BGN=logprobs_BGN,
-            entropy_BGN=entropy_BGN,
-            live_BGN=live_BGN,
-            counted_BGN=before_certain_end(logprobs_BGN, live_BGN, self.config.objective.certainty),
-            grading=self._grade(starts, tokens_BGN, commit_step_BGN),
+            live_BGN=live_BGTL.flatten(2),
+            counted_BGN=counted_BGTL.flatten(2),
+            grading=self._grade(starts, groups),
+            **tensors,
         )
 
     def retry(self, start: Start, attempt: int) -> Start:
@@ -102,76 +112,137 @@ class Actor:
     def resample(self, policy: Policy, rollouts: Rollouts, starts: Sequence[Start]) -> Rollouts:
         """One graded completion of each start. The round's metrics count them, kept or not."""
         retries = self.sample(policy, starts, 1).graded()
+        rollouts.match_turns(retries)
         for start, attempts in zip(starts, retries.attempts, strict=True):
             rollouts.attempts[start.slot] += attempts
         return retries
 
     def trace_logprobs(self, policy: Policy, starts: Sequence[Start]) -> list[Tensor]:
-        """The log-probability of each token of each trace, from a blank canvas or else causally."""
+        """The log-probability of each token of each trace, from a blank canvas or else causally.
+
+        A transcript's turns are each scored after the teacher's earlier turns and results.
+        """
         config, views = self.config, []
         for start in (starts[turn] for turn in distributed.my_turns(len(starts))):
-            trace_N = np.pad(
-                start.trace, (0, len(start.canvas_N) - len(start.trace)), constant_values=IGNORED
-            )
-            views.append(
-                blank_view(
-                    Contexts.shared(start.prompt.numpy(), 1),
-                    trace_N[None],
-                    policy.mask_id,
-                    config.sampling.causal,
-                )
-            )
-        scores = distributed.in_turn_order(frozen_logprobs(policy, views, config.engine.micro_batch_tokens))
-        return [row[0, : len(start.trace)] for start, row in zip(starts, scores, strict=True)]
-
-    def entropies(self, policy: Policy, starts: Sequence[Start], completions_BN: Tensor) -> list[Tensor]:
-        """The entropy [N] of that same prediction at each position of a completion of each start."""
+            context, results = start.prompt, self._help(_problem(start)).results if start.turn_ends else ()
+            for reply, following in zip_longest(start.trace.tensor_split(start.turn_ends), results):
+                reply_L = np.pad(reply, (0, config.sampling.length - len(reply)), constant_values=IGNORED)
+                shown = Contexts.shared(context.numpy(), 1)
+                views.append(blank_view(shown, reply_L[None], policy.mask_id, config.sampling.causal))
+                context = context if following is None else torch.cat([context, reply, following])
+        scores = frozen_logprobs(policy, views, config.engine.micro_batch_tokens)
+        turns = (row[view.scored_GN] for view, row in zip(views, scores, strict=True))
         return distributed.in_turn_order(
-            one_step_entropy(
-                policy, starts[b].prompt.numpy(), completions_BN[b].numpy(), self.config.sampling.causal
-            )
+            torch.cat(list(islice(turns, len(starts[b].turn_ends) + 1)))
             for b in distributed.my_turns(len(starts))
         )
 
-    def _denoise(self, policy: Policy, starts: Sequence[Start], size: int) -> list[Tensor]:
-        """The fields of `Samples`, each [B, G, N]. The rows are dealt to the ranks by what they cost."""
-        config, began, sampling = self.config, time.perf_counter(), fit_settings(policy, self.config.sampling)
-        costs = [tokens_run(policy, sampling, len(start.prompt), start.canvas_N) for start in starts]
-        shares = distributed.deal_rows(costs, size, distributed.size())
-        try:
-            samples = sample(
-                policy,
-                [start.prompt for start in starts],
-                canvases=[start.canvas_N for start in starts],
-                keys=[start.key for start in starts],
-                group_size=size,
-                seed=config.seed,
-                rows=shares[distributed.rank()],
-                hints=True,
-                config=text_settings(policy, config.sampling),
+    def entropies(
+        self, policy: Policy, rollouts: Rollouts, places: Sequence[tuple[int, int]]
+    ) -> list[Tensor]:
+        """The entropy [N] of that same prediction at each position of the completions at (group, row)."""
+
+        def entropy(group: int, row: int) -> Tensor:
+            contexts, tokens_GN, _, _ = rollouts.arrays(group)
+            tokens_TL = tokens_GN[row].reshape(-1, rollouts.length)
+            entropy_TL = torch.zeros(tokens_TL.shape)
+            for turn in np.flatnonzero(contexts.length_GT[row] >= 0).tolist():
+                context = contexts[row * len(tokens_TL) + turn]
+                entropy_TL[turn] = one_step_entropy(
+                    policy, context, tokens_TL[turn], self.config.sampling.causal
+                )
+            return entropy_TL.flatten()
+
+        return distributed.in_turn_order(entropy(*places[turn]) for turn in distributed.my_turns(len(places)))
+
+    def _help(self, problem: Problem) -> Help:
+        length, reserve = self.config.sampling.length, self.config.curriculum.reserve
+        return teacher_help(problem, self.grader.task, self.skeleton, length, reserve)
+
+    def _play(self, policy: Policy, starts: Sequence[Start], size: int) -> list[list[Episode]]:
+        """Each start's episodes. Those that another rank played have their turns alone."""
+        config, began, members = self.config, time.perf_counter(), self._my_members(policy, starts, size)
+        jobs = [
+            Job(
+                _problem(start),
+                start.key,
+                members.get(b, ()),
+                turn_canvases(start.canvas_N, start.turn_ends, config.sampling.length, policy),
             )
+            for b, start in enumerate(starts)
+        ]
+        try:
+            sampling = text_settings(policy, config.sampling)
+            mine = play(policy, sampling, self.grader.environments, [jobs[b] for b in members], config.seed)
         except RunError as error:
             step = starts[0].round * config.updates_per_round + 1
             raise RunError(f"the rollouts of training step {step} failed: {error}") from error
         self.seconds += time.perf_counter() - began
-        order, parts = np.argsort(list(chain(*shares))), distributed.gather(list(vars(samples).values()))
-        return [torch.cat(rows)[order].unflatten(0, (len(starts), size)) for rows in zip(*parts, strict=True)]
+        first_row = {job: b * size for b, job in enumerate(jobs)}
+        own = {first_row[each.job] + each.member: each for each in mine}
+        parts = distributed.merge(
+            {row: (each.history, each.opening, each.turns) for row, each in own.items()}
+        )
+        return [
+            [own.get(first + g) or Episode(job, g, *parts[first + g]) for g in range(size)]
+            for job, first in first_row.items()
+        ]
 
-    def _grade(
-        self, starts: Sequence[Start], tokens_BGN: Tensor, commit_step_BGN: Tensor
-    ) -> Callable[[], list[list[Grade]]]:
+    def _my_members(self, policy: Policy, starts: Sequence[Start], size: int) -> dict[int, list[int]]:
+        """This rank's rows of each group, dealt by what they cost.
+
+        With tools, a rank plays the groups that it grades, since their environments cannot move.
+        """
+        if any(self.grader.task.of(start.example).settings.has_tools for start in starts):
+            return {b: list(range(size)) for b in distributed.my_turns(len(starts))}
+        sampling = fit_settings(policy, self.config.sampling)
+        costs = [tokens_run(policy, sampling, len(start.prompt), start.canvas_N) for start in starts]
+        rows = distributed.deal_rows(costs, size, distributed.size())[distributed.rank()]
+        return {b: [row % size for row in own] for b, own in grouped(rows, lambda row: row // size).items()}
+
+    def _grade(self, starts: Sequence[Start], groups: list[list[Episode]]) -> Callable[[], list[list[Grade]]]:
         """A function that waits for the grades. Groups stay whole, since rewards may compare rows."""
-        tokenizer, size = self.skeleton.tokenizer, tokens_BGN.shape[1]
-        assert tokenizer is not None
-        given_BG = (commit_step_BGN < 0).cumprod(dim=2).sum(dim=2).tolist()
-        rows = list(product(distributed.my_turns(len(starts)), range(size)))
-        tokens = tokens_BGN.tolist()
+        mine = [groups[b] for b in distributed.my_turns(len(starts))]
+        episodes = list(chain(*mine))
         grading = self.grader.submit(
-            [read_reply(tokenizer, starts[b].opening, tokens[b][g], given_BG[b][g]) for b, g in rows],
-            [starts[b].example for b, _ in rows],
-            [tokenizer.live_ids(tokens_BGN[row]) for row in rows],
+            [episode.reply(self.skeleton) for episode in episodes],
+            [episode.job.problem.example for episode in episodes],
+            [episode.ids(self.skeleton) for episode in episodes],
             TrainerState(starts[0].round * self.config.updates_per_round if starts else 0, self.config.steps),
+            [episode.transcript for episode in episodes],
         )
-        return lambda: distributed.in_turn_order(
-            grading.result()[first : first + size] for first in range(0, len(rows), size)
-        )
+
+        def wait() -> list[list[Grade]]:
+            grades = iter(grading.result())
+            release(episodes)
+            return distributed.in_turn_order(list(islice(grades, len(group))) for group in mine)
+
+        return wait
+
+
+def _problem(start: Start) -> Problem:
+    return Problem(start.example, start.prompt, Opening(start.opening))
+
+
+def _stacked(groups: list[list[Episode]], size: int, length: int) -> dict[str, Any]:
+    """The fields of `Rollouts` that the sampler gives. Turns that were never reached hold zeros."""
+    episodes = list(chain(*groups))
+    most = max([1, *(len(episode.turns) for episode in episodes)])
+    places = [row * most + turn for row, each in enumerate(episodes) for turn in range(len(each.turns))]
+    turns = [turn for episode in episodes for turn in episode.turns]
+    context_T = torch.full((len(episodes) * most,), -1)
+    context_T[places] = torch.tensor([turn.context for turn in turns], dtype=torch.int64)
+    longest = max([1, *(len(episode.history) for episode in episodes)])
+    history_RC = torch.zeros(len(episodes), longest, dtype=torch.int32)
+    for row, episode in enumerate(episodes):
+        history_RC[row, : len(episode.history)] = episode.history
+    fields = {
+        "context_BGT": context_T.view(len(groups), size, most),
+        "history_BGC": history_RC.view(len(groups), size, longest),
+    }
+    for name, dtype in _SAMPLED.items():
+        values_TL = torch.zeros(len(context_T), length, dtype=dtype)
+        if turns:
+            values_TL[places] = torch.stack([getattr(turn, name) for turn in turns])
+        fields[f"{name}_BGN"] = values_TL.view(len(groups), size, most * length)
+    return fields

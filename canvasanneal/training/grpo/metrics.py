@@ -11,7 +11,9 @@ from canvasanneal.conversation import read_reply
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.tasks.base import Task
+from canvasanneal.tasks.environments.transcript import episode_metrics
 from canvasanneal.tasks.rewards.grading import Grade, logged_means
+from canvasanneal.training.health import OF_TOOLS
 from canvasanneal.training.preflight.golds import gold_reply
 
 
@@ -22,7 +24,7 @@ def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, An
     parts = dict.fromkeys(part for grade in graded for part in grade.parts)
     rewards = [[grade.total for grade in group if not grade.error] for group in rollouts.grades]
     verdicts = [[grade.correct for grade in group if grade.judged] for group in rollouts.grades]
-    cut_off_BG = _cut_off(rollouts.tokens_BGN, model)
+    cut_off_BG = _cut_off(rollouts, model)
     drawn_BGN = rollouts.live_BGN & ~rollouts.teacher_BGN
     return {
         "reward": _mean([grade.total for grade in graded]),
@@ -42,15 +44,28 @@ def round_metrics(rollouts: Rollouts, model: Policy, task: Task) -> dict[str, An
         "cut_off_fraction": fmean(cut_off_BG.flatten().tolist()),
         "overrun_fraction": fmean((cut_off_BG & ~rollouts.correct_BG).flatten().tolist()),
         "entropy": _mean(rollouts.entropy_BGN[drawn_BGN].tolist()),
+        **episode_metrics([grade.transcript for group in groups for _, grade in group if grade.transcript]),
     }
 
 
 def reward_faults(rollouts: Rollouts) -> dict[str, str | None]:
-    """The reason that none of a source's completions has a reward, by source; None if one has."""
-    errors: dict[str, list[str | None]] = {}
+    """The reason that none of a source's completions has a reward, by source; None if one has.
+
+    A source's tools are at fault once most of the episodes that used them were lost.
+    """
+    sources: dict[str, list[Grade]] = {}
     for start, grades in zip(rollouts.starts, rollouts.grades, strict=True):
-        errors.setdefault(start.example.subset, []).extend(grade.error for grade in grades)
-    return {source: each[0] if all(each) else None for source, each in errors.items()}
+        sources.setdefault(start.example.subset, []).extend(grades)
+    faults: dict[str, str | None] = {}
+    for source, grades in sources.items():
+        played = [grade.transcript for grade in grades if grade.transcript]
+        if used := [
+            each for each in played if each.error or any(said["role"] == "tool" for said in each.messages)
+        ]:
+            lost = [each.error for each in used if each.error]
+            faults[source + OF_TOOLS] = lost[0] if 2 * len(lost) > len(used) else None
+        faults[source] = grades[0].error if all(grade.error for grade in grades) else None
+    return faults
 
 
 def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bool) -> list[dict[str, Any]]:
@@ -65,9 +80,10 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
     for b in sorted(shown):
         start = rollouts.starts[b]
         for row, grade in enumerate(rollouts.grades[b]):
-            tokens_N, step_N = rollouts.tokens_BGN[b, row], rollouts.commit_step_BGN[b, row]
-            given = int((step_N < 0).cumprod(dim=0).sum())
-            reply = read_reply(tokenizer, start.opening, tokens_N.tolist(), given)
+            played = int((rollouts.context_BGT[b, row] >= 0).sum()) * rollouts.length
+            tokens_N, step_N = rollouts.tokens_BGN[b, row, :played], rollouts.commit_step_BGN[b, row, :played]
+            given = int((step_N[-rollouts.length :] < 0).cumprod(dim=0).sum())
+            reply = read_reply(tokenizer, start.opening, tokens_N[-rollouts.length :].tolist(), given)
             samples.append(
                 {
                     "group": b,
@@ -86,6 +102,7 @@ def round_samples(rollouts: Rollouts, model: Policy, task: Task, every_group: bo
                     "advantage": float(rollouts.advantages_BG[b, row]),
                     **({"logged": grade.logged} if grade.logged else {}),
                     **({"error": grade.error} if grade.error else {}),
+                    **(grade.transcript.logged() if grade.transcript else {}),
                     "tokens": tokenizer.spell(tokens_N),
                     "commit_step": step_N.tolist(),
                 }
@@ -103,12 +120,15 @@ def _leave_no_room(rollouts: Rollouts, model: Policy, task: Task) -> Iterator[bo
             closing = task.of(start.example).words[1]
             is_open = trace.endswith(closing) and closing not in model.tokenizer.decode(start.trace[:written])
             needed = max(1, len(model.tokenizer.encode(closing * is_open + gold.removeprefix(trace))))
-        yield written > 0 and teacher_GN.shape[1] - written < needed
+        yield written > 0 and not start.turn_ends and rollouts.length - written < needed
 
 
-def _cut_off(tokens: Tensor, model: Policy) -> Tensor:
-    """Which canvases, along the last dimension, have no end token."""
-    return ~torch.isin(tokens, torch.tensor(model.stop_ids)).any(dim=-1)
+def _cut_off(rollouts: Rollouts, model: Policy) -> Tensor:
+    """Which completions [B, G] have a turn with no end token."""
+    stops_BGTL = torch.isin(rollouts.tokens_BGN, torch.tensor(model.stop_ids)).unflatten(
+        2, (-1, rollouts.length)
+    )
+    return (~stops_BGTL.any(dim=3) & (rollouts.context_BGT >= 0)).any(dim=2)
 
 
 def _had_help(group: Sequence[tuple[bool, Grade]]) -> bool:

@@ -41,7 +41,7 @@ class Reinforcement(Stage):
         guidance.config, guidance.mask_id, guidance.actor = config, skeleton.mask_id, self.actor
         self._reference_tensors: list[tuple[str, Tensor]] = []
         self._round_metrics: dict[str, Any] = {}
-        untraced = sum(not problem.example.trace for problem in problems)
+        untraced = sum(not problem.example.has_trace for problem in problems)
         if untraced and (config.curriculum.p_pure < 1 or revises(guidance)):
             logger.warning(
                 "%d of %d examples have no trace, and run from a blank canvas", untraced, len(problems)
@@ -100,10 +100,11 @@ class Reinforcement(Stage):
         skeleton, task, rollouts = self.actor.skeleton, self.actor.grader.task, self.rollouts
         seconds, self.actor.seconds = max(distributed.gather(self.actor.seconds)), 0.0
         grades = [grade for group in rollouts.attempts for _, grade in group]
+        turns = sum(grade.transcript.turns if grade.transcript else 1 for grade in grades)
         self._round_metrics = {
             **round_metrics(rollouts, skeleton, task),
             "rollouts": self._round_metrics.get("rollouts", 0) + len(grades),
-            "tokens_per_second": len(grades) * self.config.sampling.length / seconds,
+            "tokens_per_second": turns * self.config.sampling.length / seconds,
             **self._guidance_numbers(),
         }
         self.reward_faults = reward_faults(rollouts)

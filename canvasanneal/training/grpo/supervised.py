@@ -55,9 +55,8 @@ def teacher_view(
     rollouts: Rollouts, group: int, mask_id: int, causal: bool, rng: np.random.Generator
 ) -> View:
     """The teacher's tokens masked at a uniform rate, as in Eq. 2, on a canvas that is otherwise blank."""
-    contexts, tokens_GN, step_GN, live_GN = rollouts.arrays(group)
-    replayed_GT = (step_GN < 0).reshape(*contexts.length_GT.shape, -1).all(axis=2)
-    teacher_GN = (step_GN < 0) & (live_GN | ~contexts.spread(replayed_GT, live_GN.shape[1]))  # less padding
+    contexts, tokens_GN, step_GN, _ = rollouts.arrays(group)
+    teacher_GN = step_GN < 0
     noise_GN = np.where(teacher_GN, rng.random(tokens_GN.shape[1]), np.inf)
     hidden_GN = teacher_GN & (noise_GN <= np.maximum(rng.random(), noise_GN.min(axis=1, keepdims=True)))
     canvas_GN = np.where(teacher_GN & ~hidden_GN, tokens_GN, mask_id)

@@ -151,9 +151,10 @@ def check_folder(folder: RunFolder, config: RunConfig) -> SavedRun | None:
 
 
 def try_rewards(setup: Setup[RunConfig], grader: Grader) -> None:
-    """Call any reward functions on one group from each split of each source, whose columns may differ."""
+    """Try any tools and reward functions on a group of each source's splits, whose columns may differ."""
     for problem, *_ in (*by_subset(setup.training).values(), *by_subset(setup.held_out).values()):
-        if not setup.task.of(problem.example).settings.rewards:
+        settings = setup.task.of(problem.example).settings
+        if not (settings.rewards or settings.has_tools):
             continue
         text = gold_reply(setup.task, problem.example) or "I do not know."
         ids = [*setup.tokenizer.encode(text).tolist(), setup.skeleton.end_of_turn_id]

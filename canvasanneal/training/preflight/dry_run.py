@@ -1,18 +1,24 @@
 """What a run would work on, shown without loading weights or writing a file."""
 
+import json
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from canvasanneal.conversation import Conversation, encode_prompts
 from canvasanneal.errors import escape_controls
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas
+from canvasanneal.tasks.data.chats import spelled
+from canvasanneal.tasks.environments.transcript import observed
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.teacher.summary import spread
 from canvasanneal.training.config import RunConfig, TrainConfig
+from canvasanneal.training.grpo.teacher import teacher_help, turn_canvases
 from canvasanneal.training.outputs.console import say
 from canvasanneal.training.preflight.checks import Setup
 from canvasanneal.training.preflight.duration import describe_duration
@@ -20,6 +26,7 @@ from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.memory import Workload, plan_memory
 from canvasanneal.training.preflight.problems import by_subset
 from canvasanneal.training.stage import Stage
+from canvasanneal.turns import for_episode
 
 _GRADED = 32
 _MASK_RATIO = 0.5
@@ -30,7 +37,7 @@ def rehearse(
     setup: Setup[RunConfig], grader: Grader, work: Workload, stages: Sequence[Stage]
 ) -> dict[str, Any]:
     """Print the findings, and return them by heading."""
-    shown = next((problem for problem in setup.training if problem.example.trace), setup.training[0])
+    shown = next((problem for problem in setup.training if problem.example.has_trace), setup.training[0])
     example, gold = shown.example, gold_reply(setup.task, shown.example)
     if gold and not isinstance(setup.config, TrainConfig):
         gold = setup.task.of(example).target(example)
@@ -39,9 +46,12 @@ def rehearse(
         "Prompt": f"{example.source}, as the model reads it:\n{setup.tokenizer.decode_all(shown.prompt)}",
         "Canvas": _canvas(setup, shown),
         "Gold reply": gold or "none: the example has no answer",
-        "Reward": _rewards(setup, grader, shown),
-        "Tokens": _lengths(setup),
     }
+    if setup.task.of(example).settings.has_tools:
+        findings |= _first_turn(setup, grader, shown)
+    else:
+        findings["Reward"] = _rewards(setup, grader, shown)
+    findings["Tokens"] = _lengths(setup)
     if blocks := describe_blocks(setup.skeleton):
         findings["Model"] = blocks
     if setup.config.card_gb or setup.device.type == "cuda":
@@ -68,7 +78,7 @@ def _show(heading: str, text: str) -> None:
 
 
 def _counts(setup: Setup[RunConfig]) -> str:
-    traced = sum(bool(problem.example.trace) for problem in setup.training)
+    traced = sum(problem.example.has_trace for problem in setup.training)
     lines = [
         f"{len(setup.training):,} to train on, {traced:,} of them with a trace; "
         f"{len(setup.validation):,} for validation; {len(setup.held_out):,} held out"
@@ -89,19 +99,46 @@ def _canvas(setup: Setup[RunConfig], problem: Problem) -> str:
         return (
             f"{length} positions: the gold reply, then end tokens. Each update masks a random share of them"
         )
-    if not problem.example.trace or config.curriculum.p_pure == 1:
+    if not problem.example.has_trace or config.curriculum.p_pure == 1:
         return f"{length} masks: every group starts from a blank canvas"
-    trace = setup.tokenizer.encode(problem.opening.rest(problem.example.trace))
-    canvas = make_canvas(trace, length, _MASK_RATIO, mask_id, reserve=config.curriculum.reserve)
-    kept = canvas[canvas != mask_id]
-    shown = f"{setup.tokenizer.decode_all(kept)}[{length - len(kept)} masks]"
-    return f"at mask ratio {_MASK_RATIO}, by suffix masking:\n{shown}"
+    given = teacher_help(problem, setup.task, setup.skeleton, length, config.curriculum.reserve)
+    blank = given.blank(length, config.curriculum.reserve, mask_id)
+    canvas = make_canvas(given.trace, len(blank), _MASK_RATIO, mask_id)
+    lines = [f"at mask ratio {_MASK_RATIO}, by suffix masking:"]
+    for turn in turn_canvases(canvas, given.turn_ends, length, setup.skeleton):
+        if given.turn_ends and mask_id not in turn:
+            lines.append(f"{setup.tokenizer.decode(turn)}[replayed]")
+            continue
+        kept = turn[turn != mask_id]
+        lines.append(f"{setup.tokenizer.decode_all(kept)}[{length - len(kept)} masks]")
+        break
+    return "\n".join(lines)
+
+
+def _first_turn(setup: Setup[RunConfig], grader: Grader, shown: Problem) -> dict[str, str]:
+    """An episode as it begins. The environment is reset, and no tool is called."""
+    example, task = shown.example, setup.task.of(shown.example)
+    said = for_episode(setup.tokenizer, Conversation.of(task, example))
+    with grader.environments.trial(example) as begun:
+        said = replace(said, messages=observed(said.messages, begun.observation))
+    [(prompt, _)] = encode_prompts(setup.tokenizer, [said])
+    sources = ["get_reward"] * task.offer(example).has_reward + ["the checker"] * task.judges
+    turns = [f"{each['role']}: {spelled(each)}" for each in example.transcript or ()]
+    return {
+        "Prompt": f"{example.source}, as the model reads it:\n{setup.tokenizer.decode_all(prompt)}",
+        "Gold reply": "\n".join(turns) or "none: the example has no transcript",
+        "Tools": "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in said.tools or ()),
+        "Reward": f"from {', '.join([*sources, *task.settings.reward_paths])}, once an episode has ended",
+        "Episodes": f"up to {task.settings.max_episode_tokens:,} tokens after the prompt. The time and "
+        "memory below are those of a first turn",
+    }
 
 
 def _rewards(setup: Setup[RunConfig], grader: Grader, shown: Problem) -> str:
     """The rewards of gold replies and of an empty one: if they are alike, the reward teaches nothing."""
     subsets = by_subset([shown, *(problem for problem in setup.training if problem is not shown)])
     examples = [problem.example for subset in subsets.values() for problem in subset[:_GRADED]]
+    examples = [example for example in examples if not setup.task.of(example).settings.has_tools]
     solved = [(text, example) for example in examples if (text := gold_reply(setup.task, example))]
     texts, examples = zip(*solved, ("", shown.example), strict=True)  # type: ignore[assignment]
     ids = [[*row.tolist(), setup.skeleton.end_of_turn_id] for row in setup.tokenizer.encode_batch(texts)]
