@@ -10,6 +10,7 @@ from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, random_policy, rollout_flops
 from benches.test_learner import GROUP, OurLearner, random_rollouts, rows_of
 from canvasanneal import cli
+from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.joints import stored_factors
 from canvasanneal.models.lora import init_adapter
@@ -131,7 +132,7 @@ def test_updates_cost_at_most_a_third_of_the_rollouts(report):
         for group in range(config.batch_size):
             (view,) = learner.scorer.views(rollouts, group, step)
             body, head = (
-                view.tokens(None) * shape.layers * layer,
+                view.tokens(NO_BLOCKS) * shape.layers * layer,
                 int(view.scored_GN.sum()) * shape.vocab_size,
             )
             updates += passes * 2 * shape.hidden * (body + head)

@@ -224,9 +224,8 @@ class CanvasAnnealLM(LM):
 
     def _windows(self, text: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Each token is scored once. After the first window, half of each is context."""
-        model = self.subject.skeleton
+        width = self.subject.skeleton.max_length
         ids = torch.cat([self._context(""), self.tokenizer.encode(text)])
-        width = model.max_length - model.max_length % (model.block_size or 1)
         yield ids[:1], ids[1:width]
         for start in range(width, len(ids), width // 2):
             yield ids[start - width // 2 : start], ids[start : start + width // 2]

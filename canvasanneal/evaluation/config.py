@@ -51,12 +51,14 @@ class EvaluateConfig(RunChoice, Checked):
     def canvases(self, block_size: int | None) -> list[SamplingConfig]:
         """The sampler's settings at each length, the shortest first, for a model with that block size."""
         own = self.sampling.fitted(block_size)
+        if self.sampling.block_length is None and not block_size:
+            own = replace(own, block_length=None)
         default = PAPER_LENGTHS if own.length == _SAMPLING.length else (own.length,)
         lengths = sorted(set(default if self.lengths is None else self.lengths))
         for length in lengths:
             require(length > 0, f"lengths holds {length}; each must be positive")
             require(
-                block_size or length % own.block_length == 0,
+                block_size or length % (own.block_length or length) == 0,
                 f"lengths holds {length}; use a multiple of sampling.block_length {own.block_length}",
             )
         return [replace(own, length=n, steps=max(1, own.steps * n // own.length)) for n in lengths]

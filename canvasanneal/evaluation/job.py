@@ -115,8 +115,13 @@ class Evaluation:
         return any(self.task.of(example).settings.has_tools for example in self.examples)
 
     def _canvases(self, subject: Subject) -> list[SamplingConfig]:
-        as_run = replace(self.config, sampling=fit_settings(subject.skeleton, self.config.sampling))
-        return as_run.canvases(subject.skeleton.block_size)
+        return replace(self.config, sampling=self._sampling(subject)).canvases(subject.skeleton.block_size)
+
+    def _sampling(self, subject: Subject) -> SamplingConfig:
+        """The settings as the model runs them. A canvas that is one block stays so at every length."""
+        fitted = fit_settings(subject.skeleton, self.config.sampling)
+        is_one_block = self.config.sampling.block_length is None and not subject.skeleton.block_size
+        return replace(fitted, block_length=None) if is_one_block else fitted
 
     def _problems(self, subject: Subject, longest: int) -> dict[int, Problem]:
         """The problems by index. Each has to fit the longest canvas, so that every length has the same."""
@@ -135,7 +140,8 @@ class Evaluation:
                 grader.try_out([Completion(text, first, ids)] * self.config.samples)
 
     def _open_record(self, subject: Subject, problems: Mapping[int, Problem]) -> Record:
-        config, sampling = self.config, fit_settings(subject.skeleton, self.config.sampling)
+        config, sampling = self.config, self._sampling(subject)
+        has_even_blocks = sampling.block_length and sampling.threshold is None
         conditions = {
             **self.grading,
             "prompts_sha256": _sha256(
@@ -146,7 +152,7 @@ class Evaluation:
             "quantize": subject.skeleton.quantize,
             "seed": config.seed,
             "samples": config.samples,
-            "steps_per_block": sampling.steps_per_block if sampling.threshold is None else None,
+            "steps_per_block": sampling.steps_per_block if has_even_blocks else None,
             **_conditions(sampling),
         }
         if self.store.is_new():
@@ -213,6 +219,8 @@ class Evaluation:
 
     def _report(self, record: Record, groups: Groups) -> Record:
         steps, block = record.conditions["steps_per_block"], record.conditions["block_length"]
+        if block is None and record.conditions["threshold"] is None:
+            steps, block = 1, record.conditions["tokens_per_step"]
         record.results = []
         for length, answers in finished_lengths(groups, record.examples).items():
             result = {"length": length, "steps": steps and -(-steps * length // block)}

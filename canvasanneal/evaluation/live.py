@@ -41,7 +41,7 @@ def answer(config: GenerateConfig) -> str:
     require(is_asked or not config.task, "give the task's question with --prompt")
     model, sampling = trained_model(config.run, config.model, config.checkpoint), config.sampling
     if text is not None:  # the length is known only with the tokenizer, and until then any block will do
-        sampling = as_one_block(sampling, SamplingConfig.block_length)
+        sampling = as_one_block(sampling, SamplingConfig().block_tokens)
     subject = Subject.find(model, sampling)
     (prompt, opening), canvas = (
         _prompt(example if is_asked else None, task if config.task else None, subject.tokenizer),

@@ -175,7 +175,7 @@ class Policy(nn.Module, ABC):
         self._check_vocabulary(np.concatenate(states), "sequence")
         lengths = np.array(list(map(len, states)))
         for length in (lengths.min(), lengths.max()):
-            if not 0 < length <= self.max_length:
+            if not 0 < length <= self.blocks.end(self.max_length - 1, 1):  # with the last block's masks
                 raise InputError(f"a sequence has {length} tokens: this model takes 1 to {self.max_length}")
         wanted_R = np.concatenate(wanted)
         inside_R = (wanted_R >= 0) & (wanted_R < lengths.repeat(list(map(len, wanted))))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import require
-from canvasanneal.models.blocks import whole_blocks
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.contexts import Contexts
 
@@ -88,11 +88,11 @@ class View:
             states.setdefault((self.contexts.first_equal[turn], canvas_L.tobytes()), []).append(state)
         return list(states.values())
 
-    def tokens(self, block_size: int | None) -> int:
-        """What scoring this view costs a model with that block size, at most."""
+    def tokens(self, blocks: Blocks) -> int:
+        """What scoring this view costs a model with those blocks, at most."""
         (turn_S, canvas_SL, scored_SL), length_GT = self.states, self.contexts.length_GT
         context_S, length = length_GT.ravel()[turn_S], canvas_SL.shape[1]
-        if not block_size:
+        if not blocks.size:
             return sum(int(context_S[states[0]]) + length for states in self.inputs)
         scored_TL = self.contexts.by_turn(self.scored_GN)
         reach_G = np.where(scored_TL.any(axis=1).reshape(length_GT.shape), length_GT, 0).max(axis=1)
@@ -102,8 +102,8 @@ class View:
         if self.causal:
             return clean + int((context_S == 0).sum())
         state_E, position_E = scored_SL.nonzero()
-        block_E = (context_S[state_E] % block_size + position_E) // block_size
-        return clean + len(np.unique(state_E * (length + 1) + block_E)) * block_size
+        block_E = ((context_S - blocks.first(context_S))[state_E] + position_E) // blocks.size
+        return clean + len(np.unique(state_E * (length + 1) + block_E)) * blocks.size
 
 
 def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
 def one_step_entropy(model: Policy, prompt_P: np.ndarray, clean_L: np.ndarray, causal: bool) -> Tensor:
     """The entropy [L] of the one-step prediction, or of the causal one, at each position of a turn."""
     blank, clean = (as_sampled(model, prompt_P, x) for x in (np.full_like(clean_L, model.mask_id), clean_L))
-    batch = model.pack([blank], [len(prompt_P) + np.arange(len(clean_L))], [clean], [causal])
+    batch = model.pack([blank], [len(prompt_P) + np.arange(len(clean_L))], [clean], [causal], [len(prompt_P)])
     return torch.special.entr(model.predict(batch).float().softmax(dim=1)).sum(dim=1).cpu()
 
 
@@ -155,7 +155,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
         of_states = (values_S[state_E] for values_S in (view.states.turn_S, input_S, column_S))
         entries.append((np.full_like(state_E, place), position_E, *of_states))
     if not inputs:  # the kernels, and ZeRO-3's collectives, still get a row
-        nothing = model([np.array([model.mask_id])], [np.array([0])], np.array([IGNORED]))
+        nothing = model([np.array([model.mask_id])], [np.array([0])], np.array([IGNORED]), starts=[0])
         return nothing.expand(targets_WGN.shape)
 
     view_E, position_E, turn_E, input_E, column_E = map(np.concatenate, zip(*entries, strict=True))
@@ -177,6 +177,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
         list(map(partial(as_sampled, model), prompts, texts)) if model.block_size else None,
         None if (temperature_R == 1).all() else temperature_R,
         [view.causal for view, _ in inputs],
+        list(map(len, prompts)),
     )
     source_E, place_E = (
         torch.from_numpy(np.ravel_multi_index(*where)).to(logprobs_RG.device)
@@ -193,11 +194,8 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
 
 def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_L: np.ndarray) -> np.ndarray:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
-    length = len(prompt_P) + len(canvas_L)
-    rest = (
-        [np.full(whole_blocks(length, model.block_size) - length, model.mask_id)] if model.block_size else []
-    )
-    return np.concatenate([prompt_P, canvas_L, *rest])
+    beyond = model.blocks.end(len(prompt_P), len(canvas_L)) - len(prompt_P) - len(canvas_L)
+    return np.concatenate([prompt_P, canvas_L, np.full(beyond, model.mask_id)])
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

@@ -38,14 +38,15 @@ def trajectory_logprobs(
     )
     require(segments is None or segments >= 1, f"segments is {segments}: use a positive integer, or None")
     require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
-    block_N = (len(prompt) + np.arange(tokens.shape[1])) // model.block_size if model.block_size else 0
+    block_N = model.blocks.numbers(len(prompt), tokens.shape[1])
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), block_N)
     drawn_GN = step_GN >= 0
-    if not temperature and not causal and (cut := (len(prompt) + tokens.shape[1]) % (model.block_size or 1)):
+    end = len(prompt) + tokens.shape[1]
+    if not temperature and not causal and (cut := end - model.blocks.start(len(prompt), end)):
         require(
             not (drawn_GN & live_positions(tokens.cpu(), model.stop_ids).numpy())[:, -cut:].any(),
             "greedy decoding also fills the last block beyond the canvas, and those tokens are not returned: "
-            f"sample above temperature 0, or make prompt and canvas whole blocks of {model.block_size}",
+            f"sample above temperature 0, or make the canvas end after whole blocks of {model.block_size}",
         )
     view = View(
         contexts,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.rl.objective import Maskable, Objective
@@ -23,8 +24,8 @@ class Viewer:
     config: ObjectiveConfig
     mask_id: int
     block_length: int
-    block_size: int | None
-    """A block model's block size, or else None."""
+    blocks: Blocks
+    """The model's own."""
     temperature: float
     """The sampling temperature."""
     causal: bool = False
@@ -43,7 +44,7 @@ class Viewer:
         contexts, tokens_GN, commit_step_GN, live_GN = rollouts.arrays(group)
         positions = tokens_GN.shape[1]
         counted_GN = rollouts.counted_BGN[group].numpy() & (live_GN | self.objective.scores_past_end)
-        size = 1 if self.causal else self.block_size
+        size = 1 if self.causal else self.blocks.size
         block_GN = self._blocks(contexts.length_GT, positions, size)
         replays = self.objective.replays
         # What a block model has after an end token is mostly filler, and would give the end away.
@@ -74,7 +75,7 @@ class Viewer:
     def _blocks(self, context_GT: np.ndarray, positions: int, size: int | None) -> np.ndarray:
         """Each position's block [G, N]. No two turns have one in common."""
         position_L = np.arange(positions // context_GT.shape[1])
-        first_GT1 = context_GT.clip(min=0)[..., None] * bool(size)
+        first_GT1 = context_GT.clip(min=0)[..., None] * bool(size and not self.blocks.from_reply)
         block_GTL = (first_GT1 + position_L) // (size or self.block_length)
         block_GTL[:, 1:] -= block_GTL[:, 1:, :1]
         block_GTL[:, 1:] += (block_GTL[:, :-1, -1:] + 1).cumsum(axis=1)

@@ -4,13 +4,13 @@ import hashlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError, require
-from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.budget import default_batch_tokens
@@ -79,12 +79,13 @@ class Batcher:
         self.model, self.config, self.width = model, config, width
         budget = config.max_batch_tokens or default_batch_tokens(model, config.cache is not None)
         # An approximate cache gives every slot its full width; otherwise a row costs only its own tokens.
-        rows = min(rows, max(1, budget // (width if config.cache else config.block_length)))
-        cells = max(whole_blocks(width, model.block_size), config.block_length)
+        rows = min(rows, max(1, budget // (width if config.cache else config.block_tokens)))
+        self._blocks = model.blocks._replace(size=model.block_size and config.block_tokens)
+        cells = max(self._blocks.end(width - 1, 1), config.block_tokens)
         self._runner = borrow_runner(model, config, rows, cells)
         slots, cells = self._state.tokens_SW.shape
-        kind = BlockSchedule if model.block_size else Schedule
-        self._schedule = kind(slots - 1, cells, config, model.shift, budget)
+        kind = partial(BlockSchedule, blocks=self._blocks) if model.block_size else Schedule
+        self._schedule: Schedule = kind(slots - 1, cells, config, model.shift, budget)
         self._is_asynchronous = is_asynchronous(model.device)
         self._records = Records(model, rows, cells)
         self._unread: deque[Launched] = deque()
@@ -145,11 +146,10 @@ class Batcher:
             raise InputError(
                 f"a prompt of {start} tokens and a length of {config.length} pass the limit of {limit} tokens"
             )
-        size = config.block_length if self.model.block_size else 1
-        cells = np.full(whole_blocks(start + config.length, size), self.model.mask_id, np.int64)
+        cells = np.full(self._blocks.end(start, config.length), self.model.mask_id, np.int64)
         cells[:start] = prompt.numpy(force=True)
         require(
-            self.model.mask_id not in cells[start - start % size : start],
+            self.model.mask_id not in cells[self._blocks.first(start) : start],
             "a prompt has a mask in the block that it shares with the canvas, where it would be filled",
         )
         if canvas is not None:

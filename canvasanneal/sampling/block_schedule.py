@@ -3,14 +3,16 @@
 The cache is one pool of cells. What precedes a row's first open block is in the prefix cache, which all rows
 share, and the row keeps the rest. A step runs whatever a row has not stored yet, with its open block: at
 first the part of its prompt that is new, and later the block that it has just finished. Causal sampling is
-the case of blocks of one. Shapes as in step.py, with K ranges of cells a row.
+the case of blocks of one. Where a block's first token is drawn causally, that takes a step of its own, which
+runs the finished text and no open block. Shapes as in step.py, with K ranges of cells a row.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.prefix_cache import PrefixCache
 from canvasanneal.sampling.schedule import Ints, Schedule
@@ -20,9 +22,15 @@ _PADDED_RANGES = 8  # rows very seldom have more, so their ranges add no graphs
 
 
 class BlockSchedule(Schedule):
-    def __init__(self, slots: int, width: int, config: SamplingConfig, shift: int, budget: int) -> None:
+    def __init__(
+        self, slots: int, width: int, config: SamplingConfig, shift: int, budget: int, blocks: Blocks
+    ) -> None:
         super().__init__(slots, width, config, shift, budget)
-        self.prefixes = PrefixCache(max(budget, width), unit=1 if shift else self.block_length)
+        # Nothing reads the lone mask of a shifted model's block of one.
+        self.blocks = blocks._replace(causal_first=True) if shift and blocks.size == 1 else blocks
+        self.prefixes = PrefixCache(max(budget, width), unit=1 if blocks.causal_text else self.block_length)
+        self._was_mask_SW = np.zeros((slots + 1, width), bool)  # when the row was seated
+        self._is_causal_S = np.zeros(slots + 1, bool)  # whether the next step draws a block's first token
         self._refused: Hashable = None  # the group that found no room, until a row leaves
         self.shared_S = self._zeros()  # how many leading positions are in the prefix cache
         self.own_at_S = self._zeros()
@@ -38,13 +46,20 @@ class BlockSchedule(Schedule):
     def reserve(self, slot: int, group: Hashable, ids: Ints, start: int, first_mask: int) -> bool:
         if group == self._refused:
             return False
-        shared = int(self._settled(first_mask - (first_mask - self._first_block(start)) % self.block_length))
+        # The token before the block is run again if its output is read.
+        shared = max(self.blocks.start(start, first_mask) - (self.shift or self.blocks.causal_first), 0)
         if (own := self.prefixes.seat(slot, ids[:shared], len(ids) - shared, group)) is None:
             self._refused = group
             return False
         self.shared_S[slot] = self.stored_S[slot] = shared
         self.own_at_S[slot], self.end_S[slot], self.passes_S[slot] = own.start, len(ids), 0
         return True
+
+    def admit(
+        self, slots: Ints, start: Ints, steps_per_block: Ints, key: Ints, masked: NDArray, leader: Ints
+    ) -> None:
+        self._was_mask_SW[slots, : masked.shape[1]] = masked
+        super().admit(slots, start, steps_per_block, key, masked, leader)
 
     def keep(self, slot: int, text: Ints) -> None:
         """Keep for later rows as much of a leaving row's text as has final keys. A follower has none."""
@@ -53,7 +68,7 @@ class BlockSchedule(Schedule):
 
     def free(self, slots: Ints) -> None:
         super().free(slots)
-        self._refused, self._range_count_S[slots] = None, 0
+        self._refused, self._range_count_S[slots], self._is_causal_S[slots] = None, 0, False
         for slot in slots.tolist():
             self.prefixes.leave(slot)
 
@@ -75,37 +90,46 @@ class BlockSchedule(Schedule):
     def step_number(self) -> Ints:
         return self.passes_S.copy()
 
+    def quota(self) -> Ints:
+        return np.where(self._is_causal_S, 1, super().quota())
+
     def advance(self, left_S: Ints) -> Ints:
         block_S = self.block_start()
-        stored_S = np.where(left_S > 0, self._settled(block_S), block_S)
+        # In every step, a shifted model runs the token before the open block, which predicts its first one.
+        stored_S = np.where(left_S > 0, np.maximum(block_S - self.shift, 0), block_S)
         self.stored_S = np.where(self.left_S > 0, stored_S, self.stored_S)
         self.passes_S += 1
+        self._is_causal_S[:] = False
         self.prefixes.mark_written()
         return super().advance(left_S)
 
     def _own_cells(self) -> tuple[Ints, Ints]:
         return self.own_at_S, np.maximum(self.stored_S - self.shared_S, 0)
 
-    def _first_block(self, start: Any) -> Any:
-        return start - start % self.block_length
+    def _first_block(self, start: Ints) -> Ints:
+        return self.blocks.first(start)
 
-    def _settled(self, block_start: Any) -> Any:
-        """A shifted model runs the token before the open block again, since that predicts its first one."""
-        return np.maximum(block_start - self.shift, 0)
+    def _open_next_block(self, slots: Ints) -> None:
+        super()._open_next_block(slots)
+        if self.blocks.causal_first:  # the text's very first token has none before it to be drawn from
+            block_B = self.block_start()[slots]
+            self._is_causal_S[slots] = self._was_mask_SW[slots, block_B] & (block_B * self.left_S[slots] > 0)
+
+    def _draws(self) -> tuple[Ints, Ints | int]:
+        return np.where(self._is_causal_S, 1, self.left_S), np.where(self._is_causal_S, 1, self.shift)
 
     def _window(self, block_S: Ints) -> tuple[Ints, Ints]:
-        # Nothing reads the lone mask of a shifted model's block of one, unless no token precedes it.
-        is_causal = self.shift and self.block_length == 1
-        last_S = np.maximum(block_S, 1) if is_causal else block_S + self.block_length
-        return self.stored_S * (self.left_S > 0), last_S
+        return self.stored_S * (self.left_S > 0), block_S + self.block_length * ~self._is_causal_S
 
     def _with_keys(
         self, plan: Plan[Ints], slot_T: Ints, runs_S: Ints, padded: bool
     ) -> tuple[Plan[Ints], Longest]:
         position_T, size = plan.positions_T, self.block_length
-        end_T = position_T - position_T % size + size
-        if self.shift:
-            end_T = np.where(position_T < self.block_start()[slot_T], position_T + 1, end_T)
+        if self.blocks.causal_text:
+            block_T = self.block_start()[slot_T]
+            end_T = np.where(position_T < block_T, position_T + 1, block_T + size)
+        else:
+            end_T = position_T - position_T % size + size
         end_T *= runs_S[slot_T]  # filler sees nothing
         count = int(self._range_count_S.max())
         count = max(_PADDED_RANGES, 1 << (count - 1).bit_length()) if padded else count

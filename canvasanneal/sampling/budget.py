@@ -44,15 +44,15 @@ def tokens_run(model: Policy, config: SamplingConfig, prompt: int, canvas_N: Ten
 
     A block model's prompt, which the rows of a group share, is left out.
     """
-    size, width = config.block_length, prompt + len(canvas_N)
+    size, width = config.block_tokens, prompt + len(canvas_N)
     before = 0 if config.causal else prompt - model.blocks.first(prompt)
     masked = np.pad(canvas_N.numpy(force=True) == model.mask_id, (before, 0))
-    masks_B = np.pad(masked, (0, -len(masked) % size), constant_values=True).reshape(-1, size).sum(1)
+    masked_BL = np.pad(masked, (0, -len(masked) % size), constant_values=True).reshape(-1, size)
+    masks_B, opens_B = masked_BL[:, model.blocks.causal_first :].sum(1), masked_BL.any(1)
     if config.tokens_per_step and config.threshold is None:
         steps_B = -(-masks_B // config.tokens_per_step)
     else:
         steps_B = np.minimum(masks_B, config.steps_per_block)
-    opens_B = steps_B > 0
     if config.causal:
         return len(canvas_N) - int(opens_B.argmax())
     if model.block_size:

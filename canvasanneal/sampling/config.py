@@ -21,8 +21,9 @@ class SamplingConfig(Checked):
     steps: int = field(default=128, metadata=INHERITED | ON_THE_CURVE | FREE_IN_EVALUATION | COUNT)
     """Denoising steps, shared equally among the blocks. A block model commits length / steps tokens in
     each, rounded up."""
-    block_length: int = field(default=32, metadata=INHERITED | ON_THE_CURVE | COUNT)
-    """Tokens in a block; blocks are filled from left to right. A block model has its own."""
+    block_length: int | None = field(default=32, metadata=INHERITED | ON_THE_CURVE | COUNT)
+    """Tokens in a block; blocks are filled from left to right. A block model has its own. null makes the
+    canvas one block, whatever its length."""
     temperature: float = field(default=0.0, metadata=_TEMPERATURE)
     """0 takes the most likely token."""
     cache: Literal["prefix", "dual", "auto"] | None = None
@@ -62,6 +63,7 @@ class SamplingConfig(Checked):
 
     def fitted(self, block_size: int | None) -> "SamplingConfig":
         """These settings as a model with that block size runs them. Those that it cannot run are refused."""
+        each = self.tokens_per_step or math.ceil(self.length / self.steps)
         if block_size:
             require(
                 self.cache in (None, "auto"),
@@ -70,8 +72,9 @@ class SamplingConfig(Checked):
             )
             if self.causal:
                 return replace(self, block_length=1, tokens_per_step=1, cache=None)
-            each = self.tokens_per_step or math.ceil(self.length / self.steps)
             return replace(self, block_length=block_size, tokens_per_step=each, cache=None)
+        if self.block_length is None:
+            return replace(self, block_length=self.length, tokens_per_step=each).fitted(None)
         blocks, rest = divmod(self.length, self.block_length)
         require(not rest, f"length {self.length} must be a multiple of block_length {self.block_length}")
         require(
@@ -81,10 +84,15 @@ class SamplingConfig(Checked):
         return replace(self, cache="dual") if self.cache == "auto" else self
 
     @property
+    def block_tokens(self) -> int:
+        """The length of a block, for fitted settings."""
+        return self.block_length or self.length
+
+    @property
     def steps_per_block(self) -> int:
         """The denoising steps of a block, for fitted settings. With a threshold, the most it can take."""
         if self.threshold is not None:
-            return self.block_length
+            return self.block_tokens
         if self.tokens_per_step:
-            return math.ceil(self.block_length / self.tokens_per_step)
-        return self.steps * self.block_length // self.length
+            return math.ceil(self.block_tokens / self.tokens_per_step)
+        return self.steps * self.block_tokens // self.length

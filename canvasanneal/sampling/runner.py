@@ -162,7 +162,7 @@ def attention_name(model: Policy) -> str:
 
 def borrow_runner(model: Policy, config: SamplingConfig, slots: int, width: int) -> Runner:
     """A runner with at least that much room: the one last returned, with its graphs, if it fits."""
-    fixed, cached = Fixed(config.block_length, config.threshold, config.remasking), config.cache is not None
+    fixed, cached = Fixed(config.block_tokens, config.threshold, config.remasking), config.cache is not None
     if runner_name(model, config) == "eager":
         return Runner(State.allocate(model, slots, width, fixed, cached))
     if model in _idle and _fits(_idle[model].state, model, fixed, cached, slots, width):

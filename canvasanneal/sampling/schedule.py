@@ -31,7 +31,7 @@ class Schedule:
     def __init__(self, slots: int, width: int, config: SamplingConfig, shift: int, budget: int) -> None:
         self.width, self.block_length, self.cache, self.shift = (
             width,
-            config.block_length,
+            config.block_tokens,
             config.cache,
             shift,
         )
@@ -162,7 +162,8 @@ class Schedule:
         block_S, step_S = self.block_start(), self.step_number()
         runs_S = (self.left_S > 0) & (self.leader_S == self.slot_S)
         first_S, last_S = self._window(block_S)
-        tokens_S, reads_S, draws_S = (last_S - first_S) * runs_S, self.left_S * runs_S, self.left_S.copy()
+        draws_S, shift_S = self._draws()
+        tokens_S, reads_S = (last_S - first_S) * runs_S, draws_S * runs_S
         padded = padded and tokens_S.sum() <= MOST_PADDED_TOKENS
         if padded:
             tokens_S[-1] = _bucket(tokens_S.sum(), self.token_bits, _LEAST_ROWS) - tokens_S.sum()
@@ -174,7 +175,7 @@ class Schedule:
         positions_T = first_S[token_slot_T] + offset_T
         floor_S = np.minimum(token_bounds[:-1], len(offset_T) - 1)  # filler reads need no filler token
         origin_S = self.slot_S * self.width
-        base_S = floor_S + block_S - self.shift - first_S
+        base_S = floor_S + block_S - shift_S - first_S
         cells_T = origin_S[token_slot_T] + positions_T
         plan = Plan(
             positions_T=positions_T,
@@ -217,6 +218,10 @@ class Schedule:
             read_bounds=plan.read_bounds.repeat(2)[1:],
         )
         return plan, Longest(tokens, reads, self.width)
+
+    def _draws(self) -> tuple[Ints, Ints | int]:
+        """A new array of how many leading masks each row draws for, and how far before each it reads."""
+        return self.left_S.copy(), self.shift
 
     def _window(self, block_S: Ints) -> tuple[Ints, Ints]:
         """The positions that run. With a cache, only the step that opens a block runs them all."""

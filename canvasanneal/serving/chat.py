@@ -105,7 +105,7 @@ class Chat:
 
     def _canvas_length(self, request: ChatRequest) -> int:
         """The reply's length. Every step pays for the whole canvas, so max_tokens can only shorten it."""
-        longest, block = self._sampling.length, self._sampling.block_length
+        longest, block = self._sampling.length, self._sampling.block_tokens
         return min(longest, -(-(request.limit or longest) // block) * block)
 
     async def _generate(
@@ -115,7 +115,7 @@ class Chat:
         settings = {
             "group_size": request.n,
             "length": length,
-            "steps": -(-length // self._sampling.block_length) * self._sampling.steps_per_block,
+            "steps": -(-length // self._sampling.block_tokens) * self._sampling.steps_per_block,
             **request.draw_settings(self._vocabulary),
             "seed": secrets.randbits(62) if request.seed is None else request.seed,
             "key": digest(prompt.numpy().tobytes()),  # as sample() does, so that a seed gives its tokens

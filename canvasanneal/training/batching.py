@@ -20,7 +20,7 @@ def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[
     keys = list(map(_content, views))
     distinct = dict(zip(keys, views, strict=True))
     scores: dict[bytes, Tensor] = {}
-    for batch in batched(distinct, lambda key: distinct[key].tokens(policy.block_size), budget):
+    for batch in batched(distinct, lambda key: distinct[key].tokens(policy.blocks), budget):
         scores.update(zip(batch, view_logprobs(policy, [distinct[key] for key in batch]).cpu(), strict=True))
     return [scores[key] for key in keys]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.methods.loading import get_objective, section_type
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.rl.views import Viewer
@@ -45,4 +46,4 @@ def config_of(name="diffu-grpo", **settings):
 
 
 def viewer(config, block_size=None):
-    return Viewer(get_objective(config.name), config, MASK, 4, block_size, 1.0)
+    return Viewer(get_objective(config.name), config, MASK, 4, Blocks(block_size), 1.0)

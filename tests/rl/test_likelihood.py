@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import canvasanneal as ca
+from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.errors import InputError
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
@@ -52,7 +53,7 @@ def test_rows_share_a_forward_only_where_they_are_shown_the_same_canvas():
         masked[2] = False
         canvas, targets = np.where(masked, model.mask_id, tokens), np.where(masked, tokens, IGNORED)
         views.append(View(Contexts.shared(np.arange(prompt_length), 4), canvas, targets, tokens))
-    assert [view.tokens(None) for view in views] == [
+    assert [view.tokens(NO_BLOCKS) for view in views] == [
         2 * 8,
         2 * 11,
     ]  # a row with no target does not run

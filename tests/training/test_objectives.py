@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from canvasanneal import load_model
+from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.methods.loading import OBJECTIVES
 from canvasanneal.models.policy import Policy
 from canvasanneal.tasks.rewards.grading import Grade, Grader
@@ -127,7 +128,7 @@ def test_an_update_follows_the_formula(warm, tmp_path, name, guidance, prefix, d
     assert (found - expected).norm() < 1e-4 * expected.norm()
     for views in views_at(stage, 2):
         most = most_tokens(stage, stage.rollouts.starts[0].prompt)[1]
-        assert sum(view.tokens(None) for view in views) <= most
+        assert sum(view.tokens(NO_BLOCKS) for view in views) <= most
 
 
 def test_igpo_retries_only_failed_groups_and_replaces_at_most_half(warm, tmp_path):

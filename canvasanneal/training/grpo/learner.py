@@ -42,7 +42,7 @@ class Learner:
             return terms["loss"]
 
         rate = config.optimizer.rate_at(step, config.steps)
-        costs = [piece.tokens(self.skeleton.block_size) for piece in pieces]
+        costs = [piece.tokens(self.skeleton.blocks) for piece in pieces]
         micro_batches = my_micro_batches(costs, config.engine.micro_batch_tokens)
         norm = engine.update([partial(loss, chosen) for chosen in micro_batches], rate)
         return {**self._metrics(shares), "grad_norm": norm, "learning_rate": rate}
@@ -57,7 +57,7 @@ class Learner:
             if runs_ties or rollouts.advantages_BGN[group].any():
                 wholes.insert(0, Piece(group, rows_G, self.scorer.views(rollouts, group, step)))
             for whole in wholes:
-                yield from cut(whole, self.config.engine.micro_batch_tokens, self.skeleton.block_size)
+                yield from cut(whole, self.config.engine.micro_batch_tokens, self.skeleton.blocks)
 
     def _terms(
         self, policy: Policy, rollouts: Rollouts, step: int, pieces: list[Piece], covered_BGN: Tensor

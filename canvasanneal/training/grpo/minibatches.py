@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.rl.likelihood import View
 from canvasanneal.training.config import TrainConfig
 
@@ -20,8 +21,8 @@ class Piece(NamedTuple):
     weight: float = 1.0
     """The weight of each of its rows within that term."""
 
-    def tokens(self, block_size: int | None) -> int:
-        return sum(view.tokens(block_size) for view in self.views)
+    def tokens(self, blocks: Blocks) -> int:
+        return sum(view.tokens(blocks) for view in self.views)
 
 
 def minibatch(config: TrainConfig, step: int) -> np.ndarray:
@@ -31,9 +32,9 @@ def minibatch(config: TrainConfig, step: int) -> np.ndarray:
     return part_BG == (step - 1) % config.parts
 
 
-def cut(whole: Piece, budget: int, block_size: int | None) -> Iterator[Piece]:
+def cut(whole: Piece, budget: int, blocks: Blocks) -> Iterator[Piece]:
     """Pieces of at most `budget` tokens. Rows that share their forwards always stay together."""
-    if whole.tokens(block_size) <= budget:
+    if whole.tokens(blocks) <= budget:
         yield whole
         return
     row_G = np.arange(len(whole.rows_G))
@@ -44,7 +45,7 @@ def cut(whole: Piece, budget: int, block_size: int | None) -> Iterator[Piece]:
 
     first, *others = row_G[whole.rows_G].tolist()
     for end in others:
-        if piece(first, end + 1).tokens(block_size) > max(budget, piece(first, end).tokens(block_size)):
+        if piece(first, end + 1).tokens(blocks) > max(budget, piece(first, end).tokens(blocks)):
             yield piece(first, end)
             first = end
     yield piece(first, len(row_G))

@@ -35,8 +35,8 @@ class Scorer:
             self.objective,
             config.objective,
             skeleton.mask_id,
-            sampling.block_length,
-            skeleton.block_size,
+            sampling.block_tokens,
+            skeleton.blocks,
             sampling.temperature,
             sampling.causal,
         )

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canvasanneal.models.blocks import whole_blocks
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.rl.losses import even_weights
@@ -75,7 +74,7 @@ def reply_view(rollouts: Rollouts, group: int, row: int, model: Policy, rng: np.
             break
         # A block model's target ends with the block of its end token.
         size = model.block_size
-        span = whole_blocks(context + int(live_L.sum()), size) - context if size else length
+        span = model.blocks.end(context, int(live_L.sum())) - context if size else length
         masked_L[:span] = draw_masks(span, size, rng)[0][:length]
     masked_GN &= step_GN >= 0
     canvas_GN = np.where(masked_GN, model.mask_id, padded_GN)

@@ -138,7 +138,7 @@ class _Costs:
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
         """The seconds of sampling: products or reading weights, plus activations and launches."""
         settings = settings.fitted(self.skeleton.block_size)
-        size, length, each = settings.block_length, settings.length, settings.steps_per_block
+        size, length, each = settings.block_tokens, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
         if self.skeleton.block_size:
             tokens = width + (0 if settings.causal else blocks * each * size)

@@ -23,7 +23,7 @@ def made_up(starts: list[Start], size: int, sampling: SamplingConfig) -> Rollout
     """Graded rows that repeat their prompt, are committed from left to right, and differ in their rewards."""
     place_GN = torch.arange(size)[:, None] + torch.arange(sampling.length)
     tokens_BGN = torch.stack([start.prompt[place_GN % len(start.prompt)] for start in starts]).long()
-    step_N = torch.arange(sampling.length) * sampling.steps_per_block // sampling.block_length
+    step_N = torch.arange(sampling.length) * sampling.steps_per_block // sampling.block_tokens
     surprise_BGN = torch.linspace(0.1, 1, tokens_BGN.numel()).view_as(tokens_BGN)
     return Rollouts(
         starts=starts,
@@ -38,15 +38,15 @@ def made_up(starts: list[Start], size: int, sampling: SamplingConfig) -> Rollout
 
 def most_tokens(stage: Reinforcement, prompt: Tensor) -> tuple[int, int]:
     """The most tokens that scoring can take for one row, which no micro-batch splits, and for its group."""
-    config, block_size = stage.config, stage.actor.skeleton.block_size
-    size, sampling = min(config.group_size, _ROWS_PROBED), config.sampling.fitted(block_size)
+    config, blocks = stage.config, stage.actor.skeleton.blocks
+    size, sampling = min(config.group_size, _ROWS_PROBED), config.sampling.fitted(blocks.size)
     worst = made_up([replace(stage.actor.starts(0)[0], prompt=prompt)], size, sampling)
     worst.tokens_BGN[0] = torch.arange(size * sampling.length).view(size, -1)  # no two rows share anything
     if revises(stage.guidance):  # the teacher may write each row otherwise
         worst.commit_step_BGN[0].fill_diagonal_(-1)
     row_tokens, group_tokens = 0, (len(prompt) + 2 * sampling.length) * len(supervised_terms(config))
     for view in stage.learner.scorer.viewer.views(worst, 0, np.random.default_rng(0)):
-        tokens = max(view.only(row_G).tokens(block_size) for row_G in np.eye(size, dtype=bool))
+        tokens = max(view.only(row_G).tokens(blocks) for row_G in np.eye(size, dtype=bool))
         row_tokens += tokens
-        group_tokens += tokens if len(view.inputs) == 1 and not block_size else config.group_size * tokens
+        group_tokens += tokens if len(view.inputs) == 1 and not blocks.size else config.group_size * tokens
     return row_tokens, group_tokens
