@@ -208,8 +208,3 @@ def share_reads(
     targets_UK = np.full((len(first_U), width), ignored)
     targets_UK[set_P, column_P] = (pairs & 0xFFFFFFFF) + ignored
     return first_U, targets_UK, (set_P * width + column_P)[pair_RG]
-
-
-def whole_blocks(length: int, size: int | None) -> int:
-    """`length`, rounded up to a block model's next boundary."""
-    return length + -length % (size or 1)

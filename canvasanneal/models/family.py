@@ -61,6 +61,8 @@ class Architecture:
     shift: int = 0
     """Position i is predicted by the output at max(i - shift, 0)."""
     blocks: Blocks = NO_BLOCKS
+    next_token_weight: float = 0.0
+    """The weight that its authors give the next-token loss, beside the masked tokens' 1."""
 
     def __post_init__(self) -> None:
         require(

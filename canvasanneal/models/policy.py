@@ -53,6 +53,8 @@ class Policy(nn.Module, ABC):
     """Position i is predicted by the output at max(i - shift, 0)."""
     blocks = NO_BLOCKS
     """A block model attends both ways only within these."""
+    next_token_weight = 0.0
+    """The weight in SFT of the next-token loss, which keeps a model's causal predictions trained."""
     quantize: str | None = None
     """The quantisation of the experts, MLPs and projections: int8, or None."""
     checkpoint_activations = False

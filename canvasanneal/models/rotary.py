@@ -117,10 +117,11 @@ def read_rotary(
 
 
 def read_query_scaling(config: Settings) -> QueryScaling | None:
-    """The scaling that Ministral 3 states among its RoPE's parameters, once `read_rotary` has read those."""
-    rope = Settings(config.source, config.get(_rope_key(config), {}))
-    if not rope.get("llama_4_scaling_beta"):
+    """The scaling that Ministral 3 states among its RoPE's parameters."""
+    stated = config.get(_rope_key(config))
+    if not isinstance(stated, dict) or not stated.get("llama_4_scaling_beta"):
         return None
+    rope = Settings(config.source, stated)
     return QueryScaling(rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings"))
 
 

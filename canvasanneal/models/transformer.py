@@ -117,6 +117,7 @@ class Transformer(Policy):
         self.shape, self.family = shape, family
         self.vocab_size, self.hidden_size, self.num_layers = shape.vocab_size, shape.hidden, shape.layers
         self.shift, self.blocks = shape.shift, shape.blocks
+        self.next_token_weight = shape.next_token_weight
         self.max_length = shape.blocks.first(shape.max_length)
         self.embed_tokens = Weight(shape.vocab_size, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))

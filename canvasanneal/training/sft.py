@@ -3,6 +3,7 @@
 A target is the solution, the end-of-turn token, and EOS up to the canvas's length. The padding is masked
 and scored like text: that is how a diffusion model learns to stop. A block model's target ends with the
 block of its end-of-turn token, and each block is masked at a rate of its own, given the clean ones before it.
+Where a family's authors train with the next-token loss too, that is added over the reply.
 
 In a transcript each of the assistant's turns is such a target, with all that came before it as its prompt.
 """
@@ -24,6 +25,7 @@ from canvasanneal.grouping import grouped
 from canvasanneal.models.conversion import has_untrained_row
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, encode_solutions, encode_transcript
+from canvasanneal.rl.likelihood import live_positions
 from canvasanneal.rl.noise import draw_masks
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.base import Task
@@ -72,6 +74,8 @@ class Noised:
     """The number of its forward in the batch. Turns that have the same share their clean text."""
     tokens: int
     """The tokens of that whole forward."""
+    causal: bool = False
+    """Whether its positions are instead each predicted from the clean text before them."""
 
 
 def demonstrations(
@@ -207,7 +211,16 @@ class Supervised(Stage):
                     (first + part, row.forwards[part]),
                 )
                 batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, *forward))
+                if weight := self.skeleton.next_token_weight:
+                    batch.append(_next_tokens(batch[-1], start, self.skeleton.stop_ids, weight / total))
         return batch
+
+
+def _next_tokens(row: Noised, start: int, stop_ids: Sequence[int], weight: float) -> Noised:
+    """The row's reply as far as its end token, to be predicted causally in the same forward."""
+    positions = start + live_positions(row.clean[start:], stop_ids).nonzero()[:, 0]
+    weights = torch.full(positions.shape, weight)
+    return replace(row, positions=positions, targets=row.clean[positions], weights=weights, causal=True)
 
 
 def _ending_with(row: Demonstration, usual: int, end: int) -> Demonstration:
@@ -220,5 +233,6 @@ def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:
     targets, weights = torch.cat([row.targets for row in rows]), torch.cat([row.weights for row in rows])
     sequences, positions = [row.sequence for row in rows], [row.positions for row in rows]
     starts = [len(row.clean) - len(row.rates) for row in rows]
-    logprobs = policy(sequences, positions, targets, [row.clean for row in rows], starts=starts)
+    clean, causal = [row.clean for row in rows], [row.causal for row in rows]
+    logprobs = policy(sequences, positions, targets, clean, causal=causal, starts=starts)
     return -(logprobs * weights.to(logprobs.device)).sum()

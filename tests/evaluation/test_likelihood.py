@@ -9,7 +9,7 @@ import torch
 
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.models.loading import load_model
-from tests.models.checkpoints import BLOCK, MASK, random_ids, reference_logits, write_checkpoint
+from tests.models.checkpoints import BLOCK, MASK, open_logits, random_ids, reference_logits, write_checkpoint
 
 
 @pytest.fixture(scope="module", params=["llada-moe", "dream", "sdar"])
@@ -54,6 +54,32 @@ def test_options_of_other_lengths_in_one_block_are_scored_whole(models, lengths)
     pairs = [(context, option) for option in options]
     expected = [over_every_order(models, *pair) for pair in pairs]
     assert log_likelihoods(models[0], pairs) == pytest.approx(expected, abs=1e-3)
+
+
+@torch.no_grad()
+def test_a_first_token_that_is_drawn_causally_comes_first_in_every_order(tmp_path):
+    reference, (context, text) = write_checkpoint(tmp_path, "nemotron"), random_ids(6, 6)
+    options = [text[:1], text[1:2], text[:3], torch.cat([text[5:], text[1:3]]), text]
+
+    def chain_rule(finished, block, order):
+        ids, first = torch.cat([finished, torch.full((BLOCK,), MASK)]), len(finished)
+        for place in 0, *order:
+            yield (
+                open_logits(reference, ids, first)[first + (place or -1)].log_softmax(0)[block[place]].item()
+            )
+            ids[first + place] = block[place]
+
+    def bound(option):
+        return sum(
+            statistics.mean(
+                sum(chain_rule(torch.cat([context, option[: index * BLOCK]]), block, order))
+                for order in itertools.permutations(range(1, len(block)))
+            )
+            for index, block in enumerate(option.split(BLOCK))
+        )
+
+    found = log_likelihoods(load_model(tmp_path), [(context, option) for option in options])
+    assert found == pytest.approx(list(map(bound, options)), abs=1e-3)
 
 
 def test_the_estimate_is_unbiased(models):

@@ -29,6 +29,7 @@ _TURNS = {  # what precedes a role's words, and what follows them
 }
 _TURNS |= dict.fromkeys(("sdar", "qwen2"), _TURNS["dream"])
 _SAME_TOKENIZER = {"sdar-moe": "sdar", "llada2": "llada-moe", "llama": "qwen2", "qwen3": "qwen2"}
+_SAME_TOKENIZER["nemotron"] = "sdar"
 _LLADA2_NAMES = {
     "embed_tokens": "word_embeddings",
     "self_attn": "attention",
@@ -49,6 +50,11 @@ _LLADA_NAMES = {
     r"mlp\.down_proj": "ff_out",
     r"input_layernorm": "attn_norm",
     r"post_attention_layernorm": "ff_norm",
+}
+_NAMES = {
+    "llada": _LLADA_NAMES,
+    "llada2": _LLADA2_NAMES,
+    "nemotron": {r"^model": "encoder", r"^lm_head": "diffusion_head"},
 }
 _COMMON = {
     "vocab_size": VOCAB,
@@ -82,6 +88,19 @@ _LLAMA3_ROPE = {  # of a head's eight pairs, one is kept, two are blended and fi
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_NEMOTRON = _QWEN3 | {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 5000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 16,  # so that short texts pass it
+        "beta_fast": 2.0,
+        "beta_slow": 0.1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    }
+}
 _EQUIVALENTS = {  # the model type in transformers, and its settings
     "sdar": ("qwen3", _QWEN3),
     "sdar-moe": ("qwen3_moe", _SDAR_MOE),
@@ -89,6 +108,7 @@ _EQUIVALENTS = {  # the model type in transformers, and its settings
     "llama": ("llama", {"num_key_value_heads": 2, "rope_scaling": _LLAMA3_ROPE}),
     "qwen2": ("qwen2", {"num_key_value_heads": 2}),
     "qwen3": ("qwen3", _QWEN3),
+    "nemotron": ("ministral3", _NEMOTRON),
 }
 _BLOCK_CONFIGS = {
     "sdar": _QWEN3 | {"architectures": ["SDARForCausalLM"], "model_type": "sdar"},
@@ -96,6 +116,14 @@ _BLOCK_CONFIGS = {
     "llada2": _GROUPED
     | {"architectures": ["LLaDA2MoeModelLM"], "model_type": "llada2_moe"}
     | {"num_experts": 12, "num_shared_experts": 2},
+    "nemotron": _NEMOTRON
+    | {"architectures": ["NemotronLabsDiffusionModel"], "model_type": "nemotron_labs_diffusion"}
+    | {
+        "dlm_paradigm": "bidirectional",
+        "ar_loss_weight": 1.0,
+        "dlm_loss_weight": None,
+        "sliding_window": None,
+    },
 }
 
 
@@ -148,6 +176,13 @@ def masked_logits(model, ids, sees):
     return model(input_ids=ids[None], attention_mask=mask[None, None], use_cache=False).logits[0]
 
 
+def open_logits(model, ids, open_from, text_block=1):
+    """Every position's output, when the text before `open_from` attends within blocks of `text_block`."""
+    places = torch.arange(len(ids))
+    blocks = torch.where(places < open_from, places // text_block, len(ids))
+    return masked_logits(model, ids, blocks <= blocks[:, None])
+
+
 def block_logits(model, family, ids, size):
     places = torch.arange(len(ids))
     blocks = places // size
@@ -173,7 +208,7 @@ def reference_logits(model, family, ids, block_size=BLOCK):
 
 
 def published_name(family, name):
-    for pattern, replacement in {"llada": _LLADA_NAMES, "llada2": _LLADA2_NAMES}.get(family, {}).items():
+    for pattern, replacement in _NAMES.get(family, {}).items():
         name = re.sub(pattern, replacement, name)
     return name
 
@@ -198,7 +233,7 @@ def published_tensors(family, named_tensors):
 
 def published_config(family, tied=False):
     shared = _DECODER | {"mask_token_id": MASK, "torch_dtype": "float32", "tie_word_embeddings": tied}
-    if family in BLOCK_FAMILIES:
+    if family in _BLOCK_CONFIGS:
         return shared | _BLOCK_CONFIGS[family] | {"block_size": BLOCK}
     if family == "llada-moe":
         own = {
@@ -223,7 +258,7 @@ def write_checkpoint(folder, family, seed=0, shards=1, tokenizer=False, tied=Fal
     model = reference_model(family, seed, tied)
     if tokenizer:
         write_tokenizer(folder, family)
-    if family not in FAMILIES + BLOCK_FAMILIES:
+    if family not in (*FAMILIES, *_BLOCK_CONFIGS):
         model.save_pretrained(folder)
         return model
     (folder / "config.json").write_text(json.dumps(published_config(family, tied)))

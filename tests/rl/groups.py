@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from canvasanneal.models.blocks import Blocks
 from canvasanneal.methods.loading import get_objective, section_type
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.rl.rollouts import Rollouts, Start
 from canvasanneal.rl.views import Viewer
 from canvasanneal.tasks import Example

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 import canvasanneal as ca
-from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.errors import InputError
+from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.models.config import SmallModelConfig
 from canvasanneal.models.small import build_small_model
 from canvasanneal.rl.contexts import Contexts

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.rl.canvas import make_canvas
 from canvasanneal.rl.curriculum import Curriculum
 from canvasanneal.sampling import batcher, runner
@@ -27,7 +28,7 @@ class Writer:
     device, dtype, static, has_causal_text = torch.device("cpu"), torch.bfloat16, True, False
 
     def __init__(self, block_size):
-        self.block_size, self.reply_ends_S = block_size, None
+        self.block_size, self.blocks, self.reply_ends_S = block_size, Blocks(block_size), None
 
     def parameters(self):
         return ()

@@ -51,6 +51,7 @@ def test_large_steps_get_no_graph_and_no_filler():
         ("llada2", {"tokens_per_step": 4}, True),  # rows part as they finish a block
         ("llama", {"top_k": 2}, True),
         ("llama", {"causal": True}, True),
+        ("nemotron", {}, True),
         ("llada", {"cache": "dual", "stop_early": False, "group_size": 1}, True),
         ("llada", {"cache": "dual"}, False),
         ("sdar", {"threshold": 0.3}, False),

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import inspect
+from dataclasses import replace
 from itertools import product
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import canvasanneal as ca
 from canvasanneal import ops
+from canvasanneal.models.blocks import Blocks
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import init_adapter
 from canvasanneal.ops.backends import use_backend
@@ -115,7 +117,7 @@ def test_padded_replays_equal_eager_steps(checkpoint, captures, family, mode):
 @pytest.mark.parametrize(
     "mode", [{}, {"threshold": 0.5}, {"stop_early": True, "max_batch_tokens": 70}], ids=str
 )
-@pytest.mark.parametrize("family", ["llada2", "llama"])
+@pytest.mark.parametrize("family", ["llada2", "llama", "nemotron"])
 def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, family, mode):
     model = checkpoint(family).load()
 
@@ -199,7 +201,11 @@ def test_every_index_of_a_padded_plan_is_in_range(kind, cache):
     for _ in range(50):
         block, groups, size, shift = 1 << random.integers(1, 5), *random.integers([1, 1, 0], [40, 10, 2])
         slots, config = np.arange(groups * size), SamplingConfig(32, 32, int(block), cache=cache)
-        schedule = kind(len(slots) + random.integers(3), width, config, shift, len(slots) * width)
+        is_causal = bool(random.integers(2))
+        blocks = Blocks(int(block), is_causal or bool(shift), is_causal, is_causal and not shift)
+        own = [blocks] if kind is BlockSchedule else []
+        config = replace(config, tokens_per_step=int(block) // 2) if own else config
+        schedule = kind(len(slots) + random.integers(3), width, config, shift, len(slots) * width, *own)
         start = (block * random.integers(1, 32 // block + 1, groups)).repeat(size)
         first = start + (random.integers(32, size=groups) * random.integers(2)).repeat(size)
         ids = random.integers(2, size=(groups, width)).repeat(size, 0)
@@ -335,6 +341,7 @@ def test_buffers_made_in_inference_mode_serve_a_later_rollout_outside_it(checkpo
     [
         *product(FAMILIES, [{}, {"cache": "dual", "threshold": 0.5}]),
         *product(BLOCK_FAMILIES, [{}, {"threshold": 0.5}]),
+        ("nemotron", {}),
     ],
     ids=str,
 )

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from canvasanneal import load_model
-from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.methods.loading import OBJECTIVES
+from canvasanneal.models.blocks import NO_BLOCKS
 from canvasanneal.models.policy import Policy
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.training.engines.base import WEIGHTS
