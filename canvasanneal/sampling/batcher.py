@@ -13,7 +13,7 @@ from torch import Tensor
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.block_schedule import BlockSchedule
-from canvasanneal.sampling.budget import default_batch_tokens
+from canvasanneal.sampling.budget import default_batch_tokens, spare_cells
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.records import Launched, Records
 from canvasanneal.sampling.runner import borrow_runner, download, is_asynchronous, return_runner, upload
@@ -113,7 +113,11 @@ class Batcher:
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Keep any CUDA graphs for the model's next batcher."""
+        """Keep any CUDA graphs for the model's next batcher, unless their cache took the learner's memory."""
+        if isinstance(schedule := self._schedule, BlockSchedule) and self._state.cache is not None:
+            prefixes = schedule.prefixes
+            if prefixes.most_in_use + 1 < min(self._state.cache.shape[2], prefixes.pool.size):
+                return
         return_runner(self.model, self._runner)
 
     def __len__(self) -> int:
@@ -204,6 +208,15 @@ class Batcher:
             self._vacate(np.array([row._slot]))
         elif row in self._waiting:
             self._waiting.remove(row)
+
+    def expect_turns(self) -> None:
+        """Let finished text take spare memory too, unless `max_batch_tokens` is set. Call it before a step.
+
+        Otherwise rows that are waiting would evict an episode's history while its tool runs.
+        """
+        assert not self._running
+        if isinstance(schedule := self._schedule, BlockSchedule) and not self.config.max_batch_tokens:
+            schedule.prefixes = schedule.prefixes.emptied(spare_cells(self.model))
 
     def clear_cache(self) -> None:
         """Forget all stored text, as is due after a step that raised. Cancel every row first."""

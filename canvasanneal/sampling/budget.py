@@ -14,6 +14,9 @@ from canvasanneal.sampling.config import SamplingConfig
 _MOST_TOKENS = {"cuda": 65536, "cpu": 16384}
 # A generous bound on a pass's live activations, in hidden sizes a token; routed experts are most of it.
 _ACTIVATION_WIDTHS = 40
+_MOST_SPARE = (
+    15  # batches of idle text: a small model's would otherwise be limited only by the host's records
+)
 
 
 def bytes_per_token(model: Policy, cached: bool) -> int:
@@ -27,10 +30,23 @@ def default_batch_tokens(model: Policy, cached: bool) -> int:
 
     Total memory is used rather than free memory, so that a rerun forms the same batches.
     """
-    device = model.device
+    return batch_tokens_on(model, cached, model.device, _total_bytes(model.device))
+
+
+def spare_cells(model: Policy) -> int:
+    """The cells of KV cache that a block model can keep for later turns, beyond its default batch.
+
+    They take half of what the batch leaves of its third, since a cache that grows is held twice for a moment.
+    """
+    batch = default_batch_tokens(model, cached=True)
+    third = (_total_bytes(model.device) - sum(weight.nbytes for weight in model.parameters())) // 3
+    cell = math.prod(model.cache_shape(1) or ()) * model.dtype.itemsize
+    return min(max(third - batch * bytes_per_token(model, cached=True), 0) // 2 // cell, _MOST_SPARE * batch)
+
+
+def _total_bytes(device: torch.device) -> int:
     on_gpu = device.type == "cuda"
-    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
-    return batch_tokens_on(model, cached, device, total)
+    return torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
 
 
 def batch_tokens_on(model: Policy, cached: bool, device: torch.device, total: int) -> int:

@@ -45,23 +45,29 @@ class PrefixCache:
 
     def __init__(self, cells: int, unit: int) -> None:
         self.pool, self.unit = Pool(cells), unit
+        self.most_in_use = cells
+        """How many cells rows may hold at once. Any more of the pool is for idle text alone."""
+        self._source_C = np.arange(self.pool.size)  # each cell itself, except within `moves`
         self._root = _Node(np.empty(0, np.int64), range(0), 0)
         self._seats: dict[int, _Seat] = {}
-        self._idle: dict[_Node, None] = {}  # least recently used first, so a child precedes its parent
+        self._idle: dict[_Node, int] = {}  # lengths, least recently used first: a child before its parent
         self._unwritten: set[_Node] = set()  # the next step computes their keys
         self._moves: list[tuple[list[range], int]] = []  # runs, and where they go, end to end
         self._changed: set[int] = set()
 
-    def emptied(self) -> "PrefixCache":
-        """A cache of the same size that holds nothing."""
-        return PrefixCache(self.pool.size - 1, self.unit)
+    def emptied(self, spare: int | None = None) -> "PrefixCache":
+        """A cache that holds nothing: as large as this one, or with `spare` cells for idle text alone."""
+        cache = PrefixCache(self.pool.size - 1 if spare is None else self.most_in_use + spare, self.unit)
+        cache.most_in_use = self.most_in_use
+        return cache
 
     def seat(self, slot: int, text: Ints, room: int, group: Hashable) -> range | None:
         """Hold `text` for a row. Returns `room` cells of its own, or None if it must wait for other rows."""
         owner = None if self.is_on else group
         leaf = self._hold(self._root, text, owner)
         path, new = self._path(leaf), text[leaf.end :]
-        taken = self._take(_scattered(path), len(new), room)
+        in_use = self.pool.held - sum(self._idle.values()) + len(new) + room
+        taken = self._take(_scattered(path), len(new), room) if in_use <= self.most_in_use else None
         if taken is None and not self._seats:  # only its own text is in the way
             taken = self._take(path, len(new), room)
         if taken is None:
@@ -124,14 +130,15 @@ class PrefixCache:
 
     def moves(self) -> tuple[Ints, Ints]:
         """Cells, and where each is to be copied, all at once and before a newly seated row's first step."""
-        cell_C = np.arange(self.pool.reached if self._moves else 0)
-        source_C = cell_C.copy()
+        source_C, reached = self._source_C, [np.empty(0, np.int64)]
         for runs, first in self._moves:
             sources = np.concatenate([source_C[run.start : run.stop] for run in runs])
             source_C[first : first + len(sources)] = sources
+            reached.append(np.arange(first, first + len(sources)))
         self._moves.clear()
-        targets = np.flatnonzero(source_C != cell_C)
-        return source_C[targets], targets
+        targets = np.unique(np.concatenate(reached))
+        sources, source_C[targets] = source_C[targets], targets
+        return sources[sources != targets], targets[sources != targets]
 
     def _hold(self, node: _Node, text: Ints, owner: Hashable) -> _Node:
         """The last node of the longest stored beginning of `text`. Those below `node` gain a row."""
@@ -150,7 +157,7 @@ class PrefixCache:
             if node.rows:
                 continue
             if self.is_on and node not in self._unwritten:
-                self._idle[node] = None
+                self._idle[node] = len(node.ids)
             else:
                 self._unwritten.discard(node)
                 self.pool.give_back(node.parent.children.pop(node.key).cells)
@@ -161,6 +168,8 @@ class PrefixCache:
         upper.rows = node.rows
         node.ids, node.cells = node.ids[count:], node.cells[count:]
         self._link(upper, node, owner)
+        if node in self._idle:
+            self._idle[node] -= count
         if node in self._unwritten:
             self._unwritten.add(upper)
         return upper

@@ -39,6 +39,7 @@ class SamplerThread:
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
+        batcher.expect_turns()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._owners: dict[Row, tuple[Submission, int]] = {}
         self._sent: dict[Row, int] = {}

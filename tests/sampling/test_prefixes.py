@@ -8,7 +8,7 @@ import torch
 
 import canvasanneal as ca
 from canvasanneal.ops.backends import backend_for
-from canvasanneal.sampling import runner
+from canvasanneal.sampling import budget, runner
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.prefix_cache import PrefixCache
@@ -135,6 +135,27 @@ def test_long_episodes_keep_few_ranges_and_a_cache_near_their_distinct_tokens(ch
     context, key, member, row = turns[-1]
     alone = ca.sample(model, [context], config, keys=[key], group_size=2, rows=[member])
     torch.testing.assert_close(row.logprobs, alone.logprobs[0], atol=1e-4, rtol=0)
+
+
+def test_spare_memory_keeps_histories_while_the_batch_stays_within_its_budget(checkpoint, monkeypatch):
+    monkeypatch.setattr(runner, "_can_capture", lambda model: True)
+    monkeypatch.setattr(runner.GraphRunner, "_capture", lambda self, step: step)
+    monkeypatch.setitem(budget._MOST_TOKENS, "cpu", 100)
+    model = checkpoint("sdar").load()
+
+    def run(expects_turns, **settings):
+        """The cells held at the end, the most rows in a step, and whether the graphs and cache are kept."""
+        running = []
+        with Batcher(model, SamplingConfig(length=8, tokens_per_step=4, **settings), 8, 64) as batcher:
+            if expects_turns:
+                batcher.expect_turns()
+            with model.norm.register_forward_hook(lambda *_: running.append(len(batcher._running))):
+                play(batcher, random_ids(*[24] * 8), 1, 2)
+        return batcher.cells_held, max(running), model in runner._idle
+
+    few, *rest = run(False)
+    assert few <= 100 and rest == [100 // 32, True] and run(True, max_batch_tokens=100) == (few, *rest)
+    assert run(True) == (run(False, max_batch_tokens=1000)[0], 100 // 32, False)
 
 
 def test_a_later_batcher_reads_no_keys_of_older_weights(checkpoint, monkeypatch):
