@@ -8,10 +8,15 @@ from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, Checked, bound
 from canvasanneal.settings.traits import CODE, FREE, FREE_IN_EVALUATION, ON_THE_CURVE, PATH, ROWS
 
 CUSTOM = "custom"
+GYM = "gym_"  # before the name of one of reasoning-gym's tasks
 CUSTOM_ONLY = ("prompt_column", "answer_column", "trace_column", "checker", "trace_tag", "answer_tag")
 _DATA = PATH | ROWS | FREE_IN_EVALUATION
 _SECONDS = bound("above 0 and at most 1000000", lambda value: 0 < value <= 1e6)
 _TAG = re.compile(r"[\w-]+")
+
+
+def is_gym(name: str) -> bool:
+    return name.startswith(GYM) and ":" not in name
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class DataConfig:
     """Keep only the first so many training examples."""
     eval_limit: int | None = field(default=None, metadata=FREE_IN_EVALUATION | COUNT)
     """Keep only the first so many held-out examples."""
+    options: dict[str, Any] | None = None
+    """gym_NAME: the generator's own settings, as in --task.options.max_value 50."""
     prompt_column: str | None = None
     """custom: the column of text or chat messages, or several joined by +. By default prompt, question,
     problem, messages, conversations or instruction."""
@@ -78,9 +85,9 @@ class TaskConfig(DataConfig, Checked, section="task"):
     """The problems, where they come from, and how a reply is rewarded."""
 
     name: str = field(default="gsm8k", metadata=CODE)
-    """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown; custom,
-    for your own data; a subclass of Task, as file.py:Class or package.module:Class; or a mixture, as tasks
-    and labels of task.sources joined by +."""
+    """gsm8k, math, countdown, countdown4, sudoku, xlam or bfcl; the toys sorting and digit_countdown;
+    gym_NAME, for a task of reasoning-gym; custom, for your own data; a subclass of Task, as file.py:Class or
+    package.module:Class; or a mixture, as tasks and labels of task.sources joined by +."""
     brief: bool = False
     """countdown, gsm8k and math: no instructions and no tags; a reply's last line is its answer. This spares
     a small model most of its tokens, once SFT has taught it the form."""
@@ -125,6 +132,7 @@ class TaskConfig(DataConfig, Checked, section="task"):
         self._check_custom()
         self._check_rewards()
         self._check_sets()
+        require(not self.options or is_gym(self.name), f"task.options does not apply to the {self.name} task")
 
     @property
     def labels(self) -> list[str]:
@@ -175,7 +183,7 @@ class TaskConfig(DataConfig, Checked, section="task"):
             is_name = isinstance(label, str) and _TAG.fullmatch(label)
             require(is_name, f"{label!r} cannot label a set: give a name of letters, digits, _ and -")
             require(labels.count(label) == 1, f"{label} labels two sets in task.name and task.held_out")
-        for name in ("train_data", "eval_data", "traces") if is_mixed else ():
+        for name in ("train_data", "eval_data", "traces", "options") if is_mixed else ():
             require(
                 getattr(self, name) is None,
                 f"task.{name} does not say which source of {self.name} it is for; "

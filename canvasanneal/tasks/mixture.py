@@ -4,14 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from canvasanneal.errors import InputError, require
 from canvasanneal.tasks import task_names
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.config import CUSTOM, CUSTOM_ONLY, SourceConfig, TaskConfig
+from canvasanneal.tasks.config import CUSTOM, CUSTOM_ONLY, SourceConfig, TaskConfig, is_gym
 
 _NEVER_INHERITED = ("train_data", "eval_data", "traces")
-_OF_THE_TRAINED_TASK = ("instructions", "rewards", "reward_weights", "tools", "environment_factory")
+_OF_THE_TRAINED_TASK = (
+    "instructions",
+    "options",
+    "rewards",
+    "reward_weights",
+    "tools",
+    "environment_factory",
+)
 
 
 class Mixture(Task):
@@ -61,7 +69,7 @@ class Mixture(Task):
             return replace(settings, held_out={})
         own = (settings.sources | settings.held_out).get(label, SourceConfig()).given()
         own.pop("weight", None)
-        name = own.pop("name", None) or self._task_of(label, bool(own))
+        name = own.pop("name", None) or self._task_of(label, own)
         dropped = [*_NEVER_INHERITED, *(CUSTOM_ONLY if name != CUSTOM else ())]
         if is_further and all(task.settings.name != name for task in self._trained()):
             dropped += _OF_THE_TRAINED_TASK
@@ -71,10 +79,11 @@ class Mixture(Task):
         blank = {setting: getattr(TaskConfig(), setting) for setting in dropped}
         return replace(settings, name=name, sources={}, held_out={}, **blank | own)
 
-    def _task_of(self, label: str, has_settings: bool) -> str:
-        if label in task_names():
+    def _task_of(self, label: str, own: dict[str, Any]) -> str:
+        has_files = "train_data" in own or "eval_data" in own  # then gym_logs is only a label
+        if label in task_names() or (is_gym(label) and not has_files):
             return label
-        require(has_settings, f"it has no settings, and is not one of {', '.join(task_names())}")
+        require(own, f"it has no settings, and is not one of {', '.join(task_names())}")
         if label not in self.settings.held_out:
             return CUSTOM
         trained = {task.settings.name for task in self._trained()}

@@ -41,14 +41,19 @@ class Failure:
 class Worker:
     """Calls `function` in a child process, which is started on demand and replaced when it hangs or dies.
 
-    `prepare` runs first in each new process, outside the time limit. Any thread may call `map`.
+    `prepare` runs first in each new process, outside the time limit. Any thread may call `map`. `variables`
+    are added to the process's environment.
     """
 
     def __init__(
-        self, function: Callable[..., Any], time_limit: float, prepare: Callable[[], Any] | None = None
+        self,
+        function: Callable[..., Any],
+        time_limit: float,
+        prepare: Callable[[], Any] | None = None,
+        variables: dict[str, str] | None = None,
     ) -> None:
         self._setup = cloudpickle.dumps((function, prepare))
-        self._time_limit = time_limit
+        self._time_limit, self._variables = time_limit, variables or {}
         self._lock = threading.Lock()
         self._child: _Child | None = None
         self._closed = False
@@ -78,7 +83,7 @@ class Worker:
 
     def _live_child(self) -> "_Child":
         if not self._closed and (self._child is None or not self._child.is_usable()):
-            self._child = _Child(self._setup)
+            self._child = _Child(self._setup, self._variables)
         if self._closed or self._child is None:
             self.close()  # again, in case the child was starting at the time
             raise RunError("the scoring process has been closed")
@@ -86,7 +91,7 @@ class Worker:
 
 
 class _Child:
-    def __init__(self, setup: bytes) -> None:
+    def __init__(self, setup: bytes, variables: dict[str, str]) -> None:
         self.connection, far_end = Pipe()
         with far_end, tempfile.TemporaryFile() as shared:
             shared.truncate(8)
@@ -94,7 +99,11 @@ class _Child:
             handles = (far_end.fileno(), shared.fileno())
             command = [sys.executable, "-c", _MAIN, *map(str, handles), *map(str, sys.path)]
             self.process = subprocess.Popen(
-                command, pass_fds=handles, stdin=subprocess.DEVNULL, start_new_session=True
+                command,
+                pass_fds=handles,
+                stdin=subprocess.DEVNULL,
+                env=os.environ | variables,
+                start_new_session=True,
             )
         guard = subprocess.Popen(
             [sys.executable, "-P", "-S", warden.__file__, str(self.process.pid)],

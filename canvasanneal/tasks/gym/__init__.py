@@ -1,0 +1,1 @@
+"""The generated tasks of reasoning-gym, an optional extra."""
