@@ -52,6 +52,8 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "guidance.hint_length": ([5, 10], "igpo"),
 }
 SHARED_OPTIONS = {name: default for name, (default, *_) in _OPTIONS.items()}
+# The recipes dream and llada once set none of these, so a resumed run keeps its own.
+ADDED_TO_RECIPES = "sampling.block_length", "sampling.tokens_per_step", "sampling.remasking"
 _USUAL_SDAR_BLOCK = 4
 
 

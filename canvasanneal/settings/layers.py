@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from canvasanneal.errors import InputError, require
+from canvasanneal.runs import upgrade
 from canvasanneal.runs.folder import SETTINGS, SavedRun, is_run, stored_settings
 from canvasanneal.settings import recipes
+from canvasanneal.settings.decoding import displaced, leaving_out
 from canvasanneal.settings.files import read_settings
 from canvasanneal.settings.inherited import for_new_run, repeatable, run_defaults, way_to_train
 from canvasanneal.settings.nested import Layer, flatten, merged
@@ -47,6 +49,7 @@ def gather(
     names = [str(name) for name in (typed.pop("recipe", None), file.pop("recipe", None)) if name]
     recipe = recipes.load("+".join(names), command) if names else []
     given = flatten(file) | flatten(typed)
+    recipe = leaving_out(recipe, displaced(flatten(merged(design)) | given))
     inherited = run_defaults(config_type, recipe, file, typed)
     output = Path(str(given["output"])).expanduser() if given.get("output") else None
 
@@ -55,7 +58,7 @@ def gather(
         require(run.command == command, f"{run.path} was begun by {run.command}: resume it with that")
         # A recipe that differs in what decides the result is refused later. The rest lies over it, since it
         # would put keep_checkpoints back to its default, and so delete what the run had kept.
-        stored = repeatable(run)
+        stored, recipe = repeatable(run), leaving_out(recipe, upgrade.ADDED_TO_RECIPES)
         recipe = [without(config_type, stored, FREE), *recipe, having(config_type, stored, FREE)]
     elif not (names or file_name):
         recipe = _stored(command, given, output) or (_quick_start(given) if quick_start else [])

@@ -1,0 +1,2 @@
+include: sdar
+model: {path: Gen-Verse/TraDo-4B-Instruct}
