@@ -4,6 +4,7 @@ Shapes: G completions a group, L canvas positions, N those of all a completion's
 S states, W views, E scored tokens, R positions that the head reads.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -26,8 +27,17 @@ class States(NamedTuple):
 
     turn_S: np.ndarray
     """Each one's turn, counted through the group. With one turn a completion, that is its row."""
-    canvas_SL: np.ndarray
-    scored_SL: np.ndarray
+    canvas_SL: np.ndarray | list[np.ndarray]
+    """A recorded state may go on to the end of its last block."""
+    targets_SL: np.ndarray
+    """IGNORED where the state scores nothing."""
+    temperature_SL: np.ndarray
+    signals: Sequence[dict[int, Tensor]]
+    """Each one's self-conditioning signals, by the place in its sequence of the block that takes them."""
+
+    @property
+    def scored_SL(self) -> np.ndarray:
+        return self.targets_SL != IGNORED
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class View:
     """The tokens scored in the sampler's own state, where the two log-probabilities should agree."""
     causal: bool = False
     """Each token is predicted from all the clean text before it, as a causal sampler drew it."""
+    sampled_GN: np.ndarray | None = None
+    """The sampler's log-probabilities of what is scored, in a view of rollouts."""
 
     @cached_property
     def scored_GN(self) -> np.ndarray:
@@ -67,31 +79,44 @@ class View:
 
     @cached_property
     def states(self) -> States:
+        turn_S, canvas_SL, scored_SL = self._maskings()
+        targets_SL = np.where(scored_SL, self.contexts.by_turn(self.targets_GN)[turn_S], IGNORED)
+        temperature_SL = np.broadcast_to(np.float32(self.temperature), scored_SL.shape)
+        return States(turn_S, canvas_SL, targets_SL, temperature_SL, [{}] * len(turn_S))
+
+    def _maskings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each state's turn, its canvas and the positions that it scores."""
         canvas_TL, clean_TL, scored_TL = map(
             self.contexts.by_turn, (self.canvas_GN, self.clean_GN, self.scored_GN)
         )
         if self.order_GN is None or self.causal:
             turn_S = np.flatnonzero(scored_TL.any(axis=1))
-            return States(turn_S, canvas_TL[turn_S], scored_TL[turn_S])
+            return turn_S, canvas_TL[turn_S], scored_TL[turn_S]
         order_TL, orders = self.contexts.by_turn(self.order_GN), self.order_GN.max(initial=0) + 1
         keys_E = scored_TL.nonzero()[0] * orders + order_TL[scored_TL]
         turn_S, order_S = np.divmod(np.unique(keys_E), orders)
         later_SL = order_TL[turn_S] - order_S[:, None]
         canvas_SL = np.where(later_SL < 0, clean_TL[turn_S], canvas_TL[turn_S])
-        return States(turn_S, canvas_SL, scored_TL[turn_S] & (later_SL == 0))
+        return turn_S, canvas_SL, scored_TL[turn_S] & (later_SL == 0)
+
+    def content(self) -> bytes:
+        """Bytes that are equal for views of one run only if those have equal scores."""
+        contexts = self.contexts.history_GC, self.contexts.length_GT
+        arrays = *contexts, self.canvas_GN, self.targets_GN, self.clean_GN, self.order_GN
+        return b"".join(x.tobytes() for x in arrays if x is not None)
 
     @cached_property
     def inputs(self) -> list[list[int]]:
         """The states that share each distinct context and canvas, and so one forward."""
         states: dict[tuple[int, bytes], list[int]] = {}
-        for state, (turn, canvas_L, _) in enumerate(zip(*self.states, strict=True)):
+        for state, (turn, canvas_L) in enumerate(zip(self.states.turn_S, self.states.canvas_SL, strict=True)):
             states.setdefault((self.contexts.first_equal[turn], canvas_L.tobytes()), []).append(state)
         return list(states.values())
 
     def tokens(self, blocks: Blocks) -> int:
         """What scoring this view costs a model with those blocks, at most."""
-        (turn_S, canvas_SL, scored_SL), length_GT = self.states, self.contexts.length_GT
-        context_S, length = length_GT.ravel()[turn_S], canvas_SL.shape[1]
+        turn_S, scored_SL, length_GT = self.states.turn_S, self.states.scored_SL, self.contexts.length_GT
+        context_S, length = length_GT.ravel()[turn_S], scored_SL.shape[1]
         if not blocks.size:
             return sum(int(context_S[states[0]]) + length for states in self.inputs)
         scored_TL = self.contexts.by_turn(self.scored_GN)
@@ -140,9 +165,8 @@ def blank_view(contexts: Contexts, targets_GN: np.ndarray, mask_id: int, causal:
 
 def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     """Log-probabilities [W, G, N] from one packed forward. IGNORED targets score 0."""
-    targets_WGN = np.stack([view.targets_GN for view in views])
-    targets_WTL = targets_WGN.reshape(len(views), views[0].contexts.length_GT.size, -1)
-    length = targets_WTL.shape[2]
+    shape = len(views), *views[0].targets_GN.shape
+    turns, length = views[0].contexts.by_turn(views[0].targets_GN).shape
     inputs: list[tuple[View, int]] = []  # a sequence each: a state of a view
     entries = []
     for place, view in enumerate(views):
@@ -152,24 +176,30 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
             input_S[states], column_S[states] = len(inputs), np.arange(len(states))
             inputs.append((view, states[0]))
         state_E, position_E = view.states.scored_SL.nonzero()
-        of_states = (values_S[state_E] for values_S in (view.states.turn_S, input_S, column_S))
-        entries.append((np.full_like(state_E, place), position_E, *of_states))
+        place_E = (place * turns + view.states.turn_S[state_E]) * length + position_E
+        asked = (x_SL[state_E, position_E] for x_SL in (view.states.targets_SL, view.states.temperature_SL))
+        entries.append((place_E, position_E, input_S[state_E], column_S[state_E], *asked))
     if not inputs:  # the kernels, and ZeRO-3's collectives, still get a row
-        nothing = model([np.array([model.mask_id])], [np.array([0])], np.array([IGNORED]), starts=[0])
-        return nothing.expand(targets_WGN.shape)
+        nothing = model([np.array([model.eos_id])], [np.array([0])], np.array([IGNORED]), starts=[0])
+        return nothing.expand(shape)
 
-    view_E, position_E, turn_E, input_E, column_E = map(np.concatenate, zip(*entries, strict=True))
-    reads_R, read_E = np.unique(input_E * length + position_E, return_inverse=True)
+    place_E, position_E, input_E, column_E, target_E, temperature_E = map(
+        np.concatenate, zip(*entries, strict=True)
+    )
+    reads_R, first_R, read_E = np.unique(
+        input_E * length + position_E, return_index=True, return_inverse=True
+    )
     input_R, position_R = np.divmod(reads_R, length)
     # A GPU compiles its kernels for each number of targets.
-    columns = 1 if model.block_size else max(targets_WGN.shape[1], column_E.max() + 1)
+    columns = 1 if model.block_size else max(shape[1], column_E.max() + 1)
     targets_RG = np.full((len(reads_R), columns), IGNORED)
-    targets_RG[read_E, column_E] = targets_WTL[view_E, turn_E, position_E]
+    targets_RG[read_E, column_E] = target_E
     prompts = [view.contexts[view.states.turn_S[state]] for view, state in inputs]
     position_R += np.array(list(map(len, prompts)))[input_R]
-    temperature_R = np.array([view.temperature for view, _ in inputs], np.float32)[input_R]
+    temperature_R = temperature_E[first_R]
     canvases = (view.states.canvas_SL[state] for view, state in inputs)
     texts = (view.contexts.by_turn(view.clean_GN)[view.states.turn_S[state]] for view, state in inputs)
+    signals = [view.states.signals[state] for view, state in inputs]
     logprobs_RG = model(
         list(map(partial(as_sampled, model), prompts, canvases)),
         np.split(position_R, np.bincount(input_R).cumsum()[:-1]),
@@ -178,18 +208,20 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
         None if (temperature_R == 1).all() else temperature_R,
         [view.causal for view, _ in inputs],
         list(map(len, prompts)),
+        **({"signals": signals} if any(signals) else {}),
     )
-    source_E, place_E = (
-        torch.from_numpy(np.ravel_multi_index(*where)).to(logprobs_RG.device)
-        for where in (
-            ((read_E, column_E), targets_RG.shape),
-            ((view_E, turn_E, position_E), targets_WTL.shape),
-        )
-    )
-    spread = logprobs_RG.new_zeros(targets_WGN.size)
-    return spread.index_copy(0, place_E, logprobs_RG.flatten().index_select(0, source_E)).view(
-        targets_WGN.shape
-    )
+    source_E = torch.from_numpy(read_E * columns + column_E).to(logprobs_RG.device)
+    return _add_up(logprobs_RG.flatten().index_select(0, source_E), place_E, math.prod(shape)).view(shape)
+
+
+def _add_up(values_E: Tensor, place_E: np.ndarray, places: int) -> Tensor:
+    """The sum of the values at each place. On a GPU, `index_add` would add them in no fixed order."""
+    order_E = place_E.argsort(kind="stable")
+    layer_E = np.empty_like(place_E)
+    layer_E[order_E] = np.arange(len(place_E)) - np.searchsorted(place_E[order_E], place_E[order_E])
+    cell_E = torch.from_numpy(layer_E * places + place_E).to(values_E.device)
+    layers = values_E.new_zeros((layer_E.max() + 1) * places).index_copy(0, cell_E, values_E)
+    return layers.view(-1, places).sum(dim=0)
 
 
 def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_L: np.ndarray) -> np.ndarray:

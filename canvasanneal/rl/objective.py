@@ -29,6 +29,8 @@ class Maskable(NamedTuple):
     """The number of the sampler's block that each position lies in, counted on through the turns."""
     commit_step_GN: np.ndarray
     """Each position's denoising step, as `rl.trajectory.number_steps` counts them; -1 for the teacher's."""
+    steps_GS: np.ndarray | None = None
+    """If the sampler rewrites tokens: which steps each row has on record, numbered within their blocks."""
 
     @property
     def block_N(self) -> np.ndarray:
@@ -50,10 +52,16 @@ class Masking(NamedTuple):
     rate: float = 1.0
     """The chance with which positions were masked, for objectives that weigh by it."""
     order_GN: np.ndarray | None = None
-    """Integers. If given, a token is scored with the masked tokens of lower order filled in."""
+    """Integers. If given, a token is scored with the masked tokens of lower order filled in. If the
+    sampler rewrites tokens, an objective that replays gets the recorded states instead."""
+    steps_GS: np.ndarray | None = None
+    """Which of the group's recorded steps an objective that replays scores. With an order, by default all."""
 
     def scored(self) -> np.ndarray:
         return self.masked_GN if self.scored_GN is None else self.masked_GN & self.scored_GN
+
+    def follows_steps(self) -> bool:
+        return self.order_GN is not None or self.steps_GS is not None
 
 
 @dataclass(frozen=True, kw_only=True)

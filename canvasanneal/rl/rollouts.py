@@ -6,7 +6,7 @@ return is only ever context.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -19,8 +19,10 @@ from torch.nn.utils.rnn import pad_sequence
 from canvasanneal.rl.contexts import Contexts
 from canvasanneal.tasks.base import Example
 from canvasanneal.tasks.rewards.grading import Grade
+from canvasanneal.writes import Writes
 
 _NOT_YET = torch.empty(0)
+_WRITES = "round/writes/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,8 @@ class Rollouts:
     """How much of that precedes each turn; -1 for a turn that was never reached."""
     entropy_BGN: Tensor = _NOT_YET
     """The entropy of the prediction that each token was drawn from. It is not checkpointed."""
+    writes: dict[tuple[int, int, int], Writes] = field(default_factory=dict)
+    """If the sampler rewrites tokens, the record of each turn that it wrote, by group, row and turn."""
     grading: Callable[[], list[list[Grade]]] | None = None
     """Waits for the rewards, which are being worked out beside the next forward passes."""
     grades: list[list[Grade]] = field(default_factory=list)
@@ -116,6 +120,11 @@ class Rollouts:
         history_GC = self.history_BGC[group, :, : max(1, context_GT.max())].numpy()
         return Contexts(history_GC, context_GT), tokens, steps, live
 
+    def writes_of(self, group: int) -> dict[int, Writes]:
+        """A group's records by turn, counted through the group."""
+        turns = self.context_BGT.shape[2]
+        return {g * turns + t: self.writes[b, g, t] for b, g, t in sorted(self.writes) if b == group}
+
     def graded(self) -> Self:
         """The round with its rewards, once they have come. All ranks call it together."""
         return self if self.grading is None else self.with_grades(self.grading())
@@ -145,6 +154,9 @@ class Rollouts:
         for name in (*_PADDING, "rewards_BG", "verdicts_BG"):
             getattr(self, name)[place] = getattr(source, name)[source_place]
         self.counted_BGN[place] = True
+        (b, g), row = map(int, place), tuple(map(int, source_place))
+        brought = {(b, g, key[2]): each for key, each in source.writes.items() if key[:2] == row}
+        self.writes = {key: each for key, each in self.writes.items() if key[:2] != (b, g)} | brought
         self.grades[place[0]][place[1]] = source.grades[source_place[0]][source_place[1]]
 
     def match_turns(self, other: "Rollouts") -> None:
@@ -156,12 +168,20 @@ class Rollouts:
                     setattr(each, name, functional.pad(values, (0, lacking), value=padding))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return ((f"round/{name}", getattr(self, name)) for name in _STORED)
+        yield from ((f"round/{name}", getattr(self, name)) for name in _STORED)
+        for (b, g, t), writes in self.writes.items():
+            parts = vars(writes).items()
+            yield from ((f"{_WRITES}{b}/{g}/{t}/{name}", part) for name, part in parts if part is not None)
 
     @classmethod
-    def restore(cls, starts: list[Start], stored: Callable[[str], Tensor]) -> Self:
+    def restore(cls, starts: list[Start], stored: Callable[[str], Tensor], names: Iterable[str]) -> Self:
+        """The round whose `tensors` are among those that are stored under `names`."""
         tensors: dict[str, Any] = {name: stored(f"round/{name}") for name in _STORED}
-        return cls(starts=starts, **tensors)
+        parts: dict[tuple[int, int, int], dict[str, Tensor]] = {}
+        for name in (name for name in names if name.startswith(_WRITES)):
+            b, g, t, part = name.removeprefix(_WRITES).split("/")
+            parts.setdefault((int(b), int(g), int(t)), {})[part] = stored(name)
+        return cls(starts=starts, writes={key: Writes(**each) for key, each in parts.items()}, **tensors)
 
 
 _STORED = [each.name for each in fields(Rollouts) if each.type is Tensor and each.name != "entropy_BGN"]

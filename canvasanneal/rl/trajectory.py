@@ -5,6 +5,7 @@ Shapes: G completions a group, N canvas positions, P prompt tokens, S steps.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from canvasanneal.errors import require
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import IGNORED, View, as_arrays, live_positions, view_logprobs
+from canvasanneal.rl.replay import replay
+from canvasanneal.writes import Writes
 
 
 def trajectory_logprobs(
@@ -24,12 +27,16 @@ def trajectory_logprobs(
     temperature: float = 1.0,
     *,
     causal: bool = False,
+    writes: Sequence[Writes] | None = None,
 ) -> Tensor:
     """Differentiable log-probabilities [G, N] of the `tokens` and `commit_step` that `sample` gave.
 
     Prefilled tokens are visible and score 0. `segments` merges neighbouring steps into that many states of a
     row, or of each block of a block model; from a blank canvas, 1 is Eq. 3. Temperature 0 is untempered.
     Give `temperature` and `causal` as they were given to `sample`.
+
+    Always give the rows' `writes` if `sample` returned any: it has then rewritten tokens, and the final ones
+    do not tell its states. A position scores the sum over its draws, each at its recorded temperature.
     """
     contexts, tokens_GN = as_arrays(model, prompt, tokens)
     require(
@@ -38,6 +45,12 @@ def trajectory_logprobs(
     )
     require(segments is None or segments >= 1, f"segments is {segments}: use a positive integer, or None")
     require(0 <= temperature < math.inf, f"temperature is {temperature}: use a finite number from 0")
+    if writes is not None:
+        require(len(writes) == len(tokens), f"there are {len(writes)} writes for {len(tokens)} completions")
+        require(segments is None, "segments merges steps, which cannot be done with writes: leave it None")
+        wanted_GN = tokens_GN != IGNORED
+        clean_GN = np.where(wanted_GN, tokens_GN, model.eos_id)
+        return view_logprobs(model, [replay(contexts, clean_GN, wanted_GN, dict(enumerate(writes)))])[0]
     block_N = model.blocks.numbers(len(prompt), tokens.shape[1])
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), block_N)
     drawn_GN = step_GN >= 0

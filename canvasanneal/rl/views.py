@@ -3,7 +3,7 @@
 Shapes: B groups, G completions a group, T turns a completion, L canvas positions, N = T * L.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +11,10 @@ from torch import Tensor
 from canvasanneal.models.blocks import Blocks
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
-from canvasanneal.rl.objective import Maskable, Objective
+from canvasanneal.rl.objective import Maskable, Masking, Objective
+from canvasanneal.rl.replay import recorded_steps, replay
 from canvasanneal.rl.rollouts import Rollouts
-from canvasanneal.rl.trajectory import in_own_state, number_steps
+from canvasanneal.rl.trajectory import in_own_state, number_steps, steps_of
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,11 @@ class Viewer:
         played_GN = contexts.spread(contexts.length_GT >= 0, positions)
         open_GN = played_GN & ~((step_GN < 0) & self._shows_teacher) & ~hidden_GN
         prompt_mask_rate = 0.0 if replays else self.config.prompt_mask_rate
-        return [
-            View(
+        writes = rollouts.writes_of(group) if replays else {}
+        steps_GS = recorded_steps(contexts, writes) if replays and rollouts.writes else None
+
+        def masked(masking: Masking) -> View:
+            return View(
                 contexts.perturbed(prompt_mask_rate, self.mask_id, rng),
                 np.where(masking.masked_GN | hidden_GN, self.mask_id, tokens_GN),
                 np.where(masking.scored() & counted_GN & played_GN, tokens_GN, IGNORED),
@@ -66,10 +70,20 @@ class Viewer:
                 if replays and masking.order_GN is not None
                 else False,
                 self.causal,
+                rollouts.logprobs_BGN[group].numpy(),
             )
-            for masking in self.objective.draw(
-                Maskable(open_GN, open_GN & live_GN, block_GN, step_GN), self.config, rng
-            )
+
+        def recorded(masking: Masking) -> View:
+            # Draws after the end token count too, since later steps saw them as they rewrote the text.
+            in_live_block_GN = np.take_along_axis(steps_of(block_GN, live_GN), block_GN, 1)
+            wanted_GN = masking.scored() & rollouts.counted_BGN[group].numpy() & in_live_block_GN
+            view = replay(contexts, tokens_GN, wanted_GN, writes, masking.steps_GS)
+            return replace(view, rate=masking.rate)
+
+        maskable = Maskable(open_GN, open_GN & live_GN, block_GN, step_GN, steps_GS)
+        return [
+            recorded(masking) if steps_GS is not None and masking.follows_steps() else masked(masking)
+            for masking in self.objective.draw(maskable, self.config, rng)
         ]
 
     def _blocks(self, context_GT: np.ndarray, positions: int, size: int | None) -> np.ndarray:

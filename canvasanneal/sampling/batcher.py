@@ -15,6 +15,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.sampling.block_schedule import BlockSchedule
 from canvasanneal.sampling.budget import default_batch_tokens, spare_cells
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.sampling.editing import EditingRecords
 from canvasanneal.sampling.records import Launched, Records
 from canvasanneal.sampling.runner import borrow_runner, download, is_asynchronous, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
@@ -87,7 +88,9 @@ class Batcher:
         kind = partial(BlockSchedule, blocks=self._blocks) if model.block_size else Schedule
         self._schedule: Schedule = kind(slots - 1, cells, config, model.shift, budget)
         self._is_asynchronous = is_asynchronous(model.device)
-        self._records = Records(model, rows, cells)
+        self._records = (
+            EditingRecords(model, rows, cells, config) if config.edits else Records(model, rows, cells)
+        )
         self._unread: deque[Launched] = deque()
         self._free = list(reversed(range(rows)))
         self._waiting: deque[Row] = deque()
@@ -269,12 +272,16 @@ class Batcher:
         self.tokens_run += len(plan.cells_T)
         fetch = download(self._state.block_SL, self._state.draws_SL3)
         running_S, step_S = schedule.left_S > 0, schedule.step_number()
-        if self.config.threshold is None:
+        if self.config.threshold is None and not self.config.edits:
             left_S = schedule.left_S - plan.k_S
         else:
             block_SL, _ = fetch()
             to_fill_SL = np.arange(block_SL.shape[1]) < (schedule.limit_S - schedule.block_start())[:, None]
             left_S = ((block_SL == self.model.mask_id) & to_fill_SL).sum(1) * running_S
+            if isinstance(records := self._records, EditingRecords):
+                slots = running_S.nonzero()[0]
+                closes_B = records.closes(slots, plan.block_S[slots], block_SL[slots], left_S[slots])
+                left_S[slots] = schedule.left_S[slots] * ~closes_B
         schedule.advance(left_S)
         return Launched(fetch, running_S, plan.block_S, step_S, schedule.block_start(), schedule.left_S == 0)
 
@@ -284,7 +291,7 @@ class Batcher:
         A block model's steps are so short that, by estimate, a GPU loses more by idling than by running a row
         once past its end, or equal rows apart. With a threshold it would waste a step in every block.
         """
-        if self.config.threshold is not None:
+        if self.config.threshold is not None or self.config.edits:
             return True
         if self.model.block_size and self._is_asynchronous:
             return False
@@ -318,6 +325,9 @@ class Batcher:
         for slot, row in zip(slots.tolist(), rows, strict=True):
             results = self._records.results(slot, row._group.canvas, step_S[slot])
             row.tokens, row.commit_step, row.logprobs, row.entropy = map(torch.from_numpy, results)
+            if isinstance(self._records, EditingRecords):
+                row.writes = self._records.writes(slot, row._group.config.temperature)
+                row.logprobs = row.writes.summed(row._group.config.length)
             row.error = self._records.error(slot)
         return rows
 
@@ -341,6 +351,11 @@ def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
         model.has_causal_text or not config.causal,
         "sampling.causal needs a model whose finished text is causal, such as one that sft converted from an "
         "autoregressive checkpoint; this one's attends both ways, so set it to false",
+    )
+    require(
+        not config.edits or (model.block_size and not model.has_causal_text),
+        "sampling.editing_threshold needs a block model whose finished blocks attend both ways, such as "
+        "LLaDA2.1; this one is not, so leave it unset",
     )
     if model.cache_shape(1) is None:
         require(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from canvasanneal.errors import require
 from canvasanneal.kernels.constants import Remasking
-from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, Checked, bound
+from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, SHARE, Checked, bound
 from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, INHERITED, ON_THE_CURVE
 
 _TEMPERATURE = bound("from 0 to 1e38", lambda value: 0 <= value <= 1e38)
@@ -49,6 +49,12 @@ class SamplingConfig(Checked):
     causal: bool = False
     """Write one token at a time from left to right, as an autoregressive model does. Only for a model whose
     finished text is causal, as a converted one's is. Training still measures accuracy by blocks."""
+    editing_threshold: float | None = field(default=None, metadata=INHERITED | ON_THE_CURVE | SHARE)
+    """Token editing, as in LLaDA2.1: each step also draws anew for the tokens that it has written in the open
+    block, and overwrites one whose draw is more confident than this."""
+    max_post_steps: int = field(default=16, metadata=INHERITED | NOT_NEGATIVE)
+    """With editing, the most steps of a block after its last mask is filled. It closes sooner if a step edits
+    nothing."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,6 +66,14 @@ class SamplingConfig(Checked):
             self.threshold is None or not self.causal,
             "threshold chooses among a block's positions, so it cannot be used with causal",
         )
+        require(
+            not self.edits or self.remasking == "low_confidence",
+            f"editing_threshold edits by confidence, so it cannot be used with remasking={self.remasking!r}",
+        )
+
+    @property
+    def edits(self) -> bool:
+        return self.editing_threshold is not None
 
     def fitted(self, block_size: int | None) -> "SamplingConfig":
         """These settings as a model with that block size runs them. Those that it cannot run are refused."""

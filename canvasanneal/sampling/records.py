@@ -60,11 +60,14 @@ class Records:
         self._logprobs_SW.put(cell_C, logprob_C)
         self._entropy_SW.put(cell_C, entropy_C)
         self.finished_S[slots] = step.finished_S[slots]
-        if (is_stop_C := self._is_stop_V[token_C]).any():
-            np.minimum.at(self._stop_S, slot_C[is_stop_C], cell_C[is_stop_C] % self.tokens_SW.shape[1])
+        self._note_stops(slot_C, cell_C, token_C)
         if (is_failing_B := np.isnan(draws_SL3[slots, :, 0]).any(1)).any():
             failing = slots[is_failing_B & (self._failed_at_S[slots] < 0)]
             self._failed_at_S[failing] = step.step_S[failing]
+
+    def _note_stops(self, slot_C: Ints, cell_C: Ints, token_C: Ints) -> None:
+        if (is_stop_C := self._is_stop_V[token_C]).any():
+            np.minimum.at(self._stop_S, slot_C[is_stop_C], cell_C[is_stop_C] % self.tokens_SW.shape[1])
 
     def text_is_complete(self, slots: Ints) -> NDArray[np.bool_]:
         """Which of these rows have an end token with no mask before it."""

@@ -46,6 +46,8 @@ class Runner:
             (state.top_k_S, np.array([min(config.top_k or 0, vocab_size) for config in configs], np.int64)),
         ):
             record.index_copy_(0, slots_B, upload(values, device))
+        if state.seated_SW is not None:
+            state.seated_SW.index_copy_(0, slots_B, state.tokens_SW.index_select(0, slots_B))
 
     def follow(self, model: Policy) -> None:
         """Take note of where the model's weights, and the cache, are now."""
@@ -162,7 +164,8 @@ def attention_name(model: Policy) -> str:
 
 def borrow_runner(model: Policy, config: SamplingConfig, slots: int, width: int) -> Runner:
     """A runner with at least that much room: the one last returned, with its graphs, if it fits."""
-    fixed, cached = Fixed(config.block_tokens, config.threshold, config.remasking), config.cache is not None
+    fixed = Fixed(config.block_tokens, config.threshold, config.remasking, config.editing_threshold)
+    cached = config.cache is not None
     if runner_name(model, config) == "eager":
         return Runner(State.allocate(model, slots, width, fixed, cached))
     if model in _idle and _fits(_idle[model].state, model, fixed, cached, slots, width):

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.writes import Writes
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Samples:
     logprobs: Tensor
     """Each token's, in the pass that committed it, at the sampling temperature (untempered at 0). It is 0
     where nothing was drawn: in a prefilled position, or after an early stop. `top_p` and `top_k` do not
-    renormalise it."""
+    renormalise it. Where tokens are rewritten, it is the sum over every draw that was written there."""
     entropy: Tensor
     """The untempered softmax's entropy at each position in that pass, in nats; 0 where nothing was drawn."""
+    writes: list[Writes] | None = None
+    """Each row's steps, if the sampler rewrites tokens. `commit_step` and `entropy` are the last write's."""
 
 
 def sample(
@@ -67,7 +70,7 @@ def sample(
     require(all(0 <= row < total for row in rows), f"rows must lie in [0, {total}), prompts times group_size")
     if not rows:
         empty = torch.empty(2, 0, config.length)
-        return Samples(*empty.long(), *empty)
+        return Samples(empty[0].long(), empty[1].long(), empty[0], empty[1])
     model.check_ids(prompts, "prompt")
     keys = _default_keys(prompts) if keys is None else keys
     members: dict[int, list[int]] = {}
@@ -92,9 +95,10 @@ def sample(
                 if ended.error:
                     place = next(place for place in made if made[place] is ended)
                     raise RunError(f"{ended.error}, for prompt {place // group_size}")
-    return Samples(
-        *(torch.stack([getattr(made[row], field.name) for row in rows]) for field in fields(Samples))
-    )
+    done = [made[row] for row in rows]
+    names = "tokens", "commit_step", "logprobs", "entropy"
+    stacked = {name: torch.stack([getattr(row, name) for row in done]) for name in names}
+    return Samples(**stacked, writes=[row.writes for row in done if row.writes] or None)
 
 
 def unseen_suffix(model: Policy, config: SamplingConfig, prompt: Tensor, canvas: Tensor) -> str | None:

@@ -3,6 +3,7 @@
 A block that opens with n masks commits n // s of them in each of its s steps, and one more in the first
 n % s, unless `tokens_per_step` fixes the number. Steps that would commit nothing, and blocks without masks,
 are never run. Rows of a group that are in the same state follow one leader, and draw from its forward pass.
+With editing, a block's masks all count as left until it closes, since every step draws for each of them.
 Shapes as in step.py. Nothing here loops over rows.
 """
 
@@ -99,6 +100,8 @@ class Schedule:
         """
         # An approximate cache depends on the way to a state too, so there rows that have parted stay apart.
         kind_B = (self.leader_S if self.cache else self.group_S)[slots]
+        if self.config.edits:  # of two rows with the same tokens, one may have closed its block
+            kind_B = kind_B * self.width + self.block_S[slots]
         hash_B = mix(tokens_BN @ self._hash_W[: tokens_BN.shape[1]], kind_B)
         _, first_U, distinct_B = np.unique(hash_B, return_index=True, return_inverse=True)
         first_B = first_U[distinct_B]

@@ -30,7 +30,8 @@ class Plan(NamedTuple, Generic[Array]):
     key_bounds: Array
     """For a block model, each token's ranges of the cache, in the order of their text."""
     rank_R: Array
-    """Which mask a read is for: slot * L + its rank among the block's masks."""
+    """Which mask a read is for: slot * L + its rank among the block's masks. With editing, among those
+    that the block opened with."""
     base_R: Array
     """The token whose output predicts the block's first position."""
     floor_R: Array
@@ -58,6 +59,7 @@ class Fixed(NamedTuple):
     block_length: int
     threshold: float | None
     remasking: Remasking
+    editing_threshold: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,20 +76,24 @@ class State:
     top_p_S: Tensor
     top_k_S: Tensor
     cache: Tensor | None
+    seated_SW: Tensor | None
+    """With editing, each row as it was seated. Only the cells that were masks then are ever written."""
 
     @classmethod
     def allocate(cls, model: Policy, slots: int, width: int, fixed: Fixed, cached: bool) -> "State":
         blocks, device = (slots + 1, fixed.block_length), model.device
         cache_shape = model.cache_shape((slots + 1) * width) if cached else None
+        tokens_SW = torch.full((slots + 1, width), model.eos_id, device=device)
         return cls(
             fixed,
-            tokens_SW=torch.full((slots + 1, width), model.eos_id, device=device),
+            tokens_SW=tokens_SW,
             block_SL=torch.zeros(blocks, device=device, dtype=torch.int64),
             draws_SL3=torch.zeros((*blocks, 3), device=device, dtype=torch.float32),
             temperature_S=torch.zeros(slots + 1, device=device, dtype=torch.float32),
             top_p_S=torch.ones(slots + 1, device=device, dtype=torch.float32),
             top_k_S=torch.zeros(slots + 1, device=device, dtype=torch.int64),
             cache=None if cache_shape is None else torch.empty(cache_shape, dtype=model.dtype, device=device),
+            seated_SW=None if fixed.editing_threshold is None else tokens_SW.clone(),
         )
 
 
@@ -99,10 +105,11 @@ def denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -
 
 
 def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -> None:
-    tokens, (block_length, threshold, remasking) = state.tokens_SW.view(-1), state.fixed
+    tokens, (block_length, threshold, remasking, editing_threshold) = state.tokens_SW.view(-1), state.fixed
     cells_SL = plan.block_S[:, None] + torch.arange(block_length, device=tokens.device)
     before_SL = tokens.take(cells_SL)
-    masks_first_SL = (before_SL != model.mask_id).to(torch.uint8).argsort(dim=1, stable=True)
+    open_SL = before_SL if state.seated_SW is None else state.seated_SW.take(cells_SL)
+    masks_first_SL = (open_SL != model.mask_id).to(torch.uint8).argsort(dim=1, stable=True)
     column_R = masks_first_SL.take(plan.rank_R)
     read_R = torch.maximum(plan.base_R + column_R, plan.floor_R)
     batch = _batch(model, state, plan, longest, tokens.take(plan.cells_T), read_R)
@@ -122,7 +129,15 @@ def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) 
     drawn_SL = before_SL.view(-1).index_copy(0, place_N, drawn_N).view(-1, block_length)
     state.draws_SL3.fill_(-torch.inf).view(-1, 3).index_copy_(0, place_N, torch.stack(figures, 1))
     score_SL = state.draws_SL3.select(2, 0)
-    after_SL = commit(before_SL, drawn_SL, score_SL, plan.k_S, mask_id=model.mask_id, threshold=threshold)
+    after_SL = commit(
+        before_SL,
+        drawn_SL,
+        score_SL,
+        plan.k_S,
+        mask_id=model.mask_id,
+        threshold=threshold,
+        editing_threshold=editing_threshold,
+    )
     tokens.index_copy_(0, cells_SL.view(-1), state.block_SL.copy_(after_SL).view(-1))
 
 

@@ -17,15 +17,9 @@ def my_micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 def frozen_logprobs(policy: Policy, views: Sequence[View], budget: int) -> list[Tensor]:
     """Each view's scores [G, N] on the CPU, in as few forwards as fit. Identical views share one."""
-    keys = list(map(_content, views))
+    keys = [view.content() for view in views]
     distinct = dict(zip(keys, views, strict=True))
     scores: dict[bytes, Tensor] = {}
     for batch in batched(distinct, lambda key: distinct[key].tokens(policy.blocks), budget):
         scores.update(zip(batch, view_logprobs(policy, [distinct[key] for key in batch]).cpu(), strict=True))
     return [scores[key] for key in keys]
-
-
-def _content(view: View) -> bytes:
-    contexts = view.contexts.history_GC, view.contexts.length_GT
-    arrays = *contexts, view.canvas_GN, view.targets_GN, view.clean_GN, view.order_GN
-    return b"".join(x.tobytes() for x in arrays if x is not None)

@@ -86,3 +86,27 @@ def naive_block_sample(
                 ids[i], commit_pass[i] = best[i], number
             number += 1
     return ids[len(prompt) : end].tolist(), commit_pass[len(prompt) : end].tolist()
+
+
+@torch.no_grad()
+def naive_editing_sample(
+    logits_of, model, prompt, canvas, editing_threshold, max_post_steps, tokens_per_step=None, threshold=None
+):
+    """LLaDA2.1's greedy decoding with no cache: the tokens, and each (pass, position, token) written."""
+    size, mask, end = model.block_size, model.mask_id, len(prompt) + len(canvas)
+    ids = torch.cat([prompt, canvas, torch.full((-end % size,), mask)])
+    written, number = [], 0
+    for last in range(size, len(ids) + 1, size):
+        own, post_steps = [i for i in range(last) if ids[i] == mask], 0
+        while own and (mask in ids[own] or post_steps < max_post_steps):
+            confidence, best = _greedy(logits_of(ids[:last]), mask, "low_confidence")
+            masked = sorted((i for i in own if ids[i] == mask), key=lambda i: -confidence[i])
+            filled = masked[: tokens_per_step or max(1, sum(confidence[i] > threshold for i in masked))]
+            edited = [i for i in own if ids[i] not in (mask, best[i]) and confidence[i] > editing_threshold]
+            for i in sorted(filled + edited):
+                ids[i] = best[i]
+                written.append((number, i - len(prompt), int(best[i])))
+            number, post_steps = number + 1, post_steps + (not masked)
+            if not masked and not edited:
+                break
+    return ids[len(prompt) : end].tolist(), written

@@ -131,7 +131,10 @@ def test_chosen_rows_are_those_of_the_whole(checkpoint, family, cache):
         for own in (None, rows)
     )
     torch.testing.assert_close(
-        vars(some), {name: x[rows] for name, x in vars(whole).items()}, rtol=0, atol=1e-5
+        vars(some),
+        {name: None if x is None else x[rows] for name, x in vars(whole).items()},
+        rtol=0,
+        atol=1e-5,
     )
 
 

@@ -55,6 +55,7 @@ def test_large_steps_get_no_graph_and_no_filler():
         ("llada", {"cache": "dual", "stop_early": False, "group_size": 1}, True),
         ("llada", {"cache": "dual"}, False),
         ("sdar", {"threshold": 0.3}, False),
+        ("sdar", {"editing_threshold": 0.2, "max_post_steps": 1}, False),
     ],
     ids=str,
 )

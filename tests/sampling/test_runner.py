@@ -115,9 +115,16 @@ def test_padded_replays_equal_eager_steps(checkpoint, captures, family, mode):
 
 
 @pytest.mark.parametrize(
-    "mode", [{}, {"threshold": 0.5}, {"stop_early": True, "max_batch_tokens": 70}], ids=str
+    ("family", "mode"),
+    [
+        *product(
+            ["llada2", "llama", "nemotron"],
+            [{}, {"threshold": 0.5}, {"stop_early": True, "max_batch_tokens": 70}],
+        ),
+        ("llada2", {"editing_threshold": 0.2, "max_post_steps": 1}),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("family", ["llada2", "llama", "nemotron"])
 def test_a_block_models_replays_equal_its_eager_steps(checkpoint, captures, family, mode):
     model = checkpoint(family).load()
 
@@ -342,6 +349,7 @@ def test_buffers_made_in_inference_mode_serve_a_later_rollout_outside_it(checkpo
         *product(FAMILIES, [{}, {"cache": "dual", "threshold": 0.5}]),
         *product(BLOCK_FAMILIES, [{}, {"threshold": 0.5}]),
         ("nemotron", {}),
+        ("llada2", {"editing_threshold": 0.2}),
     ],
     ids=str,
 )

@@ -61,6 +61,17 @@ _RANDOM = {
     "task": {"rewards": f"{Path(__file__).with_name('own_functions.py')}:checksum"},
 }
 BLOCKS = {"blocks_full": (_RANDOM | {"steps": 2}, 2), "blocks_lora": (_RANDOM | LORA | {"steps": 2}, 3)}
+BLOCKS["blocks_edited"] = (  # the ranks share the one group's rows, and so must exchange their writes
+    _RANDOM
+    | {
+        "sampling": {"length": 7, "temperature": 2.0, "editing_threshold": 0.05, "max_post_steps": 1},
+        "objective": {"name": "trajectory", "states": 2},
+        "batch_size": 1,
+        "steps": 2,
+        "evaluate": False,
+    },
+    2,
+)
 CAUSAL = (
     _RANDOM,
     {

@@ -14,7 +14,8 @@ class Options:
     states: int | None = 8
     """The most states scored for a turn, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
-    """The way to fit more steps than `states`: merge neighbours, or score a sample of them."""
+    """The way to fit more steps than `states`: merge neighbours, or score a sample of them. The steps of a
+    sampler that rewrites tokens are always sampled, since no one state stands for two of them."""
 
     def __post_init__(self) -> None:
         require(
@@ -24,12 +25,16 @@ class Options:
 
 def draw(group: Maskable, config: Config, rng: np.random.Generator) -> list[Masking]:
     step_GN, live_GN = group.commit_step_GN, group.live_GN
+    if group.steps_GS is not None:
+        return [Masking(group.open_GN, steps_GS=_sampled(group.steps_GS, config, rng))]
     if config.states and config.thinning == "merge":
         return [Masking(group.open_GN, order_GN=merge_steps(step_GN, live_GN, config.states))]
-    kept_GS = steps_of(step_GN, live_GN)
-    if config.states:
-        kept_GS = choose(kept_GS, np.full(len(kept_GS), config.states), rng)
+    kept_GS = _sampled(steps_of(step_GN, live_GN), config, rng)
     return [Masking(group.open_GN, np.take_along_axis(kept_GS, step_GN.clip(min=0), 1), order_GN=step_GN)]
+
+
+def _sampled(steps_GS: np.ndarray, config: Config, rng: np.random.Generator) -> np.ndarray:
+    return choose(steps_GS, np.full(len(steps_GS), config.states), rng) if config.states else steps_GS
 
 
 OBJECTIVE = replace(diffu_grpo.OBJECTIVE, draw=draw, options=Options, replays=True)

@@ -99,6 +99,13 @@ class Actor:
             starts=list(starts),
             live_BGN=live_BGTL.flatten(2),
             counted_BGN=counted_BGTL.flatten(2),
+            writes={
+                (b, g, t): turn.writes
+                for b, group in enumerate(groups)
+                for g, episode in enumerate(group)
+                for t, turn in enumerate(episode.turns)
+                if turn.writes
+            },
             grading=self._grade(starts, groups),
             **tensors,
         )

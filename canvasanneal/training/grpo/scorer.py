@@ -87,7 +87,7 @@ class Scorer:
         has_moved = place > 0 and self.objective.has_ratio
         old_BVGN = frozen(rollouts.old_BUVGN, place - 1) if has_moved else now_BVGN.detach()
         replayed_BVGN = of_views("replayed_GN")
-        gap_BVGN = (old_BVGN - of_groups(rollouts.logprobs_BGN)[:, None]).where(replayed_BVGN, 0)
+        gap_BVGN = (old_BVGN - of_views("sampled_GN")).where(replayed_BVGN, 0)
         rows_BG1 = torch.as_tensor(np.array([piece.rows_G for piece in pieces]), device=device)[..., None]
         scores = Scores(
             now_BVGN=now_BVGN,

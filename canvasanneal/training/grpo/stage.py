@@ -50,7 +50,8 @@ class Reinforcement(Stage):
     def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
             starts = self.actor.starts((checkpoint.step - 1) // self.steps_per_round)
-            self.rollouts, record = Rollouts.restore(starts, checkpoint.tensor), checkpoint.record["stage"]
+            self.rollouts = Rollouts.restore(starts, checkpoint.tensor, checkpoint.shard_of)
+            record = checkpoint.record["stage"]
             self._round_metrics, self.guidance.state = record["round"], record["guidance"]
         if self.config.objective.kl_weight > 0:
             with engine.whole_policy() as policy:

@@ -140,13 +140,15 @@ class _Costs:
         settings = settings.fitted(self.skeleton.block_size)
         size, length, each = settings.block_tokens, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
+        each += settings.edits * min(settings.max_post_steps, 1)  # at least, to find that nothing is edited
+        reads = blocks * size * (each if settings.edits else (each + 1) / 2)
         if self.skeleton.block_size:
             tokens = width + (0 if settings.causal else blocks * each * size)
             seen = self.prompt + length / 2
         else:
             later = {"prefix": (length + size) / 2, "dual": size}.get(settings.cache or "", width)
             tokens, seen = blocks * (width + (each - 1) * later), width
-        products = rows * self.products(tokens, blocks * (each + 1) * size / 2, length) / self.sampling_gain
+        products = rows * self.products(tokens, reads, length) / self.sampling_gain
         steps = blocks * each
         weights = steps * weight_bytes(self.skeleton) / self.gpu.bytes_per_second
         launches = steps * self.traffic.launches * _LAUNCH_SECONDS

@@ -74,7 +74,8 @@ def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, fl
     scorer, sampling = learner.scorer, config.sampling.fitted(stage.actor.skeleton.block_size)
     scorer.reference = stage.learner.scorer.reference
     usual = replace(scorer.objective, advantages=None)  # its own may read what made-up grades lack
-    rollouts = with_advantages(made_up(starts, small.group_size, sampling), usual, config.objective)
+    rollouts = made_up(starts, small.group_size, sampling, stage.actor.skeleton)
+    rollouts = with_advantages(rollouts, usual, config.objective)
     with engine.whole_policy() as policy:
         rollouts = scorer.with_frozen_scores(policy, rollouts)
     return learner.update(engine, 1, rollouts)
