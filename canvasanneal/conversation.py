@@ -56,7 +56,8 @@ class Conversation:
         messages, example = list(self.messages), Example(self.messages[places[-1]]["content"], None)
         own = task.of(example)
         *opening, problem = own.conversation(example)
-        if own.name == CUSTOM or not (self.tools or own.lists_tools):  # else tools bring their instructions
+        is_own = own.name == CUSTOM or own.settings.has_tools
+        if is_own or not (self.tools or own.lists_tools):  # else tools bring their instructions
             messages[places[-1]] = messages[places[-1]] | problem
         if [message["role"] for message in opening] == ["system"]:
             return replace(self, messages=with_system_prompt(messages, opening[0]["content"]))

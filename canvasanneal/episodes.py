@@ -263,8 +263,10 @@ class Player:
         task = self._environments.task.of(example)
         conversation = for_episode(tokenizer, Conversation.of(task, example))
         # A group's episodes share the seed, so that an environment which draws its problem draws one for all.
-        seed = digest(f"{self._seed} {job.key} {example.key}".encode())
-        if observation := (yield from _answer(host.reset(example, seed))):
+        seed = (
+            example.seed if example.transcript else digest(f"{self._seed} {job.key} {example.key}".encode())
+        )
+        if observation := task.added(example, (yield from _answer(host.reset(example, seed)))):
             transcript.observation = observation
             prompt = self._observed_prompt(job, conversation, observation)
             if len(prompt.ids) > room:

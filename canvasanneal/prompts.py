@@ -102,18 +102,14 @@ def encode_transcript(problem: Problem, task: Task, tokenizer: Tokenizer) -> tup
     example, own = problem.example, task.of(problem.example)
     said = Conversation.of(task, example)
     if example.transcript:
-        prompt, turns = (
-            problem.prompt,
-            encode_turns(tokenizer, for_episode(tokenizer, said), example.transcript),
-        )
+        prompt = problem.prompt
+        turns = encode_turns(tokenizer, for_episode(tokenizer, said), example.transcript)
     else:
         start, target = len(said.messages) - example.taught_messages, own.target(example)
         transcript = [*said.messages[start:], own.reply(example) or {"role": "assistant", "content": target}]
         said = replace(said, messages=said.messages[:start])
-        prompt, turns = (
-            encode_prompts(tokenizer, [said])[0].ids,
-            encode_turns(tokenizer, said, transcript, target),
-        )
+        prompt = encode_prompts(tokenizer, [said])[0].ids
+        turns = encode_turns(tokenizer, said, transcript, target)
     stored = f" in {own.settings.traces}" if example.transcript and own.settings.traces else ""
     require(
         all(turn.following for turn in turns[:-1]),

@@ -58,7 +58,7 @@ def code_sha256(config: Any) -> dict[str, str]:
 def examples_sha256(examples: Iterable[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
-        digest.update(f"{example.key}{example.transcript or example.trace!r}".encode())
+        digest.update(f"{example.key}{example.transcript or example.trace!r}{example.observation}".encode())
         if example.columns:
             digest.update(ascii(example.columns).encode())
     return digest.hexdigest()

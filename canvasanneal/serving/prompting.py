@@ -36,12 +36,17 @@ class Prompting:
                 f"the sources of {task.name} pose their problems differently: choose one with --task.name",
             )
             own = task.of(asked[0])
-            return cls(task, own.lists_tools or (is_unreadable and own.name != CUSTOM))
+            return cls(
+                task, own.lists_tools or (is_unreadable and (own.name != CUSTOM or own.settings.has_tools))
+            )
         for run in runs_of(subject.path, subject.adapter):
             settings = run.task()
             names = {*settings.labels, *(source.name for source in settings.sources.values())}
             lists_tools = any(get_task(name).lists_tools for name in task_names() if name in names)
-            return cls(None, lists_tools or (is_unreadable and not (CUSTOM in names or settings.sources)))
+            sources = settings.sources.values()
+            has_tools = settings.has_tools or any(each.tools or each.environment_factory for each in sources)
+            knows_template = (CUSTOM in names or settings.sources) and not has_tools
+            return cls(None, lists_tools or (is_unreadable and not knows_template))
         return cls(None, prefers_list or is_unreadable)
 
     def prompt(self, request: ChatRequest, tokenizer: Tokenizer) -> Prompt:

@@ -17,7 +17,7 @@ from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.chats import Message, instructed, with_instructions, with_system_prompt
 from canvasanneal.tasks.data.row import DataRow
 from canvasanneal.tasks.data.rows import read_rows
-from canvasanneal.tasks.data.transcripts import read_transcript
+from canvasanneal.tasks.data.transcripts import parted_observation, read_transcript
 from canvasanneal.tasks.environments.toolkit import Offer, Toolkit
 
 Split = Literal["train", "eval"]
@@ -46,6 +46,8 @@ class Example:
     """The value that `key` hashes for `prompt`."""
     transcript: list[Message] | None = None
     """A teacher's turns after the prompt, with their calls and any results. It takes the place of `trace`."""
+    observation: str = ""
+    """What the environment's `reset` added to the prompt in that transcript, where it is known."""
     taught_messages: int = field(default=0, compare=False, repr=False)
     """How many of the prompt's last messages belong to a transcript, whose turns SFT teaches too."""
 
@@ -53,6 +55,11 @@ class Example:
     def has_trace(self) -> bool:
         """Whether a teacher has worked on it, in one text or in a transcript."""
         return bool(self.trace or self.transcript)
+
+    @property
+    def seed(self) -> int:
+        """The seed of the environment in its transcript, which is recorded and replayed on the same draw."""
+        return int(self.key[:15], 16)
 
     @property
     def key(self) -> str:
@@ -121,11 +128,15 @@ class Task(ABC):
 
     def _for_episodes(self, example: Example, row: DataRow) -> Example:
         """The example with its row, which an environment is given, and any transcript that it holds."""
-        transcript = read_transcript(row, self.settings.trace_column or "trace") or example.transcript
-        trace = None if transcript else example.trace
-        return replace(
-            example, columns=example.columns or row.as_written(), trace=trace, transcript=transcript
-        )
+        example = replace(example, columns=example.columns or row.as_written())
+        if stored := read_transcript(row, self.settings.trace_column or "trace"):
+            transcript, asked = parted_observation(stored)
+            # A conversation that was saved whole repeats the prompt's last words before the observation.
+            words = self.conversation(example)[-1]["content"]
+            bare = words.removeprefix(instructed(self.settings.instructions or self.instructions, ""))
+            observation = asked.removeprefix(words if asked.startswith(words) else bare)
+            example = replace(example, transcript=transcript, observation=observation)
+        return replace(example, trace=None) if example.transcript else example
 
     def load(self, split: Split) -> list[Example]:
         """The task's default data."""
@@ -193,6 +204,11 @@ class Task(ABC):
             else example.columns
         )
         return self.toolkit.route(row, example.source)
+
+    def added(self, example: Example, observation: str) -> str:
+        """What `reset` returned, unless the prompt was cut from a transcript and so ends with it already."""
+        is_there = example.transcript and self.conversation(example)[-1]["content"].endswith(observation)
+        return "" if is_there else observation
 
     def offer(self, example: Example) -> Offer:
         """The tools that run in the example's episodes, and whether its environment has a reward."""

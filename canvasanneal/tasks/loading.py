@@ -14,6 +14,7 @@ from canvasanneal.tasks.builtin.custom import Custom
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.data.data_sets import held_out_split
 from canvasanneal.tasks.data.trace_file import Trace, read_traces
+from canvasanneal.tasks.data.transcripts import parted_observation
 from canvasanneal.tasks.held_out import MOST_SCORED, all_fingerprints, divide, to_score, without
 from canvasanneal.tasks.mixture import Mixture
 
@@ -185,9 +186,11 @@ def _traced(task: Task, examples: list[Example]) -> list[Example]:
 
 
 def _with_trace(task: Task, example: Example, trace: Trace | None) -> Example:
-    if isinstance(trace, str):
-        return replace(example, trace=task.as_trace(trace) if task.is_brief else trace, transcript=None)
-    return replace(example, trace=None, transcript=trace)
+    if isinstance(trace, list):
+        transcript, observation = parted_observation(trace)
+        return replace(example, trace=None, transcript=transcript, observation=observation)
+    text = task.as_trace(trace) if trace and task.is_brief else trace
+    return replace(example, trace=text, transcript=None, observation="")
 
 
 def _solved(task: Task, examples: list[Example]) -> list[Example]:

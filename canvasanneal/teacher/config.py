@@ -36,7 +36,7 @@ class TeacherConfig(Checked, section="teacher"):
     quota_wait: float = field(default=120.0, metadata=bound("at least 0", lambda wait: wait >= 0))
     """Seconds to go on asking once those retries are spent, while a rate limit lets no request through."""
     attempts: int = field(default=3, metadata=COUNT)
-    """How many replies to buy for one example while they are refusals, empty or cut off."""
+    """The tries to buy for an example while they are refusals, empty or cut off, or episodes that fail."""
     reject_leaks: bool = False
     """Store no trace that gives the final answer away. An endpoint is asked again."""
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 
@@ -23,6 +24,20 @@ _AT_FAULT = {
 }
 _HARMLESS = [{"role": "user", "content": "Say OK."}]
 _QUOTA_PAUSE = 10.0  # seconds
+
+
+class Said(NamedTuple):
+    """A reply's message, its texts without the key, and its finish reason."""
+
+    message: Any
+    content: str
+    thought: str
+    refusal: str
+    ending: str | None
+
+
+class _NoCompletion(Exception):
+    """The endpoint answered with something other than a chat completion."""
 
 
 class Endpoint:
@@ -68,33 +83,60 @@ class Endpoint:
                 group.create_task(drain(client))
 
     async def _attempt(self, client: openai.AsyncOpenAI, example: Example) -> TraceOutcome:
-        messages = request_messages(self._task, example, self._config.words)
-        prompt_tokens, completion_tokens, limit = 0, 0, self._config.max_tokens
+        spent, limit = Counter[str](), self._config.max_tokens
         for _ in range(self._config.attempts):
             try:
-                reply = await self._within_quota(client, messages, limit)
-            except (openai.APIError, ValueError) as error:
+                outcome = await self._try(client, example, limit, spent)
+            except (openai.APIError, _NoCompletion) as error:
                 outcome = await self._failure(client, example, error)
                 break  # the client has already retried whatever a retry can cure
-            read, written, total = (
-                getattr(reply.usage, f"{kind}_tokens", None) or 0
-                for kind in ("prompt", "completion", "total")
-            )
-            prompt_tokens += read
-            completion_tokens += max(written, total - read)  # some count hidden thinking in the total alone
-            if (outcome := self._read(example, reply)).trace:
+            if outcome.trace:
                 break
             if limit and outcome.problem == "cut off":  # hidden thinking would use the same limit up again
                 limit *= 2
-        spent: dict[str, Any] = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-        return replace(outcome, detail=one_line(outcome.detail)[:300], **spent)
+        detail = one_line(outcome.detail)[:300]
+        return replace(
+            outcome, detail=detail, prompt_tokens=spent["prompt"], completion_tokens=spent["completion"]
+        )
 
-    async def _within_quota(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None) -> Any:
+    async def _try(
+        self, client: openai.AsyncOpenAI, example: Example, limit: int | None, spent: Counter[str]
+    ) -> TraceOutcome:
+        messages = request_messages(self._task, example, self._config.words)
+        said = self._said(await self._ask(client, messages, limit, spent))
+        if said.refusal:
+            return TraceOutcome(example, problem="refused", detail=said.refusal)
+        outcome = read_reply(self._task, example, said.content, said.ending, said.thought)
+        return vetted(self._task, outcome, self._config)
+
+    async def _ask(
+        self,
+        client: openai.AsyncOpenAI,
+        messages: Any,
+        limit: int | None,
+        spent: Counter[str],
+        tools: Any = None,
+    ) -> Any:
+        """A reply, whose tokens are added to `spent`."""
+        try:
+            reply = await self._within_quota(client, messages, limit, tools)
+        except ValueError as error:
+            raise _NoCompletion(error) from None
+        read, written, total = (
+            getattr(reply.usage, f"{kind}_tokens", None) or 0 for kind in ("prompt", "completion", "total")
+        )
+        # Some count hidden thinking in the total alone.
+        spent.update(prompt=read, completion=max(written, total - read))
+        return reply
+
+    async def _within_quota(
+        self, client: openai.AsyncOpenAI, messages: Any, limit: int | None, tools: Any = None
+    ) -> Any:
         """A reply, after waiting out any rate limit: a quota outlasts the client's own retries."""
         patience = self._config.quota_wait
         while True:
             try:
-                reply = await self._request(client, messages, limit)
+                reply = await self._request(client, messages, limit, tools)
             except openai.RateLimitError as error:
                 self._limited_since = self._limited_since or time.monotonic()
                 if _is_unpaid(error) or time.monotonic() - self._limited_since >= patience:
@@ -104,13 +146,14 @@ class Endpoint:
                 self._limited_since = None
                 return reply
 
-    async def _request(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None) -> Any:
+    async def _request(self, client: openai.AsyncOpenAI, messages: Any, limit: int | None, tools: Any) -> Any:
         config = self._config
         # OpenAI's reasoning models take the newer name only, and refuse a request that has the older one.
         max_tokens = None if "max_completion_tokens" in config.request else limit
         reply = await client.chat.completions.create(
             model=str(config.model),
             messages=messages,
+            tools=tools or openai.omit,
             max_tokens=max_tokens or openai.omit,
             extra_body=config.request,
         )
@@ -118,11 +161,10 @@ class Endpoint:
             raise ValueError(f"not a chat completion: {reply}")
         return reply
 
-    def _read(self, example: Example, reply: Any) -> TraceOutcome:
+    def _said(self, reply: Any) -> Said:
         choice = reply.choices[0] if reply.choices else None
         message = getattr(choice, "message", None)
-        if refusal := getattr(message, "refusal", None):
-            return TraceOutcome(example, problem="refused", detail=hide_key(str(refusal), self._key))
+        refusal = getattr(message, "refusal", None) or ""
         content = getattr(message, "content", None) or ""
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
@@ -130,8 +172,8 @@ class Endpoint:
         # A gateway whose provider fails midway still answers with status 200.
         has_failed = getattr(choice, "error", None) or getattr(reply, "error", None)
         ending = "error" if has_failed else getattr(choice, "finish_reason", None)
-        content, thought = hide_key(content, self._key), hide_key(str(thought), self._key)
-        return vetted(self._task, read_reply(self._task, example, content, ending, thought), self._config)
+        content, thought, refusal = (hide_key(str(text), self._key) for text in (content, thought, refusal))
+        return Said(message, content, thought, refusal, ending)
 
     async def _failure(self, client: openai.AsyncOpenAI, example: Example, error: Exception) -> TraceOutcome:
         status, detail = None, str(error)

@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 
+from canvasanneal.errors import InputError
 from canvasanneal.tasks.answers.replies import before_end
 from canvasanneal.tasks.answers.tool_calls import END_THINK, THINK
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.row import MAX_FIELD_CHARS, texts_in
+from canvasanneal.tasks.data.row import MAX_FIELD_CHARS, DataRow, texts_in
 from canvasanneal.tasks.data.trace_file import Trace
+from canvasanneal.tasks.data.transcripts import read_transcript
 from canvasanneal.teacher.config import TeacherConfig
 
 NO_REPLY = "no reply"
@@ -45,6 +47,10 @@ def request_messages(task: Task, example: Example, words: int) -> list[dict[str,
     return [{"role": "user", "content": f"{instructions}\n\n{task.teacher_prompt(example)}"}]
 
 
+def has_ended(finish_reason: str) -> bool:
+    return str(finish_reason).lower() in _ENDED
+
+
 def read_reply(
     task: Task, example: Example, text: str, finish_reason: str | None, thought: str = ""
 ) -> TraceOutcome:
@@ -71,8 +77,7 @@ def _read_text(task: Task, example: Example, text: str, finish_reason: str | Non
         reasoning = reasoning.partition(tag)[0]
     if finish_reason == "content_filter" or (not opened and _APOLOGY.match(reasoning.strip())):
         return TraceOutcome(example, problem="refused", detail=text)
-    has_ended = str(finish_reason).lower() in _ENDED if finish_reason else not opened
-    if not (closed or has_ended):
+    if not (closed or (has_ended(finish_reason) if finish_reason else not opened)):
         cause = "raise teacher.max_tokens" if finish_reason == "length" else f"finish_reason {finish_reason}"
         return TraceOutcome(example, problem="cut off", detail=cause)
     if not any(map(str.isalnum, reasoning)):
@@ -85,6 +90,11 @@ def vetted(task: Task, outcome: TraceOutcome, config: TeacherConfig) -> TraceOut
     example, trace = outcome.example, outcome.trace
     if sum(map(len, texts_in(trace))) > MAX_FIELD_CHARS:
         return TraceOutcome(example, problem="too long", detail=f"over {MAX_FIELD_CHARS:,} characters")
+    if isinstance(trace, list):
+        try:
+            read_transcript(DataRow({"trace": trace}, "the transcript"), "trace")
+        except InputError as error:  # it would make the whole file unreadable
+            return TraceOutcome(example, problem="unreadable", detail=str(error))
     if isinstance(trace, str) and config.reject_leaks and task.leaks(trace, example):
         return TraceOutcome(example, problem="leaks the answer")
     return outcome

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from canvasanneal.tasks.base import Example, Task
-from canvasanneal.tasks.data.transcripts import exchanges, whole_text
+from canvasanneal.tasks.data.transcripts import exchanges, parted_observation, whole_text
 from canvasanneal.teacher.replies import TraceOutcome
 from canvasanneal.teacher.store import TraceStore
 
@@ -25,7 +25,9 @@ def summarise(
     """The summary's lines. `outcomes` are this job's; the other figures cover every stored trace."""
     traced = [(trace, example) for example in examples if (trace := store.traces.get(example.key))]
     texts = [(trace, example) for trace, example in traced if isinstance(trace, str)]
-    transcripts = [exchanges(trace) for trace, _ in traced if not isinstance(trace, str)]
+    transcripts = [
+        exchanges(parted_observation(trace)[0]) for trace, _ in traced if not isinstance(trace, str)
+    ]
     # Each turn of a transcript has a canvas of its own.
     traces = [text for text, _ in texts] + [whole_text(reply) for each in transcripts for reply, _ in each]
     new = sum(outcome.trace is not None for outcome in outcomes)

@@ -1,19 +1,29 @@
 """Write a trace for each training example that has none yet."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from canvasanneal.errors import RunError, require
 from canvasanneal.tasks import Example, Task
+from canvasanneal.tasks.data.trace_file import Trace
+from canvasanneal.tasks.data.transcripts import with_observation
 from canvasanneal.tasks.loading import Source, build_task
+from canvasanneal.tasks.rewards.functions import Completion
+from canvasanneal.tasks.rewards.grading import Grader
 from canvasanneal.teacher.config import TeacherConfig, TracesConfig
 from canvasanneal.teacher.replies import NO_REPLY, TraceOutcome, vetted
 from canvasanneal.teacher.store import open_store
 from canvasanneal.teacher.summary import summarise
 from canvasanneal.terminal import progress
 
+if TYPE_CHECKING:
+    from canvasanneal.models.tokenizer import Tokenizer
+
+_TOKEN_CHARS = 4  # an estimate, for the limit on an episode where no student is named
 PATIENCE = 16  # failures in a row that show the fault to lie with the teacher, not the examples
 
 Teacher = Callable[[Sequence[Example], Callable[[TraceOutcome], None]], None]
@@ -30,7 +40,6 @@ def write_traces(config: TracesConfig) -> str:
     )
     task = build_task(replace(config.task, held_out={}))  # sets that are only scored need no traces
     examples = list({example.key: example for example in Source(task).training_problems()}.values())
-    teacher = _teacher(task, config.teacher)
     require(
         config.teacher.source != "data" or any(example.has_trace for example in examples),
         "teacher.source is data, but the data has no worked solutions and no 'trace' field",
@@ -42,7 +51,10 @@ def write_traces(config: TracesConfig) -> str:
         tokenizer = load_tokenizer(config.student)
 
     outcomes: list[TraceOutcome] = []
-    with open_store(Path(str(output)).expanduser(), task.name) as store:
+    with (
+        _teacher(task, config.teacher, examples[0], tokenizer) as teacher,
+        open_store(Path(str(output)).expanduser(), task.name) as store,
+    ):
         missing = [example for example in examples if example.key not in store.traces]
 
         def receive(outcome: TraceOutcome) -> None:
@@ -61,21 +73,45 @@ def write_traces(config: TracesConfig) -> str:
     return summarise(task, examples, store, outcomes, tokenizer, config.length)
 
 
-def _teacher(task: Task, config: TeacherConfig) -> Teacher:
-    if config.source == "endpoint":
+@contextmanager
+def _teacher(
+    task: Task, config: TeacherConfig, trial: Example, student: "Tokenizer | None"
+) -> Iterator[Teacher]:
+    if config.source != "endpoint":
+        yield _local_teacher(task, config)
+    elif task.settings.has_tools:
+        from canvasanneal.teacher.recorder import Recorder
+
+        def count_tokens(text: str) -> int:
+            text = text.encode(errors="replace").decode()
+            return len(student.encode(text)) if student else len(text) // _TOKEN_CHARS
+
+        with Grader(task) as grader:
+            recorder = Recorder(grader, config, count_tokens)
+            grader.try_out([Completion("I do not know.", trial, None)])  # before any request is paid for
+            yield recorder.write
+    else:
         from canvasanneal.teacher.endpoint import Endpoint
 
-        return Endpoint(task, config).write
+        yield Endpoint(task, config).write
+
+
+def _local_teacher(task: Task, config: TeacherConfig) -> Teacher:
     require(
         config.source == "data" or type(task).solve is not Task.solve,
         f"the {task.name} task has no solver; set teacher.source to data or endpoint",
     )
 
+    def trace_of(example: Example) -> Trace | None:
+        if config.source == "solver":
+            return task.solve(example)
+        return (
+            with_observation(example.transcript, example.observation) if example.transcript else example.trace
+        )
+
     def write_locally(examples: Sequence[Example], receive: Callable[[TraceOutcome], None]) -> None:
         for example in examples:
-            trace = (
-                example.transcript or example.trace if config.source == "data" else task.solve(example)
-            ) or None
+            trace = trace_of(example) or None
             receive(vetted(task, TraceOutcome(example, trace, None if trace else "no solution"), config))
 
     return write_locally

@@ -33,6 +33,7 @@ from canvasanneal.training.batching import my_micro_batches
 from canvasanneal.training.config import OptimizerConfig, RunConfig
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.keyed import Stream
+from canvasanneal.training.observations import with_observations
 from canvasanneal.training.order import Order
 from canvasanneal.training.stage import Logs, Stage
 
@@ -85,6 +86,7 @@ def demonstrations(
     assert policy.tokenizer is not None
     sources = groupby(problems, lambda problem: problem.example.subset)
     solved = [problem for label, source in sources for problem in _solved(list(source), task, label)]
+    solved = with_observations(solved, task, policy.tokenizer)
     single = [problem for problem in solved if not _has_turns(problem)]
     solutions, result = iter(list(encode_solutions(single, task, policy.tokenizer))), []
     for problem in solved:
@@ -206,10 +208,8 @@ class Supervised(Stage):
                 weight_N = 1 / (total * (rate_N if self.time_weighting else np.ones(len(target))))
                 positions = torch.from_numpy(start + np.flatnonzero(masked_N))
                 sequence = clean.index_fill(0, positions, self.skeleton.mask_id)
-                weights, forward = (
-                    torch.from_numpy(weight_N[masked_N]).float(),
-                    (first + part, row.forwards[part]),
-                )
+                weights = torch.from_numpy(weight_N[masked_N]).float()
+                forward = first + part, row.forwards[part]
                 batch.append(Noised(sequence, positions, clean[positions], rate_N, weights, clean, *forward))
                 if weight := self.skeleton.next_token_weight:
                     batch.append(_next_tokens(batch[-1], start, self.skeleton.stop_ids, weight / total))
@@ -224,9 +224,10 @@ def _next_tokens(row: Noised, start: int, stop_ids: Sequence[int], weight: float
 
 
 def _ending_with(row: Demonstration, usual: int, end: int) -> Demonstration:
-    """The demonstration with another end token for its replies. Later turns still read the template's."""
+    """The demonstration with another end token for its replies, which later turns read as in an episode."""
+    ends = [start + target.tolist().index(usual) for start, target in row.replies[:-1]]
     replies = [Reply(start, target.masked_fill(target == usual, end)) for start, target in row.replies]
-    return replace(row, replies=replies)
+    return replace(row, replies=replies, context=row.context.index_fill(0, torch.tensor(ends).long(), end))
 
 
 def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:

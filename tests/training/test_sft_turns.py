@@ -12,7 +12,7 @@ from canvasanneal.prompts import encode_problems
 from canvasanneal.tasks.config import PromptConfig, TaskConfig
 from canvasanneal.tasks.loading import build_task
 from canvasanneal.training.config import SftConfig
-from canvasanneal.training.sft import Supervised, demonstrations, masked_cross_entropy
+from canvasanneal.training.sft import Supervised, _ending_with, demonstrations, masked_cross_entropy
 from tests.models.checkpoints import BLOCK, edit_json, write_checkpoint
 from tests.test_turns import WITH_TOOLS
 
@@ -106,3 +106,11 @@ def test_which_turns_are_taught(model, tmp_path):
     assert replies({"messages": said}, data_version=1) == ["Done"]
     assert replies({"messages": [said[-1], *said]}, system_prompt="Be brief.") == [CALL, CALL, "Done"]
     assert replies({"messages": [said[0], CALLING, CALLING, said[2], *said[4:]]}) == [CALL * 2, "Done"]
+
+
+@pytest.mark.parametrize("model", ["sdar"], indirect=True)
+def test_later_turns_read_the_end_token_that_replies_are_taught(model, tmp_path):
+    [row] = stage_of(model, tmp_path, {"messages": chat()}).data
+    usual = model.tokenizer.decode_all(row.context)
+    changed = model.tokenizer.decode_all(_ending_with(row, model.end_of_turn_id, model.eos_id).context)
+    assert changed == usual.replace(f"{CALL}<|im_end|>", f"{CALL}<|endoftext|>") != usual

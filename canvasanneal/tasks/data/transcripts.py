@@ -8,11 +8,25 @@ from canvasanneal.tasks.data.row import DataRow
 
 
 def read_transcript(row: DataRow, name: str) -> list[Message] | None:
-    """A field's transcript, or None if it is empty or holds text. One that repeats its prompt loses that."""
+    """A field's transcript, or None if it is empty or holds text.
+
+    If it begins with a prompt, only the user's last words in that are kept, for `parted_observation`.
+    """
     if not row.has(name) or (messages := read_messages(row, name)) is None:
         return None
     start = 0 if messages[0]["role"] == "assistant" else first_reply(messages)
-    return checked(row, name, messages[start:])
+    asked = [message for message in messages[:start] if message["role"] == "user"]
+    return asked[-1:] + checked(row, name, messages[start:])
+
+
+def with_observation(transcript: list[Message], observation: str) -> list[Message]:
+    """A transcript as it is stored: after what its environment's `reset` returned, as the user's words."""
+    return [{"role": "user", "content": observation}] * bool(observation) + transcript
+
+
+def parted_observation(stored: list[Message]) -> tuple[list[Message], str]:
+    """The two arguments of `with_observation`."""
+    return (stored[1:], stored[0]["content"]) if stored[0]["role"] == "user" else (stored, "")
 
 
 def checked(row: DataRow, name: str, transcript: list[Message]) -> list[Message]:

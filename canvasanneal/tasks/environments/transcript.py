@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from canvasanneal.tasks.answers.tool_calls import parse_reply
+from canvasanneal.tasks.answers.tool_calls import Reply, parse_reply
 from canvasanneal.tasks.data.chats import Message, template_call
+from canvasanneal.tasks.data.transcripts import with_observation
 
 Ending = Literal["answered", "cut_off", "malformed", "max_iterations", "max_tokens", "lost"]
 
@@ -38,13 +39,19 @@ class Transcript:
 
     def logged(self) -> dict[str, Any]:
         """The fields that a logged sample or an evaluation's reply gains."""
-        observed = [{"role": "user", "content": self.observation}] * bool(self.observation)
         counts = {"tool_calls": self.calls, "failed_calls": self.failed_calls}
-        return {"transcript": observed + self.messages, "ending": self.ending, **counts}
+        return {
+            "transcript": with_observation(self.messages, self.observation),
+            "ending": self.ending,
+            **counts,
+        }
 
     def as_completion(self) -> list[Message]:
         """The messages as TRL gives them to a reward function, with the calls parsed."""
-        return [_parsed(each["content"]) if each["role"] == "assistant" else each for each in self.messages]
+        return [
+            as_message(parse_reply(each["content"])) if each["role"] == "assistant" else each
+            for each in self.messages
+        ]
 
 
 def observed(messages: Sequence[Message], observation: str) -> list[Message]:
@@ -64,8 +71,8 @@ def episode_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
     }
 
 
-def _parsed(text: str) -> Message:
-    reply = parse_reply(text)
+def as_message(reply: Reply) -> Message:
+    """The assistant's message, with its thought and calls in fields of their own."""
     calls = [template_call(None, call.name, call.arguments) for call in reply.calls]
     parts = {"reasoning_content": reply.thought, "tool_calls": calls}
     return {"role": "assistant", "content": reply.text} | {name: each for name, each in parts.items() if each}
