@@ -18,6 +18,7 @@ AUTHORS = {  # each recipe's family and decoding
     "sdar": ("sdar", ONE_TOKEN),
     "trado": ("sdar", ONE_TOKEN),
     "llada2": ("llada2", ONE_TOKEN | {"threshold": 0.95}),
+    "llada2.1": ("llada2", ONE_TOKEN | {"threshold": 0.7, "editing_threshold": 0.5, "max_post_steps": 16}),
     "nemotron": ("nemotron", ONE_TOKEN | {"threshold": 0.9}),
 }
 SORTING = {"name": "sorting", "train_limit": 4, "eval_limit": 2}
