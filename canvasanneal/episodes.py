@@ -113,6 +113,8 @@ class Player:
         )
         self._left = sum(len(job.members) for job in jobs)
         self._batcher = Batcher(policy, sampling, max(1, self._left), max(map(self._width, jobs), default=1))
+        if any(environments.task.of(job.problem.example).settings.has_tools for job in jobs):
+            self._batcher.expect_turns()
         self._waiting = deque(jobs)
         self._playing: dict[Episode, _Coroutine] = {}
         self._asking: dict[Episode, Request] = {}
