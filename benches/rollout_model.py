@@ -38,20 +38,20 @@ def llada_moe_config(divisor=1, layers=16):
     }
 
 
-def empty_policy(config, device, dtype=torch.bfloat16):
+def empty_policy(config, device, dtype=torch.bfloat16, origin=None):
     settings = Settings("config", config)
     family = find_family(settings)
-    origin = Origin(None, config, find_special_tokens(settings, family, None))
+    origin = origin or Origin(None, config, find_special_tokens(settings, family, None))
     return build_transformer(settings, family, origin, device, dtype)
 
 
-def random_policy(config, device, dtype=torch.bfloat16):
+def random_policy(config, device, dtype=torch.bfloat16, origin=None):
     """Weights under which tokens spread over the experts.
 
     With the usual initialisation attention averages the sequence, tokens grow alike, and a few experts take
     them all. So embeddings are large, except the mask's, and attention is sharp: masks differ by position.
     """
-    policy = empty_policy(config, device, dtype)
+    policy = empty_policy(config, device, dtype, origin)
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in stored_views(policy).items():
         if weight.ndim == 1:
