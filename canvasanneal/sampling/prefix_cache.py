@@ -47,7 +47,7 @@ class PrefixCache:
         self.pool, self.unit = Pool(cells), unit
         self.most_in_use = cells
         """How many cells rows may hold at once. Any more of the pool is for idle text alone."""
-        self._source_C = np.arange(self.pool.size)  # each cell itself, except within `moves`
+        self._source_C = np.arange(0)  # each cell itself, except within `moves`
         self._root = _Node(np.empty(0, np.int64), range(0), 0)
         self._seats: dict[int, _Seat] = {}
         self._idle: dict[_Node, int] = {}  # lengths, least recently used first: a child before its parent
@@ -130,13 +130,15 @@ class PrefixCache:
 
     def moves(self) -> tuple[Ints, Ints]:
         """Cells, and where each is to be copied, all at once and before a newly seated row's first step."""
-        source_C, reached = self._source_C, [np.empty(0, np.int64)]
+        if len(self._source_C) < self.pool.reached:
+            self._source_C = np.arange(2 * self.pool.reached)
+        source_C, written = self._source_C, [np.empty(0, np.int64)]
         for runs, first in self._moves:
             sources = np.concatenate([source_C[run.start : run.stop] for run in runs])
             source_C[first : first + len(sources)] = sources
-            reached.append(np.arange(first, first + len(sources)))
+            written.append(np.arange(first, first + len(sources)))
         self._moves.clear()
-        targets = np.unique(np.concatenate(reached))
+        targets = np.unique(np.concatenate(written))
         sources, source_C[targets] = source_C[targets], targets
         return sources[sources != targets], targets[sources != targets]
 

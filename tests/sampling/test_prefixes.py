@@ -65,6 +65,9 @@ def test_every_turn_equals_a_sampler_with_no_cache(checkpoint, family):
         ("sdar", {"max_batch_tokens": 90}, True),
         ("llama", {"threshold": 0.3, "max_batch_tokens": 90}, False),
         ("llama", {"causal": True}, True),
+        ("nemotron", {"max_batch_tokens": 10**12}, True),
+        ("nemotron", {"threshold": 0.3, "max_batch_tokens": 90}, False),
+        ("llada2", {"threshold": 0.3, "editing_threshold": 0.2, "max_post_steps": 2}, False),
     ],
     ids=str,
 )
@@ -99,9 +102,9 @@ def test_groups_seated_together_run_their_system_prompt_once(checkpoint, family,
         assert batcher.tokens_run == system + 16 * first
 
 
-@pytest.mark.parametrize(("family", "kept"), [("sdar", 36), ("llama", 36)])
-def test_a_reply_is_kept_but_for_its_last_block_even_if_cancelled(checkpoint, family, kept):
-    model = checkpoint(family).load()
+@pytest.mark.parametrize("family", ["sdar", "llama"])
+def test_a_reply_is_kept_but_for_its_last_block_even_if_cancelled(checkpoint, family):
+    model, kept = checkpoint(family).load(), 36  # of 27 + 13 tokens
     with Batcher(model, SamplingConfig(length=13, tokens_per_step=4), 1, 80) as batcher:
         [row] = batcher.add(PROMPTS[0])
         finish(batcher)
