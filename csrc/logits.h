@@ -34,6 +34,25 @@ struct Normaliser {
   }
 };
 
+// limit · tanh(z / limit), within 1e-6 of its value. A limit of 0 is no cap.
+struct SoftCap {
+  float limit, inverse;
+
+  explicit SoftCap(double limit) : limit(limit), inverse(limit > 0 ? 1 / limit : 0) {}
+
+  // Near 0 the exponential form cancels, so a series serves there.
+  Floats operator()(Floats z) const {
+    if (limit == 0) return z;
+    const Floats x = z * inverse, square = x * x, growth = exp2(x * (2 * kLog2E));
+    const Floats series = ((square * (-17.f / 315) + 2.f / 15) * square - 1.f / 3) * square + 1.f;
+    return square < 0.0625f ? z * series : limit - 2 * limit / (growth + 1.f);
+  }
+  float operator()(float z) const { return (*this)(broadcast(z))[0]; }
+
+  // The derivative, given the capped logit.
+  Floats slope(Floats capped) const { return 1.f - (capped * inverse) * (capped * inverse); }
+};
+
 struct Span {
   static constexpr int kStep = 4 * kLanes;  // four independent chains hide the latency of max and add
 
@@ -61,6 +80,15 @@ struct Span {
       values[hidden - start] = -INFINITY;
       scan(0, size, -FLT_MAX, [&](int64_t i) { return load(values + i); });
     }
+  }
+
+  // Caps the logits that were read. The padding stays -inf.
+  void apply(const SoftCap& cap) {
+    if (cap.limit == 0) return;
+    const int64_t padded = ceil_div(size, kStep) * kStep;
+    for (int64_t i = 0; i < size; i += kLanes) store(values + i, cap(load(values + i)));
+    std::fill(values + size, values + padded, -INFINITY);
+    scan(0, size, -FLT_MAX, [&](int64_t i) { return load(values + i); });
   }
 
   // 2^((z − peak)·scale) for the vector at `i`; `scale` is log2(e) over the temperature.

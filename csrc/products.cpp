@@ -55,3 +55,51 @@ KERNEL(weight_gradient)(Dtype dtype, const void* grad, int64_t grad_stride, cons
     });
   });
 }
+
+// sum += x · weight, in fp32, for a weight whose rows are the terms. Lanes are its columns, so nothing is transposed.
+KERNEL(add_product)(Dtype dtype, float* sum_TI, const void* x, int64_t x_stride, const void* weight, int64_t weight_stride,
+                    int64_t tokens, int64_t terms, int64_t width) {
+  if (tokens == 0 || width == 0) return;
+  constexpr int64_t kDepth = 24576 / (4 * kPanelLanes), kTall = 256, kWide = 768;  // a panel stays in the L1 cache
+  const int64_t tall = round_up(ceil_div(tokens, ceil_div(tokens, kTall))), down = ceil_div(tokens, tall);
+  int64_t across = ceil_div(width, kWide);
+  while (down * across % thread_limit && down * across < 4 * thread_limit) ++across;  // so that threads end together
+  const int64_t wide = round_up(ceil_div(width, across), kPanelLanes);
+  across = ceil_div(width, wide);
+  with_dtype(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr int kPack = kPacked<T>;
+    parallel_for(down * across, grain_for(tall * wide * terms / 16), [&](int64_t task) {
+      static thread_local Scratch scratch[2];
+      const int64_t top = task / across * tall, left = task % across * wide;
+      const int64_t rows = std::min(tall, tokens - top), columns = std::min(wide, width - left);
+      float *sums = scratch[0].reserve(tall * wide), *words = scratch[1].reserve(tall * kDepth);
+      alignas(64) float panel[kDepth * kPanelLanes];
+      std::fill_n(sums, tall * wide, 0.f);
+      for (int64_t term = 0; term < terms; term += kDepth * kPack) {
+        const int64_t depth = std::min(kDepth * kPack, terms - term);
+        const auto factors = Rows<const T>{static_cast<const T*>(x), x_stride}.from(top, term);
+        const int64_t stride = copy_factor<kPack>(words, factors, rows, depth).row_step / 4;
+        const auto weights = Rows<const T>{static_cast<const T*>(weight), weight_stride}.from(term, left);
+        for_each_panel(columns, [&](int64_t first, int64_t count) {
+          pack_columns<kPack>(panel, weights.from(0, first), count, depth);
+          // The next panel's short rows defeat the hardware's prefetcher, so a few are fetched before each strip.
+          for (int64_t row = 0, fetched = 0; row < rows; row += kLanes) {
+            for (; fetched < (row + kLanes) * depth / tall; ++fetched)
+              for (int64_t lane = kPanelLanes - 1; lane >= 0; lane -= 64 / sizeof(T))
+                __builtin_prefetch(weights[fetched] + first + count + lane, 0, 2);
+            multiply<kPack>(sums + first * tall + row * round_up(count), by_rows(words + row * stride, stride),
+                            std::min<int64_t>(kLanes, rows - row), panel, count, depth, true);
+          }
+        });
+      }
+      for_each_panel(columns, [&](int64_t first, int64_t count) {
+        for (int64_t row = 0; row < rows; ++row) {
+          float* out = sum_TI + (top + row) * width + left + first;
+          const float* own = sums + first * tall + row * round_up(count);
+          for_each_vector(count, [=](int64_t i, int64_t n) { store(out + i, load(out + i, n) + load(own + i), n); });
+        }
+      });
+    });
+  });
+}

@@ -33,7 +33,7 @@ def uniform(bits):
 
 
 @triton.jit
-def _pick(weights, share, COUNT: tl.constexpr):
+def pick(weights, share, COUNT: tl.constexpr):
     """The first entry whose running sum passes `share` of the total.
 
     A parallel scan rounds differently from the total, so the choice is held to entries that have weight.
@@ -128,9 +128,9 @@ def truncated_draw(
     nucleus = top_p * tl.sum(masses, 0)
     while pending:
         bits = tl.where(noisy, splitmix64(bits), 0)  # a share of 0 picks the first of the best
-        start = _pick(masses, uniform(bits >> 40), BLOCK_N) * SPAN
+        start = pick(masses, uniform(bits >> 40), BLOCK_N) * SPAN
         z = load_allowed(row_ptr, start + tl.arange(0, SPAN), stride, size, mask_id)
-        token = start + _pick(_weights(z, best, temperature, floor, refused), uniform(bits), SPAN)
+        token = start + pick(_weights(z, best, temperature, floor, refused), uniform(bits), SPAN)
         pending = noisy & (top_p < 1)
         if pending:
             refused = load_logits(row_ptr, token, stride, token < size)

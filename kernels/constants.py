@@ -6,8 +6,8 @@ Remasking = Literal["low_confidence", "entropy", "margin", "random"]
 REMASKINGS = get_args(Remasking)  # in the order of the enum in csrc/sampling.cpp
 
 # A weight of exp(FAINTEST) or less counts as 0. A million of them are lost in fp32 beside a weight of 1, and
-# their products would be subnormal, which some processors multiply slowly.
-FAINTEST = -60.0
+# far fainter ones have subnormal products, which some processors are slow to make.
+FAINTEST = -32.0
 ROTATION = 64  # neighbours in a row that are mixed before the row is rounded to int8
 ROTATION_GAIN = 8.0  # √ROTATION: of sums and differences alone, over an orthonormal rotation
 SPAN = 4096  # tokens of the vocabulary that are reduced together

@@ -50,3 +50,19 @@ def reduce_span(z, scale=1.0):
 def merge_spans(peaks, masses, scale=1.0):
     peak = tl.max(peaks, 0)
     return peak, tl.sum(masses * tl.exp((peaks - peak) * scale), 0)
+
+
+@triton.jit
+def capped(z, softcap, CAPPED: tl.constexpr):
+    """softcap · tanh(z / softcap), within 1e-6 of its value, or z without `CAPPED`.
+
+    Near 0 the exponential form cancels, so a series serves there. The GPU's own tanh has only 11 bits.
+    """
+    if CAPPED:
+        x = z * (1 / softcap)
+        small = tl.abs(x) < 0.25
+        square = tl.where(small, x, 0.0) * tl.where(small, x, 0.0)
+        series = ((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square + 1
+        decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
+        z = tl.where(small, z * series, tl.where(x < 0, -softcap, softcap) * ((1 - decay) / (1 + decay)))
+    return z

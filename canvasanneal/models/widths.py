@@ -12,7 +12,9 @@ _LARGE_PRODUCT = 2_053  # tokens, with which a projection takes its largest defa
 def widths_of(policy: Policy) -> Widths:
     """The widths and heads for which the model's kernels are compiled. A skeleton will do."""
     if not isinstance(policy, Transformer):  # a masked LM's own layers run none of the kernels
-        return Widths(vocabulary=policy.vocab_size, rotations=(), attention=(), mlp_widths=(), experts=0)
+        return Widths(
+            vocabulary=policy.vocab_size, softcap=None, rotations=(), attention=(), mlp_widths=(), experts=0
+        )
     shape, grouping, modules = policy.shape, policy.shape.grouping, list(policy.modules())
     projections = {
         Projection(
@@ -29,6 +31,7 @@ def widths_of(policy: Policy) -> Widths:
     return Widths(
         hidden=shape.hidden,
         vocabulary=shape.vocab_size,
+        softcap=None,
         heads=shape.heads,
         key_heads=shape.kv_heads,
         head_width=shape.head_dim,

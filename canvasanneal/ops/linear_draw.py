@@ -15,10 +15,10 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.kernels.constants import FAINTEST, SPAN
 from canvasanneal.ops import autocast
+from canvasanneal.ops.backends import backend_for, implementation
 from canvasanneal.ops.logprobs import (
     check_temperatures,
     checked_softcap,
-    default_chunk_bytes,
     products,
     row_temperatures,
 )
@@ -27,6 +27,10 @@ from canvasanneal.ops.reference.sampling import pick, splitmix64
 from canvasanneal.ops.registry import check_floats, check_int64, check_integers, check_shapes, operator
 
 _OP = "linear_draw"
+# A chunk's tokens and bytes. The tokens do not depend on the rows, so a row is summed in one order in any
+# batch. A GPU reads and writes its running sum once a chunk, so there chunks are wide; in bf16 16,384 rows
+# share one reading of the table. A CPU keeps a chunk and its part of the table in the cache.
+_GPU_CHUNK, _CPU_CHUNK = (4 * SPAN, 2**29), (SPAN, 2**24)
 
 
 class Draws(NamedTuple):
@@ -58,28 +62,20 @@ def linear_draw(
     - `logprobs`, log p of the tokens, and `entropy`, of p in nats, both fp32 [R].
     - `embeddings`, p @ weight, [R, D] in the inputs' dtype. Without `average` it is [R, 0], at half the work.
 
-    Logits exist `chunk_bytes` at a time. A row whose logits hold NaN gives tokens in range, and NaN.
+    Logits exist `chunk_bytes` at a time. A row whose logits hold NaN gives tokens in range, and NaN. In fp16
+    a chunk's sum can overflow if a column of the weight has a mean beyond ±4.
     """
     hidden, weight = autocast.lower(hidden, weight)
     check_floats(_OP, hidden, weight)
     check_integers(_OP, keys=keys)
     if check_shapes(_OP, hidden_RD=hidden, weight_VD=weight, keys_R=keys)["V"] == 0:
         raise InputError(f"{_OP}: weight has no rows")
-    chunk_bytes = chunk_bytes or default_chunk_bytes(hidden.device)
+    columns, default_bytes = _GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK
+    chunk_bytes = chunk_bytes or default_bytes
     check_int64(_OP, chunk_bytes=chunk_bytes)
-    columns = _chunk_columns(hidden.device)
     rows = max(chunk_bytes // (min(columns, weight.shape[0]) * hidden.element_size()), 1)
     inputs = hidden.detach(), weight.detach(), keys.long(), row_temperatures(_OP, hidden, temperature)
     return Draws(*_linear_draw(*inputs, checked_softcap(_OP, softcap), bool(average), rows, columns))
-
-
-def _chunk_columns(device: torch.device) -> int:
-    """Tokens in a chunk. They do not depend on the rows, so a row is summed in one order in any batch.
-
-    A GPU reads and writes its running average once for each chunk, and so takes wider ones. A CPU keeps one
-    span of the table in its cache between the two products.
-    """
-    return 4 * SPAN if device.type == "cuda" else SPAN
 
 
 def _empty_draws(hidden_RD: Tensor, average: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -127,16 +123,17 @@ def _draw_block(
     average: bool,
     columns: int,
 ) -> Draws:
-    backend, product = reference, products(hidden_RD.device)
-    tally = reference.Tally.start(len(hidden_RD), len(weight_VD), hidden_RD.device)
+    device = hidden_RD.device
+    backend, product = implementation("linear_draw", device), products(device)
+    add_embeddings = (reference if backend_for(device) == "triton" else backend).add_embeddings
+    tally = reference.Tally.start(len(hidden_RD), len(weight_VD), device)
     sum_RD = scale_R.new_zeros(len(hidden_RD), hidden_RD.shape[1] if average else 0)
     for first in range(0, len(weight_VD), columns):
         weight_CD = weight_VD[first : first + columns]
         chunk_RC = product.linear(hidden_RD, weight_CD, None)
         backend.weigh_chunk(chunk_RC, first, bits_R, scale_R, softcap, tally)
         if average:
-            part_RD, _ = product.linear_backward(chunk_RC, None, weight_CD, True)
-            torch.addcmul(part_RD, sum_RD, tally.decay_R[:, None], out=sum_RD)
+            add_embeddings(sum_RD, tally.decay_R, chunk_RC, weight_CD)
         del chunk_RC  # before the next is made
 
     peak_R1, scale_R1 = tally.peaks_RN[:, -1:], scale_R[:, None]

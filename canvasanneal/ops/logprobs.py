@@ -15,7 +15,7 @@ from torch import Tensor
 from canvasanneal.errors import InputError
 from canvasanneal.ops import autocast
 from canvasanneal.ops.backends import backend_for, implementation
-from canvasanneal.ops.reference import linear, logprobs
+from canvasanneal.ops.reference import linear
 from canvasanneal.ops.registry import (
     check_floats,
     check_int64,
@@ -187,7 +187,7 @@ def _linear_logprobs(
     _check_targets(targets_TG, len(weight_VD))
     check_temperatures("linear_logprobs", temperature_T)
     backend, targets_TG = (
-        (logprobs if softcap else implementation("logprobs", hidden_TD.device)),
+        implementation("logprobs", hidden_TD.device),
         targets_TG.contiguous(),
     )
     scale_T = temperature_T.reciprocal()
@@ -228,7 +228,7 @@ def _linear_logprobs_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of the hidden states, the weight and the bias. One that is not `wanted` has no elements."""
     backend, product = (
-        (logprobs if softcap else implementation("logprobs", hidden_TD.device)),
+        implementation("logprobs", hidden_TD.device),
         products(hidden_TD.device),
     )
     targets_TG, scale_T = targets_TG.contiguous(), temperature_T.reciprocal()

@@ -50,6 +50,8 @@ class Widths:
 
     hidden: int = 512
     vocabulary: int = 9_000
+    softcap: float | None = 30.0
+    """The cap on the logits of a model whose steps end in `linear_draw`, or None."""
     heads: int = 32
     key_heads: int = 2
     head_width: int = 128
@@ -242,6 +244,11 @@ def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Cas
     # With few likely tokens, rounding cannot move a draw to its neighbour.
     logits = constant(12, vocabulary).scatter_(1, integers(vocabulary, 12, 8), constant(12, 8) + 40)
     keys, mask_id = integers(2**62, 12), vocabulary - 1
+    if widths.softcap is not None:
+        yield "linear_logprobs with a cap", partial(ops.linear_logprobs, softcap=widths.softcap), head_inputs
+        picks = torch.eye(12, dtype=logits.dtype, device=logits.device)  # so the product rounds nothing
+        sample = partial(ops.linear_draw, temperature=0.7, softcap=widths.softcap)
+        yield "linear_draw", sample, (picks, logits.T.contiguous(), keys)
     logits[0, mask_id] = 50  # the best token, which must not be drawn
     for name, temperature in ("greedy draw", 0.0), ("draw", 0.7):
         yield name, partial(draw, mask_id=mask_id, temperature=temperature), (logits, keys)

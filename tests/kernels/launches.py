@@ -13,6 +13,7 @@ from canvasanneal.kernels import (
     grouped_linear,
     int8,
     linear,
+    linear_draw,
     logprobs,
     moe,
     norm,
@@ -22,6 +23,7 @@ from canvasanneal.kernels import (
     sampling,
     swiglu,
 )
+from canvasanneal.ops.reference.linear_draw import Tally
 
 T, D, E, S, F, H, K, V = 12 * 456, 2048, 64, 8, 1024, 16, 128, 157184
 
@@ -185,12 +187,22 @@ def draw_and_commit():
         sampling.commit(tokens, tokens, confidence, keys[:12], V - 1, threshold, -0.1)
 
 
+def capped_head(rows=16384, columns=16384, vocabulary=262_144):
+    """A chunk of DiffusionGemma's logits, in the sampler and in the learner."""
+    logits, keys, scale = meta(rows, columns), meta(rows, dtype=torch.int64), meta(rows, dtype=torch.float32)
+    linear_draw.weigh_chunk(logits, 0, keys, scale, 30.0, Tally.start(rows, vocabulary, logits.device))
+    chunk = logits[None], keys[:, None], 0, 30.0, scale
+    picked, peak, mass = logprobs.reduce_logits(*chunk)
+    logprobs.write_logit_gradient(*chunk, peak, mass, picked, logits[None])
+
+
 def sizes_of_one():
     """Unlike its interpreter, Triton turns an argument of 1 into a constant, which has no `.to`."""
     x, ids, floats = meta(1, 1), meta(1, 1, dtype=torch.int64), meta(1, 1, dtype=torch.float32)
     picked, peak, mass = logprobs.reduce_logits(x[None], ids, 1, 0.0, floats[0])
     logprobs.write_logit_gradient(x[None], ids, 1, 0.0, floats[0], peak, mass, picked, x[None])
     sampling.draw(x[None], ids[0], floats[0], floats[0], ids[0], meta(1, dtype=torch.bool), 1, "entropy")
+    linear_draw.weigh_chunk(x, 1, ids[0], floats[0], 0.0, Tally.start(1, 1, x.device))
     sampling.commit(ids, ids, floats, ids[0], 1, None, -0.1)
     swiglu.swiglu_backward(swiglu.swiglu(x, x), x, x)
     head = meta(1, 1, 2)
@@ -228,5 +240,6 @@ CASES = {
     "swiglu": dense_swiglu,
     "logprobs": log_probabilities,
     "draw and commit": draw_and_commit,
+    "capped head": capped_head,
     "sizes of one": sizes_of_one,
 }

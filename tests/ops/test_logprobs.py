@@ -169,6 +169,25 @@ def test_linear_with_a_bias_and_a_temperature(device, dtype, vocab, chunk_bytes,
         assert (got_grad.cpu() - want_grad).norm() < tolerance * want_grad.norm()
 
 
+@pytest.mark.parametrize(
+    ("vocab", "chunk_bytes", "dtype"), [(4200, None, torch.float32), (300, 1, torch.bfloat16)], ids=str
+)
+def test_the_soft_cap_comes_before_the_temperature(device, vocab, chunk_bytes, dtype):
+    inputs, temperature = head(device, dtype, 3, vocab), torch.tensor([0.4, 1, 3])
+    targets, upstream = torch.tensor([[0, vocab - 1], [-100, -100], [270, 270]]), normal(3, 2, scale=1)
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    want = naive(3 * (exact[0] @ exact[1].T / 3).tanh() / temperature[:, None], targets)
+    got = ops.linear_logprobs(
+        *inputs, targets.to(device), None, temperature.to(device), softcap=3, chunk_bytes=chunk_bytes
+    )
+    torch.testing.assert_close(got.cpu(), want.float(), rtol=2e-6, atol=2e-6)
+
+    got_grads = torch.autograd.grad(got, inputs, upstream.to(device))
+    want_grads = torch.autograd.grad(want, exact, upstream.double())
+    for got_grad, want_grad in zip(got_grads, want_grads, strict=True):
+        assert (got_grad.cpu() - want_grad).norm() < max(2 * torch.finfo(dtype).eps, 1e-5) * want_grad.norm()
+
+
 def test_a_low_temperature_does_not_overflow_half_precision(device):
     hidden, weight = head(device, torch.float16)
     targets = integers(700, 5, 1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from canvasanneal.ops.native import products
 from canvasanneal.ops.reference import linear as reference
 
-_PART = 1024  # outputs
+_PART = 4096  # outputs
 _REPACKED = 384  # tokens, from which gathering a transposed weight for each block costs more than one copy
 
 
@@ -46,12 +46,12 @@ def updated_linear(
 
 
 def _input_gradient(grad_TO: Tensor, weight_OI: Tensor) -> Tensor:
-    """A sum over a whole vocabulary is taken in parts that stay in the cache, which is twice as fast."""
-    if weight_OI.shape[0] <= 4 * _PART or products.torch_multiplies(grad_TO.dtype):
+    """A sum over a whole vocabulary is taken in parts, since one long sum would round more."""
+    if weight_OI.shape[0] <= _PART or products.torch_multiplies(grad_TO.dtype):
         return linear(grad_TO, weight_OI.T, None)
     dx_TI = grad_TO.new_zeros(grad_TO.shape[0], weight_OI.shape[1], dtype=torch.float32)
     for grad, weight in zip(grad_TO.split(_PART, 1), weight_OI.split(_PART), strict=True):
-        dx_TI += linear(grad, weight.T, None)
+        products.add_product(dx_TI, grad, weight)
     return dx_TI.to(grad_TO.dtype)
 
 

@@ -13,7 +13,8 @@ def reduce_logits(
     rows, group = targets_RG.shape
     picked_RG = targets_RG.new_empty(rows, group, dtype=torch.float32)
     peak_R, mass_R = picked_RG.new_empty(rows), picked_RG.new_empty(rows)
-    call("reduce_logits", Logits(logits_ABC), targets_RG, group, first, scale_R, picked_RG, peak_R, mass_R)
+    chunk = Logits(logits_ABC), targets_RG, group, first, softcap
+    call("reduce_logits", *chunk, scale_R, picked_RG, peak_R, mass_R)
     return picked_RG, peak_R, mass_R
 
 
@@ -28,5 +29,5 @@ def write_logit_gradient(
     grad_RG: Tensor,
     out_ABC: Tensor,
 ) -> None:
-    rows = Logits(logits_ABC), targets_RG, targets_RG.shape[1], first, scale_R
+    rows = Logits(logits_ABC), targets_RG, targets_RG.shape[1], first, softcap, scale_R
     call("write_logit_gradient", *rows, peak_R, mass_R, grad_RG, out_ABC)

@@ -71,3 +71,8 @@ def weight_gradient(
     inputs = *strided(grad), grad_index_R, *strided(x), index_R
     call("weight_gradient", x.dtype, *inputs, starts, *dweight_EOI.shape, dweight_EOI)
     return dweight_EOI
+
+
+def add_product(sum_TI: Tensor, x_TO: Tensor, weight_OI: Tensor) -> None:
+    """sum += x @ weight. The sum is fp32 and contiguous."""
+    call("add_product", x_TO.dtype, sum_TI, *strided(x_TO), *strided(weight_OI), len(x_TO), *weight_OI.shape)

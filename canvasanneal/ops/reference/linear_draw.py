@@ -60,3 +60,8 @@ def weigh_chunk(
         tally.tokens_RN[:, span] = span * SPAN + drawn_R
         tally.gaps_RN[:, span] = gaps_RS.gather(1, drawn_R[:, None])[:, 0]
     logits_RC.copy_(weights_RC)
+
+
+def add_embeddings(sum_RD: Tensor, decay_R: Tensor, weights_RC: Tensor, table_CD: Tensor) -> None:
+    """Make the fp32 sum into sum · decay + weights @ table."""
+    torch.addcmul(weights_RC @ table_CD, sum_RD, decay_R[:, None], out=sum_RD)
