@@ -149,9 +149,9 @@ inline void add_row(float* sums, const float* terms, int64_t room) {
 struct Inputs {
   const Heads &q, &k, &v;
   Spans spans;
+  float scale;
   int64_t width = q.width, room = round_up(width), sharing = q.heads / k.heads;
   int64_t panels = ceil_div(q.tokens * sharing, kPanelLanes);
-  float scale = 1 / std::sqrt(float(width));
 
   const Panel& panel(int64_t number, int64_t key_head) const {
     static thread_local Panel panel;
@@ -304,8 +304,8 @@ void add_runs(const Inputs& in, const std::vector<Run>& runs, const Heads& dk, c
 }  // namespace
 
 KERNEL(block_attention)(Dtype dtype, const Heads& q, const Heads& k, const Heads& v, const int32_t* spans, int64_t count,
-                        const Heads& out, float* lse, bool* valid) {
-  const Inputs in{q, k, v, {spans, count}};
+                        double scale, const Heads& out, float* lse, bool* valid) {
+  const Inputs in{q, k, v, {spans, count}, float(scale)};
   if (!(*valid = in.spans.within(q.tokens, k.tokens))) return;
   with_dtype(dtype, [&](auto zero) {
     parallel_for(in.panels * k.heads, 1, [&](int64_t task) { attend<decltype(zero)>(in, task / k.heads, task % k.heads, out, lse); });
@@ -313,9 +313,9 @@ KERNEL(block_attention)(Dtype dtype, const Heads& q, const Heads& k, const Heads
 }
 
 KERNEL(block_attention_backward)(Dtype dtype, const Heads& q, const Heads& k, const Heads& v, const int32_t* spans,
-                                 int64_t count, const Heads& grad, const Heads& out, const float* lse, const Heads& dq,
-                                 const Heads& dk, const Heads& dv, bool* valid) {
-  const Inputs in{q, k, v, {spans, count}};
+                                 int64_t count, double scale, const Heads& grad, const Heads& out, const float* lse,
+                                 const Heads& dq, const Heads& dk, const Heads& dv, bool* valid) {
+  const Inputs in{q, k, v, {spans, count}, float(scale)};
   if (!(*valid = in.spans.within(q.tokens, k.tokens))) return;
   const std::vector<Run> runs = plan_runs(in);
   with_dtype(dtype, [&](auto zero) {

@@ -65,7 +65,8 @@ void quantize_panel(const Int8Block& block, int64_t first, int64_t count, float*
 
 // Gate and up are rounded as if they had been stored, and never leave the panels' layout.
 template <class T>
-void run_expert(Rows<T> y, const Int8Block& x, Int8Weights gate_up, Int8Weights down, int64_t hidden, int64_t width) {
+void run_expert(Rows<T> y, const Int8Block& x, Int8Weights gate_up, Int8Weights down, int64_t hidden, int64_t width,
+                bool gelu) {
   static thread_local Scratch scratch[3], quantized_scratch[2];
   const Block<float> active(x.tokens, down.depth, scratch[0]);
   const Int8Block quantized(x.tokens, down.depth, quantized_scratch);
@@ -79,7 +80,7 @@ void run_expert(Rows<T> y, const Int8Block& x, Int8Weights gate_up, Int8Weights 
       up_strip.multiply(up, x, first, count);
       float* panel = active.panel(first) + row * lanes;
       for (int64_t at = 0; at < rows * lanes; at += kLanes)
-        store(panel + at, round_to<T>(swiglu(round_to<T>(load(gate + at)), round_to<T>(load(up + at)))));
+        store(panel + at, round_to<T>(swiglu(round_to<T>(load(gate + at)), round_to<T>(load(up + at)), gelu)));
     });
   }
   for_each_panel(x.tokens, [&](int64_t first, int64_t count) {
@@ -116,7 +117,7 @@ KERNEL(int8_grouped_product)(Dtype dtype, const Int8* x_TP, const float* x_scale
 KERNEL(int8_moe)(Dtype dtype, const Int8* x_TP, const float* x_scales_T, const Int8* gate_up_EGP, const float* scales_EG,
                  const Int8* down_EDQ, const float* scales_ED, const float* weights_TS, const int64_t* starts,
                  const int64_t* tokens_R, const int64_t* rows_TS, int64_t tokens, int64_t slots, int64_t experts,
-                 int64_t hidden, int64_t width, void* out_TD) {
+                 int64_t hidden, int64_t width, int64_t gelu, void* out_TD) {
   const Int8Weights gate_up{gate_up_EGP, scales_EG, round_up(hidden, kRotation)};
   const Int8Weights down{down_EDQ, scales_ED, round_up(width, kRotation)};
   const Rows<const Int8> x{x_TP, gate_up.depth, tokens_R};
@@ -132,7 +133,7 @@ KERNEL(int8_moe)(Dtype dtype, const Int8* x_TP, const float* x_scales_T, const I
       const Int8Block block(count, gate_up.depth, scratch);
       block.pack(x.from(first), x_scales.from(first));
       run_expert<T>({y_RD + first * hidden, hidden}, block, gate_up.from(expert * 2 * width), down.from(expert * hidden),
-                    hidden, width);
+                    hidden, width, gelu);
     });
     JOIN(sum_slots, ISA)(dtype, y_RD, rows_TS, weights_TS, tokens, slots, hidden, out_TD);
   });

@@ -9,7 +9,7 @@ namespace {
 // Gate and up leave the registers as the panel of the down product, rounded as if they had been stored.
 template <class T>
 void run_expert(Rows<T> y, Rows<const T> x, int64_t tokens, const T* gate_up, const T* down, int64_t hidden,
-                int64_t width) {
+                int64_t width, bool gelu) {
   static thread_local Scratch scratch[4];
   constexpr int kPack = kPacked<T>;
   const Block<T> input(tokens, hidden, scratch[0]), active(tokens, width, scratch[1]);
@@ -25,7 +25,7 @@ void run_expert(Rows<T> y, Rows<const T> x, int64_t tokens, const T* gate_up, co
       multiply<kPack>(up, up_strip, rows, input.panel(first), count, hidden);
       fill_panel<kPack>(active.panel(first) + row / kPack * lanes, lanes, rows, [&](int64_t r, int64_t lane) {
         const int64_t at = r * lanes + lane;
-        return round_to<T>(swiglu(round_to<T>(load(gate + at)), round_to<T>(load(up + at))));
+        return round_to<T>(swiglu(round_to<T>(load(gate + at)), round_to<T>(load(up + at)), gelu));
       });
     });
   }
@@ -70,7 +70,7 @@ KERNEL(sum_slots)(Dtype dtype, const void* y_RD, const int64_t* rows_TS, const f
 
 KERNEL(moe)(Dtype dtype, const void* x_TD, int64_t x_stride, const void* gate_up_EGD, const void* down_EDF,
             const float* weights_TS, const int64_t* starts, const int64_t* tokens_R, const int64_t* rows_TS,
-            int64_t tokens, int64_t slots, int64_t experts, int64_t hidden, int64_t width, void* out_TD) {
+            int64_t tokens, int64_t slots, int64_t experts, int64_t hidden, int64_t width, int64_t gelu, void* out_TD) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     static thread_local Scratch scratch;
@@ -81,7 +81,7 @@ KERNEL(moe)(Dtype dtype, const void* x_TD, int64_t x_stride, const void* gate_up
       const auto [expert, first, count] = shares[task];
       run_expert<T>({y_RD + first * hidden, hidden}, x.from(first), count,
                     static_cast<const T*>(gate_up_EGD) + expert * 2 * width * hidden,
-                    static_cast<const T*>(down_EDF) + expert * hidden * width, hidden, width);
+                    static_cast<const T*>(down_EDF) + expert * hidden * width, hidden, width, gelu);
     });
     JOIN(sum_slots, ISA)(dtype, y_RD, rows_TS, weights_TS, tokens, slots, hidden, out_TD);
   });
@@ -90,7 +90,8 @@ KERNEL(moe)(Dtype dtype, const void* x_TD, int64_t x_stride, const void* gate_up
 // The step between the two products of the backward pass. `pulled` holds grad · down, and is overwritten with
 // each row's weighted SwiGLU values, from which the gradient of `down` is made.
 KERNEL(moe_backward_gate)(Dtype dtype, void* pulled_RF, const void* saved_RG, const float* weights_TS,
-                          const int64_t* rows_TS, int64_t count, int64_t width, void* dsaved_RG, float* dweights_TS) {
+                          const int64_t* rows_TS, int64_t count, int64_t width, int64_t gelu, void* dsaved_RG,
+                          float* dweights_TS) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(count, grain_for(4 * width), [&](int64_t slot) {
@@ -101,8 +102,8 @@ KERNEL(moe_backward_gate)(Dtype dtype, void* pulled_RF, const void* saved_RG, co
       Floats dweight = {};
       for_each_vector(width, [&](int64_t i, int64_t n) {
         const Floats gate = load(saved + i, n), up = load(saved + width + i, n), pull = load(pulled + i, n);
-        const Floats active = round_to<T>(swiglu(gate, up));
-        const SwigluGradient d(pull * weight, gate, up);
+        const Floats active = round_to<T>(swiglu(gate, up, gelu));
+        const SwigluGradient d(pull * weight, gate, up, gelu);
         dweight += pull * active;
         store(dsaved + i, d.gate, n);
         store(dsaved + width + i, d.up, n);

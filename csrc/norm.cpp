@@ -1,14 +1,9 @@
 // Twins of ops/reference/norm.py and rope.py, rounding where they do.
+#include "norm.h"
+
 #include "quantize.h"
 
 namespace {
-
-template <class T>
-float inverse_rms(const T* x, int64_t size, float eps) {
-  Floats squares = {};
-  for_each_vector(size, [&](int64_t i, int64_t n) { squares += load(x + i, n) * load(x + i, n); });
-  return 1 / std::sqrt(sum_lanes(squares) / size + eps);
-}
 
 // The angles of one position. `turn` is 1, or -1 to rotate back.
 struct Angles {
@@ -116,22 +111,28 @@ KERNEL(qk_norm_rope)(Dtype dtype, const void* x_THK, int64_t token_stride, int64
 KERNEL(rope_into_cache)(Dtype dtype, const void* qkv_TXK, const void* q_weight_K, const void* k_weight_K,
                         const int64_t* positions_T, const float* cos_PJ, const float* sin_PJ, int64_t table_size,
                         int64_t pairs, int64_t tokens, int64_t heads, double eps, const int64_t* cells_T, void* keys_CGK,
-                        void* values_CGK, int64_t cells, int64_t key_heads, int64_t width, void* q_THK,
-                        bool* valid_positions, bool* valid_cells) {
+                        void* values_CGK, int64_t cells, int64_t key_heads, int64_t width, int64_t cell_stride,
+                        int64_t values_from_keys, int64_t normalizes_values, void* q_THK, bool* valid_positions,
+                        bool* valid_cells) {
   *valid_positions = all_below(positions_T, tokens, table_size), *valid_cells = all_below(cells_T, tokens, cells);
   if (!*valid_positions || !*valid_cells) return;
-  const int64_t queries = heads * width, keys = key_heads * width;
+  const int64_t queries = heads * width, keys = key_heads * width, to_values = values_from_keys ? 0 : keys;
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(tokens, grain_for(queries + 2 * keys), [&](int64_t t) {
       const Angles angles{cos_PJ + positions_T[t] * pairs, sin_PJ + positions_T[t] * pairs, pairs, 1};
-      const T *q = static_cast<const T*>(qkv_TXK) + t * (queries + 2 * keys), *k = q + queries, *v = k + keys;
-      T *q_out = static_cast<T*>(q_THK) + t * queries, *k_out = static_cast<T*>(keys_CGK) + cells_T[t] * keys;
+      const T *q = static_cast<const T*>(qkv_TXK) + t * (queries + keys + to_values), *k = q + queries, *v = k + to_values;
+      T *q_out = static_cast<T*>(q_THK) + t * queries, *k_out = static_cast<T*>(keys_CGK) + cells_T[t] * cell_stride;
+      T* v_out = static_cast<T*>(values_CGK) + cells_T[t] * cell_stride;
       for (int64_t at = 0; at < queries; at += width)
         rotate_head(q_out + at, q + at, static_cast<const T*>(q_weight_K), width, eps, angles);
       for (int64_t at = 0; at < keys; at += width)
         rotate_head(k_out + at, k + at, static_cast<const T*>(k_weight_K), width, eps, angles);
-      std::copy_n(v, keys, static_cast<T*>(values_CGK) + cells_T[t] * keys);
+      if (!normalizes_values) std::copy_n(v, keys, v_out);
+      for (int64_t at = 0; normalizes_values && at < keys; at += width) {
+        const float scale = inverse_rms(v + at, width, eps);
+        for_each_vector(width, [=](int64_t i, int64_t n) { store(v_out + at + i, load(v + at + i, n) * scale, n); });
+      }
     });
   });
 }

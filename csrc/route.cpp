@@ -27,8 +27,8 @@ Best take_best(float* panel, int64_t size, int64_t count) {
 }
 
 template <class T>
-void route_lanes(Rows<const T> logits, int64_t count, int64_t experts, int64_t slots, bool renormalize, float* weights,
-                 int64_t* chosen) {
+void route_lanes(Rows<const T> logits, int64_t count, int64_t experts, int64_t slots, bool renormalize,
+                 const T* scales, float* weights, int64_t* chosen) {
   static thread_local Scratch scratch;
   float* panel = scratch.reserve(round_up(experts) * kLanes);
   pack_rows<1>(panel, logits, count, experts);
@@ -50,6 +50,7 @@ void route_lanes(Rows<const T> logits, int64_t count, int64_t experts, int64_t s
   }
   for (int64_t t = 0; t < count && renormalize; ++t)
     for (int64_t s = 0; s < slots; ++s) weights[t * slots + s] /= chosen_mass[t];
+  for (int64_t i = 0; scales && i < count * slots; ++i) weights[i] *= to_float(scales[chosen[i]]);
 }
 
 // Leaves the unbiased sigmoids of the chosen experts in `scores`.
@@ -90,13 +91,14 @@ void group_route_lanes(Rows<const T> logits, const float* bias, int64_t count, i
 }  // namespace
 
 KERNEL(route)(Dtype dtype, const void* logits_TE, int64_t stride, int64_t tokens, int64_t experts, int64_t slots,
-              int64_t renormalize, float* weights_TS, int64_t* experts_TS) {
+              int64_t renormalize, const void* scales_E, float* weights_TS, int64_t* experts_TS) {
   with_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     parallel_for(ceil_div(tokens, kLanes), grain_for(kLanes * experts * slots), [&](int64_t task) {
       const int64_t first = task * kLanes;
       route_lanes<T>({static_cast<const T*>(logits_TE) + first * stride, stride}, std::min<int64_t>(kLanes, tokens - first),
-                     experts, slots, renormalize, weights_TS + first * slots, experts_TS + first * slots);
+                     experts, slots, renormalize, static_cast<const T*>(scales_E), weights_TS + first * slots,
+                     experts_TS + first * slots);
     });
   });
 }

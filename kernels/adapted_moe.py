@@ -24,6 +24,7 @@ def adapted_moe(
     int8: list[Tensor],
     scale: float,
     saves: bool,
+    gelu: bool = False,
 ) -> tuple[Tensor, Tensor]:
     groups, slots = align(experts_TS, len(down)), experts_TS.shape[1]
 
@@ -33,7 +34,9 @@ def adapted_moe(
     saved_RG = x_TD.new_empty(experts_TS.numel() if saves else 0, gate_up.shape[1])
     x, scales = (int8[0], Scales(int8[1], int8[2], x_TD.dtype)) if int8 else (x_TD, None)
     gate_up_update = update(x_TD, slots, gate_up_a_ELD, gate_up_b_EGK)
-    active_RF = gated_product(x, slots, gate_up, groups, saved_RG if saves else None, scales, gate_up_update)
+    active_RF = gated_product(
+        x, slots, gate_up, groups, saved_RG if saves else None, scales, gate_up_update, gelu
+    )
     down_update = update(active_RF, SORTED, down_a_EKF, down_b_EDK)
     if int8:
         active_RF, scales_R = quantize(active_RF)

@@ -6,6 +6,8 @@ each a row has one range. A tile of BM rows walks the stretches that its ranges 
 reads nothing from the gaps between them. Ranges are clipped to the keys that exist.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -71,7 +73,8 @@ def _dot(a, b, total=None):
 def _block_attention_kernel(
     q_ptr, k_ptr, v_ptr, spans_ptr, out_ptr, lse_ptr,
     q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride, tokens, keys, slots,
-    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, SCALE: tl.constexpr,
+    BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     token, head = _locate(tl.program_id(0), R, BM)
     q = _load_rows(q_ptr, token * q_stride + head * q_head_stride, token < tokens, K, BK)
@@ -90,7 +93,7 @@ def _block_attention_kernel(
                 k = _load_rows(k_ptr, key.to(tl.int64) * k_stride, key < high, K, BK)
                 v = _load_rows(v_ptr, key.to(tl.int64) * v_stride, key < high, K, BK)
                 seen = (start[:, None] <= key[None, :]) & (key[None, :] < stop[:, None])
-                scores = tl.where(seen, _dot(q, k.T) * (K**-0.5 * _LOG2_E), float("-inf"))
+                scores = tl.where(seen, _dot(q, k.T) * (SCALE * _LOG2_E), float("-inf"))
                 top = tl.maximum(peak, tl.max(scores, 1))
                 weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
                 peak, mass = top, mass * shrink + tl.sum(weights, 1)
@@ -105,7 +108,8 @@ def _block_attention_kernel(
 def _block_dq_kernel(
     q_ptr, k_ptr, v_ptr, spans_ptr, grad_ptr, out_ptr, lse_ptr, mean_ptr, dq_ptr,
     q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride, tokens, keys, slots,
-    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, SCALE: tl.constexpr,
+    BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """Also writes each row's grad · out, the weighted mean of its weights' gradients."""
     token, head = _locate(tl.program_id(0), R, BM)
@@ -129,10 +133,10 @@ def _block_dq_kernel(
                 k = _load_rows(k_ptr, key.to(tl.int64) * k_stride, key < high, K, BK)
                 v = _load_rows(v_ptr, key.to(tl.int64) * v_stride, key < high, K, BK)
                 seen = (start[:, None] <= key[None, :]) & (key[None, :] < stop[:, None])
-                scores = tl.where(seen, _dot(q, k.T) * (K**-0.5 * _LOG2_E) - shift[:, None], float("-inf"))
+                scores = tl.where(seen, _dot(q, k.T) * (SCALE * _LOG2_E) - shift[:, None], float("-inf"))
                 dq = _dot(tl.exp2(scores) * (_dot(grad, v.T) - mean[:, None]), k, dq)
             low = _first_from(start, high, keys)
-    _store_rows(dq_ptr, place * K, real, dq * K**-0.5, K, BK)
+    _store_rows(dq_ptr, place * K, real, dq * SCALE, K, BK)
 
 
 @triton.jit(do_not_specialize=["tokens", "keys", "slots"])
@@ -151,7 +155,8 @@ def _block_bounds_kernel(spans_ptr, bounds_ptr, tokens, keys, slots, R: tl.const
 def _block_dkv_kernel(
     q_ptr, k_ptr, v_ptr, spans_ptr, grad_ptr, lse_ptr, mean_ptr, bounds_ptr, dk_ptr, dv_ptr,
     q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride, tokens, keys, slots,
-    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    H: tl.constexpr, R: tl.constexpr, K: tl.constexpr, SCALE: tl.constexpr,
+    BK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """Owns BN keys, and walks the runs of tiles whose bounds meet them. Scores are [key, row] here."""
     left, key_head = tl.program_id(0) * BN, tl.program_id(1).to(tl.int64)
@@ -176,7 +181,7 @@ def _block_dkv_kernel(
                     mean = tl.load(mean_ptr + place, real, 0.0)[None, :]
                     start, end = _load_ranges(spans_ptr, token, slot, tokens, keys, slots)
                     seen = (start[None, :] <= key[:, None]) & (key[:, None] < end[None, :])
-                    scores = tl.where(seen, _dot(k, q.T) * (K**-0.5 * _LOG2_E) - shift, float("-inf"))
+                    scores = tl.where(seen, _dot(k, q.T) * (SCALE * _LOG2_E) - shift, float("-inf"))
                     weights = tl.exp2(scores)
                     dv = _dot(weights, grad, dv)
                     # Chosen, not only multiplied by zero: a key that nobody sees may hold NaN.
@@ -184,14 +189,15 @@ def _block_dkv_kernel(
                 low = _first_from(tl.where(meets, numbers, limit), high, limit)
         bounds_ptr += count * 2
     offsets = (key.to(tl.int64) * (H // R) + key_head) * K
-    _store_rows(dk_ptr, offsets, key < keys, dk * K**-0.5, K, BK)
+    _store_rows(dk_ptr, offsets, key < keys, dk * SCALE, K, BK)
     _store_rows(dv_ptr, offsets, key < keys, dv, K, BK)
 
 
-def _options(tile: Tile, q_THK: Tensor, k_UGK: Tensor) -> dict[str, int]:
+def _options(tile: Tile, q_THK: Tensor, k_UGK: Tensor, scale: float) -> dict[str, Any]:
     _, heads, width = q_THK.shape
+    sizes = {"H": heads, "R": heads // k_UGK.shape[1], "K": width, "SCALE": scale}
     # Without a stated limit, ptxas spills a few registers to reach a round count.
-    return {"H": heads, "R": heads // k_UGK.shape[1], "K": width, "maxnreg": 255} | tile.options()
+    return {**sizes, "maxnreg": 255, **tile.options()}
 
 
 def _row_grid(q_THK: Tensor, options: dict[str, int]) -> tuple[int, int]:
@@ -205,12 +211,14 @@ def _inputs(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor) -> t
     return (*heads, spans_TS2.contiguous()), (*strides, len(q_THK), len(k_UGK), spans_TS2.shape[1])
 
 
-def block_attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor) -> tuple[Tensor, Tensor]:
+def block_attention(
+    q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     out_THK, lse_TH = q_THK.new_empty(q_THK.shape), q_THK.new_empty(q_THK.shape[:2], dtype=torch.float32)
     tensors, sizes = _inputs(q_THK, k_UGK, v_UGK, spans_TS2)
 
     def launch(tile: Tile) -> None:
-        options = _options(tile, q_THK, k_UGK)
+        options = _options(tile, q_THK, k_UGK, scale)
         _block_attention_kernel[_row_grid(q_THK, options)](*tensors, out_THK, lse_TH, *sizes, **options)
 
     (tokens, heads, width), (keys, key_heads, _) = q_THK.shape, k_UGK.shape
@@ -229,11 +237,12 @@ def block_attention_backward(
     spans_TS2: Tensor,
     out_THK: Tensor,
     lse_TH: Tensor,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq_THK, dk_UGK, dv_UGK = (x.new_empty(x.shape) for x in (q_THK, k_UGK, v_UGK))
     grad_THK, lse_TH, mean_TH = grad_THK.contiguous(), lse_TH.contiguous(), lse_TH.new_empty(lse_TH.shape)
     tensors, sizes = _inputs(q_THK, k_UGK, v_UGK, spans_TS2)
-    by_rows, by_keys = (_options(tile, q_THK, k_UGK) for tile in attention_backward_tiles(q_THK))
+    by_rows, by_keys = (_options(tile, q_THK, k_UGK, scale) for tile in attention_backward_tiles(q_THK))
     row_tiles, key_heads = _row_grid(q_THK, by_keys)
     bounds = spans_TS2.new_empty(spans_TS2.shape[1], row_tiles, 2)
     with on_device(q_THK):

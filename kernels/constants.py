@@ -10,6 +10,7 @@ REMASKINGS = get_args(Remasking)  # in the order of the enum in csrc/sampling.cp
 FAINTEST = -32.0
 ROTATION = 64  # neighbours in a row that are mixed before the row is rounded to int8
 ROTATION_GAIN = 8.0  # √ROTATION: of sums and differences alone, over an orthonormal rotation
+MOST_READERS = 3  # norms of the residual stream that `sandwich_norm` gives, as in csrc/sandwich.cpp
 SPAN = 4096  # tokens of the vocabulary that are reduced together
 TINY = 1e-20  # added to a sum of sigmoids, which can all round to 0
 

@@ -75,7 +75,8 @@ def _product_kernel(
     low_ptr, b_ptr, gain, inputs, RANK: tl.constexpr,
     E: tl.constexpr, LANES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, SHARE: tl.constexpr, GATED: tl.constexpr,
-    X_TMA: tl.constexpr, WEIGHT_TMA: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    GELU: tl.constexpr, X_TMA: tl.constexpr, WEIGHT_TMA: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     # Gated, a tile is some gate columns and then the same up columns: one wide product for both.
     PARTS: tl.constexpr = 2 if GATED else 1
@@ -136,7 +137,7 @@ def _product_kernel(
         if saved_ptr is not None:
             tl.store(saved_ptr + columns + targets * OUTPUTS, gate, wanted)
             tl.store(saved_ptr + WIDTH + columns + targets * OUTPUTS, up, wanted)
-        total = activate(gate, up)
+        total = activate(gate, up, GELU)
     else:
         if gain is not None:
             total *= gain
@@ -184,6 +185,7 @@ def _multiply(
     weight_EOI: Tensor,
     groups: Groups,
     gated: bool,
+    gelu: bool,
     saved_RO: Tensor | None,
     scales: Scales | None,
     update: Update | None,
@@ -208,10 +210,11 @@ def _multiply(
             describe(weight_EOI.view(weight_shape), weight_block) if weight_tma else weight_EOI,
             *scale_arguments, out, saved_RO, *groups, *update_arguments, gain, inputs, rank,
             experts, triton.next_power_of_2(experts), inputs, outputs, weight_EOI.stride(2),
-            weight_EOI.stride(1), share, gated, x_tma, weight_tma, **tile.options(),
+            weight_EOI.stride(1), share, gated, gelu, x_tma, weight_tma, **tile.options(),
         )  # fmt: skip
 
     traits = {
+        "GELU": gelu,
         "gated": gated,
         "saving": saved_RO is not None,
         "transposed": not weight_EOI.is_contiguous(),
@@ -239,7 +242,7 @@ def product(
 
     The weight may be a transposed view.
     """
-    return _multiply(x, share, weight_EOI, groups, False, None, scales, update, gain)
+    return _multiply(x, share, weight_EOI, groups, False, False, None, scales, update, gain)
 
 
 def gated_product(
@@ -250,9 +253,10 @@ def gated_product(
     saved_RO: Tensor | None,
     scales: Scales | None = None,
     update: Update | None = None,
+    gelu: bool = False,
 ) -> Tensor:
     """SwiGLU of the product's two halves, sorted: [R, O / 2]. `saved_RO` receives the product itself."""
-    return _multiply(x, share, gate_up_EOI, groups, True, saved_RO, scales, update, None)
+    return _multiply(x, share, gate_up_EOI, groups, True, gelu, saved_RO, scales, update, None)
 
 
 def weight_gradient(grad: Tensor, grad_share: int, x: Tensor, x_share: int, groups: Groups) -> Tensor:

@@ -1,6 +1,7 @@
 """Products of quantised rows on int8 tensor cores, with the letters of ops/reference/int8.py."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -115,24 +116,25 @@ def int8_moe_slots(
     down_EDQ: Tensor,
     scales_ED: Tensor,
     experts_TS: Tensor,
+    gelu: bool,
     saved_RG: Tensor | None = None,
 ) -> Tensor:
     groups, scales = align(experts_TS, len(down_EDQ)), Scales(scales_T, scales_EG, x_TD.dtype)
     # A row's scale needs all of its columns, which lie in several tiles of the product.
     values_RQ, scales_R = quantize(
-        gated_product(values_TP, experts_TS.shape[1], gate_up_EGP, groups, saved_RG, scales)
+        gated_product(values_TP, experts_TS.shape[1], gate_up_EGP, groups, saved_RG, scales, gelu=gelu)
     )
     y_RD = product(values_RQ, SORTED, down_EDQ, groups, Scales(scales_R, scales_ED, x_TD.dtype))
     return y_RD.unflatten(0, experts_TS.shape)
 
 
-def int8_moe(*arguments: Tensor) -> Tensor:
-    *operands, weights_TS, experts_TS = arguments
-    return slot_sum(int8_moe_slots(*(*operands, experts_TS)), weights_TS)
+def int8_moe(*arguments: Any) -> Tensor:
+    *operands, weights_TS, experts_TS, gelu = arguments
+    return slot_sum(int8_moe_slots(*(*operands, experts_TS, gelu)), weights_TS)
 
 
-def int8_moe_saving(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-    *operands, weights_TS, experts_TS = arguments
+def int8_moe_saving(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *operands, weights_TS, experts_TS, gelu = arguments
     x_TD, _, _, gate_up_EGP, *_ = operands
     saved_RG = x_TD.new_empty(experts_TS.numel(), gate_up_EGP.shape[1])
-    return slot_sum(int8_moe_slots(*(*operands, experts_TS, saved_RG)), weights_TS), saved_RG
+    return slot_sum(int8_moe_slots(*(*operands, experts_TS, gelu, saved_RG)), weights_TS), saved_RG

@@ -97,10 +97,12 @@ def _rope_kernel(
 def _rope_into_cache_kernel(
     qkv_ptr, q_weight_ptr, k_weight_ptr, positions_ptr, cos_ptr, sin_ptr, cells_ptr, keys_ptr, values_ptr,
     q_ptr, tokens, table_rows, cells, eps, H: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr,
+    CELL_STRIDE: tl.constexpr, VALUES_FROM_KEYS: tl.constexpr, NORMALIZES_VALUES: tl.constexpr,
     K: tl.constexpr, J: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
     """The first programs take the queries, and the others the keys and their values."""
-    X: tl.constexpr = H + 2 * G
+    TO_VALUES: tl.constexpr = 0 if VALUES_FROM_KEYS else G
+    X: tl.constexpr = H + G + TO_VALUES
     key_program = tl.program_id(0) - tl.cdiv(tokens.to(tl.int64) * H, ROWS)
     if key_program < 0:
         token, head = _locate_heads(tl.program_id(0), H, ROWS)
@@ -112,14 +114,18 @@ def _rope_into_cache_kernel(
         token, head = _locate_heads(key_program, G, ROWS)
         cell = tl.load(cells_ptr + token, token < tokens, -1)
         real = (cell >= 0) & (cell < cells)  # a cell outside the cache is not written
-        k_rows, targets = qkv_ptr + (token * X + H + head) * K, (cell * G + head) * K
+        k_rows, targets = qkv_ptr + (token * X + H + head) * K, cell * CELL_STRIDE + head * K
         _rotate_rows(
             k_rows, keys_ptr + targets, real,
             k_weight_ptr, positions_ptr, cos_ptr, sin_ptr, token, tokens, table_rows, eps, K, J, BLOCK, REST,
         )  # fmt: skip
         lanes = tl.arange(0, WIDTH)[None, :]
         inside = real & (lanes < K)
-        tl.store(values_ptr + targets + lanes, tl.load(k_rows + G * K + lanes, inside), inside)
+        values = tl.load(k_rows + TO_VALUES * K + lanes, inside, 0.0)
+        if NORMALIZES_VALUES:
+            wide = values.to(tl.float32)
+            values = (wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / K + eps)).to(values.dtype)
+        tl.store(values_ptr + targets + lanes, values, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -205,16 +211,19 @@ def rope_into_cache(
     cells_T: Tensor,
     keys_CGK: Tensor,
     values_CGK: Tensor,
+    values_from_keys: bool = False,
+    normalizes_values: bool = False,
 ) -> Tensor:
     (tokens, heads, width), (cells, key_heads, _) = qkv_TXK.shape, keys_CGK.shape
-    heads -= 2 * key_heads
+    heads -= key_heads if values_from_keys else 2 * key_heads
     q_THK, tile = qkv_TXK.new_empty(tokens, heads, width), _tile(width, cos_PJ.shape[1])
     inputs = qkv_TXK, q_weight_K, k_weight_K, positions_T, cos_PJ, sin_PJ, cells_T
     programs = triton.cdiv(tokens * heads, tile["ROWS"]) + triton.cdiv(tokens * key_heads, tile["ROWS"])
     with on_device(qkv_TXK):
         _rope_into_cache_kernel[(programs,)](
             *(None if x is None else x.contiguous() for x in inputs), keys_CGK, values_CGK, q_THK,
-            tokens, len(cos_PJ), cells, eps, heads, key_heads, triton.next_power_of_2(width), **tile,
+            tokens, len(cos_PJ), cells, eps, heads, key_heads, triton.next_power_of_2(width),
+            keys_CGK.stride(0), values_from_keys, normalizes_values, **tile,
         )  # fmt: skip
     return q_THK
 

@@ -24,8 +24,8 @@ def _best(values, free, indices, LIMIT: tl.constexpr, AXIS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route_kernel(
-    logits_ptr, weights_ptr, experts_ptr, tokens, E: tl.constexpr, S: tl.constexpr, RENORMALIZE: tl.constexpr,
-    SLOTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    logits_ptr, scales_ptr, weights_ptr, experts_ptr, tokens, E: tl.constexpr, S: tl.constexpr,
+    RENORMALIZE: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes, slots = tl.arange(0, BLOCK)[None, :], tl.arange(0, SLOTS)[None, :]
@@ -42,7 +42,10 @@ def _route_kernel(
     mass = tl.exp(chosen - top)
     total = tl.sum(mass if RENORMALIZE else tl.exp(logits - top), 1, keep_dims=True)
     offsets, inside = rows * S + slots, (rows < tokens) & (slots < S)
-    tl.store(weights_ptr + offsets, mass / total, inside)
+    weights = mass / total
+    if scales_ptr is not None:
+        weights *= tl.load(scales_ptr + experts, inside, 0.0).to(tl.float32)
+    tl.store(weights_ptr + offsets, weights, inside)
     tl.store(experts_ptr + offsets, experts.to(tl.int64), inside)
 
 
@@ -105,14 +108,17 @@ def _group_route_backward_kernel(
     tl.store(dlogits_ptr + rows * E + lanes, pull, (rows < tokens) & (lanes < E))
 
 
-def route(logits_TE: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+def route(
+    logits_TE: Tensor, top_k: int, renormalize: bool, scales_E: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits_TE.shape
     weights_TS = logits_TE.new_empty(tokens, top_k, dtype=torch.float32)
     experts_TS = logits_TE.new_empty(tokens, top_k, dtype=torch.int64)
     tile = row_tile(experts, 1024)
     with on_device(logits_TE):
         _route_kernel[(triton.cdiv(tokens, tile["ROWS"]),)](
-            logits_TE.contiguous(), weights_TS, experts_TS, tokens,
+            logits_TE.contiguous(), None if scales_E is None else scales_E.contiguous(),
+            weights_TS, experts_TS, tokens,
             experts, top_k, renormalize, triton.next_power_of_2(top_k), **tile,
         )  # fmt: skip
     return weights_TS, experts_TS

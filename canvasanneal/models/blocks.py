@@ -55,6 +55,7 @@ class Layout(NamedTuple):
     positions_T: np.ndarray
     spans_TS2: np.ndarray
     read_R: np.ndarray
+    canvas_from_T: np.ndarray
 
 
 class _Piece(NamedTuple):
@@ -137,7 +138,9 @@ class _Tree:
         clean_T = np.repeat([piece.is_clean for piece in pieces], lengths)
         end_T = token_T + (1 if self.blocks.causal_text else self.size - positions_T % self.size)
         spans_TS2[clean_T, -1, 1] = np.minimum(end_T, spans_TS2[:, -1, 1])[clean_T]
-        return Layout(np.concatenate([piece.ids for piece in pieces]), positions_T, spans_TS2, read_R)
+        canvas_from_T = np.repeat([-1 if piece.is_clean else piece.position for piece in pieces], lengths)
+        ids_T = np.concatenate([piece.ids for piece in pieces])
+        return Layout(ids_T, positions_T, spans_TS2, read_R, canvas_from_T)
 
 
 def _key(before_L: np.ndarray, ids: np.ndarray) -> tuple[int, bytes]:

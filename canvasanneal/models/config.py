@@ -54,8 +54,8 @@ class LoraConfig(Checked, section="lora"):
     """The rank of each update."""
     alpha: float = field(default=64.0, metadata=FINITE_POSITIVE)
     """Updates are scaled by alpha / rank."""
-    targets: Literal["attention", "all"] = "attention"
-    """Adapt the attention projections, or the experts and MLPs as well."""
+    targets: Literal["attention", "dense", "all"] = "attention"
+    """Adapt the attention projections; with dense, the layers' dense MLPs too; with all, the experts too."""
 
 
 @dataclass(frozen=True)

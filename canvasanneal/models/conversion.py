@@ -50,12 +50,12 @@ def with_block_size(
     sizes = {
         "model.block_size": block_size,
         "the adapter": adapters,
-        "config.json": None if config.get("block_size") is None else config.count("block_size"),
+        "config.json": None if config.get(family.block_key) is None else config.count(family.block_key),
         "the model's name": block_size_in_name(path) if family.names_its_block else None,
         "the family's default": family.blocks.size,
     }
     source = next(source for source, size in sizes.items() if size)
-    return config.updated(block_size=sizes[source]), source
+    return config.updated(**{family.block_key: sizes[source]}), source
 
 
 def convert_origin(origin: Origin) -> Origin:

@@ -96,8 +96,13 @@ class Family:
     architectures: tuple[str, ...]
     """The values of `architectures` in config.json that mean this family."""
     read_architecture: Callable[[Settings], Architecture]
-    mask_token: str
-    """Looked up in the vocabulary if neither the config nor the tokenizer declares a mask."""
+    model: Callable[..., Any] | None = None
+    """The subclass of `Transformer` that runs it, if it has a layer of its own."""
+    mask_token: str | None
+    """Looked up in the vocabulary if neither the config nor the tokenizer declares a mask.
+
+    None in a family whose noise is random tokens.
+    """
     end_of_turn: str
     published_name: Callable[[str], str] = llama_name
     """The name that a module or parameter of the transformer has in a checkpoint."""
@@ -105,16 +110,26 @@ class Family:
     """The class of transformers that reads its tokenizer without the checkpoint's own code."""
     blocks: Blocks = NO_BLOCKS
     """Its blocks, with the size that they have where a config states none."""
+    block_key: str = "block_size"
+    """The key of config.json that holds that size."""
     names_its_block: bool = False
     """Whether a checkpoint with another block says so in its name alone, as -b32."""
     autoregressive: bool = False
     """Whether its published checkpoints must be converted to block diffusion."""
+    stacks_experts: bool = False
+    """Whether a checkpoint holds a layer's experts as two tensors, `gate_up_proj` and `down_proj`."""
+    carried: tuple[str, ...] = ()
+    """How the names begin of tensors that are never run, but are saved as they came: a vision tower's."""
+    twins: tuple[str, str] | None = None
+    """How the names begin of modules that transformers holds twice, on one weight, and of their twins."""
 
     def architecture(self, config: Settings) -> Architecture:
         shape = self.read_architecture(config)
         if self.blocks.size is None:
             return shape
-        return replace(shape, blocks=self.blocks._replace(size=config.count("block_size", self.blocks.size)))
+        return replace(
+            shape, blocks=self.blocks._replace(size=config.count(self.block_key, self.blocks.size))
+        )
 
     def needs_conversion(self, config: Settings) -> bool:
         return self.autoregressive and config.get(BLOCK_VERSION_KEY) is None

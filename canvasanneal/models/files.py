@@ -17,6 +17,7 @@ COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
+    "*processor_config.json",
     "special_tokens_map.json",
     "tokenizer*.json",
     "vocab.json",
@@ -112,6 +113,11 @@ class Settings:
 
     def updated(self, /, **changes: Any) -> "Settings":
         return Settings(self.source, self.values | changes)
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key)
+        require(isinstance(value, dict), f"{self.source}: {key} is {json.dumps(value)}, not an object")
+        return Settings(f"{self.source}, {key}", value)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)

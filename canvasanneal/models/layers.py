@@ -110,15 +110,30 @@ class Weight(nn.Module):
         return op(*inputs, self.weight, *after)
 
 
-class DenseMlp(nn.Module):
-    def __init__(self, hidden: int, width: int) -> None:
+class Scalar(nn.Module):
+    """A number from the checkpoint that is never trained. As an integer, no cast of the model rounds it."""
+
+    bits: Tensor
+
+    def __init__(self) -> None:
         super().__init__()
+        self.register_buffer("bits", torch.zeros(1, dtype=torch.int32))
+
+    @property
+    def value(self) -> Tensor:
+        return self.bits.view(torch.float32)
+
+
+class DenseMlp(nn.Module):
+    def __init__(self, hidden: int, width: int, gelu: bool = False) -> None:
+        super().__init__()
+        self.gelu = gelu
         self.gate_up_proj = Linear(parameter(2 * width, hidden), parts={"gate_proj": width, "up_proj": width})
         self.down_proj = Linear(parameter(hidden, width))
 
     def forward(self, x_TD: Tensor, quantized: Quantized | None = None) -> Tensor:
         gate_TF, up_TF = self.gate_up_proj(x_TD, quantized).chunk(2, 1)
-        return self.down_proj(*fused_swiglu(gate_TF, up_TF, self.down_proj.int8))
+        return self.down_proj(*fused_swiglu(gate_TF, up_TF, self.down_proj.int8, self.gelu))
 
 
 class Experts(Matrices):
@@ -127,9 +142,9 @@ class Experts(Matrices):
     MATRICES = ("gate_up", "down")
     PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
-    def __init__(self, count: int, hidden: int, width: int) -> None:
+    def __init__(self, count: int, hidden: int, width: int, gelu: bool = False) -> None:
         super().__init__()
-        self.count = count
+        self.count, self.gelu = count, gelu
         self.gate_up = parameter(count, 2 * width, hidden)
         self.down = parameter(count, hidden, width)
         self.products = {
@@ -148,11 +163,11 @@ class Experts(Matrices):
         self, x_TD: Tensor, weights_TS: Tensor, experts_TS: Tensor, quantized: Quantized | None = None
     ) -> Tensor | Slots:
         if self.lora:
-            return self._adapted(x_TD, [], weights_TS, experts_TS, quantized)
+            return self._adapted(x_TD, [], weights_TS, experts_TS, quantized, self.gelu)
         if self.int8:
             gate_up, down = map(self.quantized, self.MATRICES)
-            return int8_moe_before_norm(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
-        return moe_before_norm(x_TD, self.gate_up, self.down, weights_TS, experts_TS)
+            return int8_moe_before_norm(x_TD, gate_up, down, weights_TS, experts_TS, quantized, self.gelu)
+        return moe_before_norm(x_TD, self.gate_up, self.down, weights_TS, experts_TS, self.gelu)
 
     def _adapted(self, x_TD: Tensor, lent: list[Adapted], *routing: Any) -> Tensor | Slots:
         """Each update lends its factors in turn, from within its own `forward`. The last runs the layer."""
@@ -192,10 +207,10 @@ class SoftmaxRouter(nn.Module):
         self.choice = shape.top_k, shape.renormalize
         self.lora: LowRank | None = None
 
-    def forward(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x_TD: Tensor, scales_E: Tensor | None = None) -> tuple[Tensor, Tensor]:
         with nullcontext() if x_TD.is_cpu else _sums_in_fp32():
             logits_TE = _adapted(partial(ops.linear, weight_OI=self.weight), x_TD, self.lora)
-        return ops.route(logits_TE, *self.choice)
+        return ops.route(logits_TE, *self.choice, scales_E)
 
 
 class GroupRouter(nn.Module):

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
+import torch
 from torch import Tensor
 
 from canvasanneal import ops
 from canvasanneal.errors import require
 from canvasanneal.models.joints import StoredTensors, stored_views
-from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank
+from canvasanneal.models.layers import Experts, GroupRouter, Linear, LowRank, Scalar
 from canvasanneal.models.policy import Policy
+from canvasanneal.models.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,18 @@ class Place:
         )
 
 
+class Stack(Place):
+    """A product of all of a layer's experts, [E, O, I], with its factors as `LowRank` holds them."""
+
+    def merged(self) -> Tensor:
+        if self.a is None or self.b is None:
+            return self.weight
+        merged, parts = self.weight.to(torch.float32, copy=True), self.a.shape[1] // self.b.shape[2]
+        for rows, a, b in zip(*(x.chunk(parts, 1) for x in (merged, self.a, self.b)), strict=True):
+            rows.baddbmm_(b.to(merged), a.to(merged), alpha=self.scale)
+        return merged
+
+
 def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[str, Place]:
     """By published name, a tied tensor once. `weights` stand in for the parameters that they name."""
     unknown = sorted(set(weights or ()) - dict(policy.named_parameters()).keys())
@@ -65,10 +80,12 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
         a, b = values[f"{lora}.a"], values[f"{lora}.b"]
         return Place(weight[expert], a[expert], b[expert], update.scale, scales=scales)
 
-    found = {}
+    found: dict[str, Place] = {}
     for name, module in owners.items():
         owner, _, leaf = name.rpartition(".")
-        if isinstance(module, Experts) and leaf == "down":
+        if isinstance(module, Experts) and isinstance(policy, Transformer) and policy.family.stacks_experts:
+            found[policy.published_name(f"{name}_proj")] = _stack(module, owner, leaf, weights or {})
+        elif isinstance(module, Experts) and leaf == "down":
             scales = (
                 Experts.split(*(module.quantized(m).scales for m in module.MATRICES)) if module.int8 else {}
             )
@@ -88,4 +105,17 @@ def places(policy: Policy, weights: Mapping[str, Tensor] | None = None) -> dict[
     for name, module in modules.items():
         if isinstance(module, GroupRouter):
             found[policy.published_name(f"{name}.expert_bias")] = Place(module.expert_bias, keeps_dtype=True)
+        elif isinstance(module, Scalar):
+            found[policy.published_name(name)] = Place(module.value)
     return found
+
+
+def _stack(experts: Experts, prefix: str, matrix: str, weights: Mapping[str, Tensor]) -> Stack:
+    def value(name: str) -> Tensor:
+        return weights.get(f"{prefix}.{name}", experts.get_parameter(name)).detach()
+
+    scales, product = experts.quantized(matrix).scales if experts.int8 else None, f"{matrix}_proj"
+    if product not in experts.lora:
+        return Stack(value(matrix), scales=scales)
+    a, b, update = value(f"lora.{product}.a"), value(f"lora.{product}.b"), experts.lora[product]
+    return Stack(value(matrix), a, b, cast(LowRank, update).scale, scales=scales)

@@ -163,7 +163,9 @@ def _load_transformer(
     embedding, head = (policy.published_name(f"{name}.weight") for name in ("embed_tokens", "lm_head"))
     # Some checkpoints also store what follows from the rest: a tied head, or RoPE's frequencies.
     copies = {head} & stored.keys() if policy.shape.tied_head else set()
-    needed = {n: entry for n, entry in stored.items() if n not in copies and not n.endswith(".inv_freq")}
+    carried = [name for name in stored if name.startswith(family.carried)]
+    unused = {*copies, *carried, *(name for name in stored if name.endswith(".inv_freq"))}
+    needed = {name: entry for name, entry in stored.items() if name not in unused}
     shards.check_tensors(
         needed, {name: place.weight for name, place in _places(policy, rows).items()}, folder
     )
@@ -173,7 +175,8 @@ def _load_transformer(
         not copies or shards.read_tensor(stored, embedding).equal(shards.read_tensor(stored, head)),
         f"{config.source} ties {head} to the embedding, but the stored tensors differ: untie them there",
     )
-    policy = build_transformer(config, family, replace(origin, stored=needed), device, dtype, quantize)
+    origin = replace(origin, stored=needed, carried={n: shards.read_tensor(stored, n) for n in carried})
+    policy = build_transformer(config, family, origin, device, dtype, quantize)
     found = _places(policy, rows)
     for name, tensor in shards.read_tensors(needed):
         found[name].fill(tensor)
@@ -192,7 +195,7 @@ def build_transformer(
 ) -> Transformer:
     """Frozen and uninitialised. Each parameter is allocated once, where and as it will stay."""
     with torch.device("meta"):
-        policy = Transformer(family.architecture(config), family, origin)
+        policy = (family.model or Transformer)(family.architecture(config), family, origin)
     if quantize:
         quantize_policy(policy)
     allocated = {

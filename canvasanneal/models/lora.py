@@ -1,5 +1,6 @@
 """Low-rank adapters on a policy's projections and experts."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
@@ -14,12 +15,14 @@ from canvasanneal.models.joints import stored_factors
 from canvasanneal.models.layers import Experts, Linear, LowRank, SoftmaxRouter
 from canvasanneal.models.policy import Policy
 
+_BEYOND_DENSE = re.compile(r"\.(experts|self_conditioning)\.")  # in published names
+
 
 def add_lora(
     model: Policy,
     rank: int = LoraConfig.rank,
     alpha: float = LoraConfig.alpha,
-    targets: Literal["attention", "all"] = LoraConfig.targets,
+    targets: Literal["attention", "dense", "all"] = LoraConfig.targets,
     *,
     seed: int = 0,
 ) -> Policy:
@@ -49,7 +52,9 @@ def init_adapter(policy: Policy, config: LoraConfig, seed: int, dtype: torch.dty
     }
 
     def chosen(name: str, attention: bool) -> bool:
-        return attention or (config.targets == "all" and name not in routers)
+        if attention or name in routers:
+            return attention
+        return config.targets == "all" or (config.targets == "dense" and not _BEYOND_DENSE.search(name))
 
     attach(policy, config.rank, config.alpha, chosen, dtype)
     policy.requires_grad_(False)

@@ -1,7 +1,7 @@
 """Sequences laid end to end, without padding.
 
 Shapes: T tokens, R rows that the head reads, C cells of a cache, H heads, G key-value heads, K head size,
-S ranges of keys a token.
+S ranges of keys a token, D hidden size.
 """
 
 from collections.abc import Sequence
@@ -68,6 +68,11 @@ class Spanned:
     """Exceeds every position."""
     cache: Tensor | None = None
     cells_T: Tensor | None = None
+    canvas_from_T: Tensor | None = None
+    """The position at which a token's open block begins, or -1 in finished text. DiffusionGemma needs it, and
+    needs a token's ranges to hold its text in order, from the first position."""
+    signal_TD: Tensor | None = None
+    """The self-conditioning signal: the last step's probabilities times the embedding matrix, or zeros."""
 
     def attend(self, q_THK: Tensor, k_CGK: Tensor, v_CGK: Tensor, only_reads: bool) -> Tensor:
         spans = self.spans_TS2.index_select(0, self.read_R) if only_reads else self.spans_TS2

@@ -17,7 +17,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import NO_BLOCKS, Layout, lay_out_blocks, lay_out_open_block, share_reads
 from canvasanneal.models.packing import Batch, Ids, Spanned, pack
 from canvasanneal.models.shards import Stored
-from canvasanneal.models.tokenizer import SpecialTokens, Tokenizer
+from canvasanneal.models.tokenizer import NO_MASK, SpecialTokens, Tokenizer
 from canvasanneal.ops.logprobs import IGNORED
 
 
@@ -37,6 +37,8 @@ class Origin:
     """The source of a block model's block size."""
     stored: dict[str, Stored] = field(default_factory=dict, repr=False)
     """The file of each tensor, for a quantised model to find its unrounded weights again."""
+    carried: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    """Tensors that are only saved again, such as a vision tower's. They stay on the host."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
@@ -72,6 +74,11 @@ class Policy(nn.Module, ABC):
     @property
     def block_size(self) -> int | None:
         return self.blocks.size
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether its noise is a mask token, and not random tokens."""
+        return self.mask_id != NO_MASK
 
     @property
     def has_causal_text(self) -> bool:
@@ -211,8 +218,8 @@ class Policy(nn.Module, ABC):
         return lay_out_blocks(states, texts, wanted, starts, self.blocks, self.shift, causal)
 
     def _spanned(self, layout: Layout) -> Spanned:
-        ids_T, positions_T, spans_TS2, read_R = (torch.from_numpy(array).to(self.device) for array in layout)
-        return Spanned(ids_T, positions_T, spans_TS2, read_R, extent=int(layout.positions_T.max()) + 1)
+        moved = {name: torch.from_numpy(array).to(self.device) for name, array in layout._asdict().items()}
+        return Spanned(**moved, extent=int(layout.positions_T.max()) + 1)
 
     @abstractmethod
     def predict(self, batch: Batch) -> Tensor:

@@ -48,6 +48,16 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class Proportional:
+    """Gemma 4's partial RoPE: only the first `pairs` turn, as fast as they would if all did."""
+
+    pairs: int
+
+    def apply(self, frequency_J: Tensor) -> Tensor:
+        return frequency_J * (torch.arange(len(frequency_J), device=frequency_J.device) < self.pairs)
+
+
+@dataclass(frozen=True)
 class QueryScaling:
     """Llama 4's attention temperature: a query grows by 1 + beta * ln(1 + position // length)."""
 
@@ -67,7 +77,7 @@ class Rotary:
     theta: float
     size: int
     """The channels that are rotated, at the start of each head."""
-    scaling: Llama3Scaling | YarnScaling | None = None
+    scaling: Llama3Scaling | YarnScaling | Proportional | None = None
     gain: float = 1.0
     """YaRN's attention factor, which multiplies the rotated channels of queries and keys."""
 

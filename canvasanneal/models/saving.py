@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -114,10 +115,9 @@ def write_model(
         )
         for name, place in found.items()
     }
+    merged = (_unrounded(policy, name, place).merged() for name, place in found.items())
     with autocast.disabled(next(policy.parameters())):
-        write_shards(
-            folder, layout, (_unrounded(policy, name, place).merged() for name, place in found.items())
-        )
+        write_shards(folder, layout | policy.origin.carried, chain(merged, policy.origin.carried.values()))
     for name, content in policy.origin.companions.items():
         (folder / name).write_bytes(content)
     config = dict(policy.origin.config)

@@ -19,8 +19,12 @@ from canvasanneal.models.chat_template import BARE_TEMPLATE, Messages, Tools, re
 from canvasanneal.models.family import Family, find_family
 from canvasanneal.models.files import COMPANIONS, Settings, find_folder
 
+NO_MASK = -1  # the `mask_id` of a model that has no mask token. It still marks a position to be filled
+
 # Tags inside a turn. Some vocabularies mark them special, yet traces and tool calls need their ids.
-_MARKUP = re.compile(r"</?(think|reasoning|answer|tools|tool_call|tool_response)>")
+_MARKUP = re.compile(r"</?(think|reasoning|answer|tools|tool_call|tool_response)>|<\|channel>|<channel\|>")
+# Gemma 4's tags around a thought. In all text outside this file they are spelt as other models spell them.
+_CHANNEL_TAGS = {"<think>": "<|channel>thought", "</think>": "<channel|>"}
 # Private-use characters, set inside a special token that was typed as text while the template is applied.
 _BREAK = "\ue000\uf8ff\ue000"
 _CONTEXT = 8  # tokens, which hold at least one whole character
@@ -48,6 +52,8 @@ class Tokenizer:
             token["special"] = token["id"] in (special.mask_id, *special.stop_ids) or (
                 token["special"] and not _MARKUP.fullmatch(token["content"])
             )
+        has_channels = any(token["content"] == "<|channel>" for token in stored["added_tokens"])
+        self._own_tags = _CHANNEL_TAGS if has_channels else {}
         self._marked, self._literal = map(tokenizers.Tokenizer.from_str, [json.dumps(stored)] * 2)
         self._literal.encode_special_tokens = True
         texts = sorted((token["content"] for token in stored["added_tokens"] if token["special"]), key=len)
@@ -57,7 +63,7 @@ class Tokenizer:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[Tensor]:
-        return [torch.tensor(ids, dtype=torch.int64) for ids in _encode(self._literal, texts)]
+        return [torch.tensor(ids, dtype=torch.int64) for ids in self._encode(self._literal, texts)]
 
     def encode_prompt(self, messages: Messages, tools: Tools = None) -> Tensor:
         """The token ids of a conversation under the chat template, up to the generation prompt's end."""
@@ -67,8 +73,9 @@ class Tokenizer:
         self, messages: Messages, tools: Tools = None, *, opens_reply: bool = True, is_checked: bool = True
     ) -> str:
         """The chat template's text, in which all that the conversation holds is `escaped`."""
-        return render(
-            self._backend, *self.escaped((messages, tools)), opens_reply=opens_reply, is_checked=is_checked
+        shown = self.escaped((messages, tools))
+        return self._in_usual_tags(
+            render(self._backend, *shown, opens_reply=opens_reply, is_checked=is_checked)
         )
 
     def escaped(self, value: Any) -> Any:
@@ -83,7 +90,7 @@ class Tokenizer:
         """The token ids of texts whose special tokens are real ones, unless they are escaped."""
         return [
             torch.tensor(self._encode_pieces(text) if _BREAK in text else ids, dtype=torch.int64)
-            for text, ids in zip(texts, _encode(self._marked, texts), strict=True)
+            for text, ids in zip(texts, self._encode(self._marked, texts), strict=True)
         ]
 
     def is_rendered(self, text: str) -> bool:
@@ -111,8 +118,8 @@ class Tokenizer:
         It goes on from the tokens `after`, if any are given: some decoders strip a space from a text's start.
         """
         values, context = ids.tolist() if isinstance(ids, Tensor) else list(ids), list(after[-_CONTEXT:])
-        text = self._marked.decode(context + values[: self.end(values)], skip_special_tokens=False)
-        return text[len(self._marked.decode(context, skip_special_tokens=False)) :] if context else text
+        text = self._decode(context + values[: self.end(values)])
+        return text[len(self._decode(context)) :] if context else text
 
     def spell(self, ids: Tensor) -> list[str]:
         """Each token's own text, end tokens included."""
@@ -120,7 +127,7 @@ class Tokenizer:
 
     def decode_all(self, ids: Tensor) -> str:
         """The whole text, stop tokens included."""
-        return self._marked.decode(ids.tolist(), skip_special_tokens=False)
+        return self._decode(ids.tolist())
 
     def live_ids(self, ids: Tensor) -> list[int]:
         """The ids up to and including the first stop token."""
@@ -142,11 +149,27 @@ class Tokenizer:
         first = self._special.match(head)
         return first[0] if first else head, tail.removesuffix("<think>\n").rstrip()
 
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._in_usual_tags(self._marked.decode(ids, skip_special_tokens=False))
+
+    def _in_usual_tags(self, text: str) -> str:
+        for usual, own in self._own_tags.items():
+            text = text.replace(own, usual)
+        return text
+
+    def _encode(self, pipeline: Any, texts: Sequence[str]) -> list[list[int]]:
+        for usual, own in self._own_tags.items():
+            texts = [text.replace(usual, own) for text in texts]
+        try:
+            return [each.ids for each in pipeline.encode_batch_fast(list(texts), add_special_tokens=False)]
+        except TypeError as error:  # JSON can spell a lone surrogate, which is not text
+            raise InputError("a text to tokenise is not valid Unicode") from error
+
     def _encode_pieces(self, text: str) -> list[int]:
         """The ids of a text with escapes. The template's special tokens are the split's odd pieces."""
         ids: list[int] = []
         for index, piece in enumerate(self._special.split(text)):
-            ids += _encode(self._marked if index % 2 else self._literal, [piece.replace(_BREAK, "")])[0]
+            ids += self._encode(self._marked if index % 2 else self._literal, [piece.replace(_BREAK, "")])[0]
         return ids
 
 
@@ -188,10 +211,12 @@ def find_special_tokens(
     masks, ends, turns = _ids(config, "mask_token_id"), _ids(config, "eos_token_id"), []
     if backend is not None:
         lookup = backend.backend_tokenizer.token_to_id
-        masks += [backend.mask_token_id, lookup(family.mask_token) if family else None]
+        masks += [backend.mask_token_id, lookup(family.mask_token) if family and family.mask_token else None]
         ends += [backend.eos_token_id, None if family else backend.sep_token_id]
         turns += [_end_of_turn(backend), lookup(family.end_of_turn) if family else None]
     masks, ends, turns = ([value for value in ids if value is not None] for ids in (masks, ends, turns))
+    if family is not None and family.mask_token is None:  # whatever its tokenizer calls a mask
+        masks = [NO_MASK]
     require(masks, f"{config.source}: the model has no mask token; set mask_token_id")
     require(ends, f"{config.source}: the model has no end-of-text token; set eos_token_id")
     stop_ids = tuple(dict.fromkeys(ends + turns + (_ids(generation, "eos_token_id") if generation else [])))
@@ -231,10 +256,3 @@ def _read_backend(folder: Path, family: Family | None) -> Any:
         raise InputError(f"{folder}: cannot read the tokenizer: {first_line(error)}") from error
     require(hasattr(backend, "backend_tokenizer"), f"{folder}: the tokenizer needs a tokenizer.json")
     return backend
-
-
-def _encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    try:
-        return [each.ids for each in tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
-    except TypeError as error:  # JSON can spell a lone surrogate, which is not text
-        raise InputError("a text to tokenise is not valid Unicode") from error

@@ -4,6 +4,7 @@ Shapes: T tokens, R tokens whose outputs are read, D hidden size, H heads, G key
 X = H + 2G.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -112,6 +113,8 @@ class Layer(nn.Module):
 
 
 class Transformer(Policy):
+    layer_type: Callable[..., nn.Module] = Layer
+
     def __init__(self, shape: Architecture, family: Family, origin: Origin) -> None:
         super().__init__(origin)
         self.shape, self.family = shape, family
@@ -120,7 +123,7 @@ class Transformer(Policy):
         self.next_token_weight = shape.next_token_weight
         self.max_length = shape.blocks.first(shape.max_length)
         self.embed_tokens = Weight(shape.vocab_size, shape.hidden)
-        self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
+        self.layers = nn.ModuleList(self.layer_type(shape, index) for index in range(shape.layers))
         self.norm = Weight(shape.hidden)
         self.lm_head = Weight(shape.vocab_size, shape.hidden)
         if shape.tied_head:
@@ -130,20 +133,19 @@ class Transformer(Policy):
         """[R, D] inputs of the head."""
         # Cheap enough to make for each pass, which leaves no buffer for a cast to round.
         rope = self.shape.rotary.tables(batch.extent, batch.ids_T.device)
-        recompute = self.checkpoint_activations and torch.is_grad_enabled()
         first_norm, *next_norms = *(cast(Layer, layer).input_layernorm for layer in self.layers), self.norm
         settings = self.shape.norm_eps, self.quantize is not None
         state = first_norm(
             fused_rms_norm, self.embed_tokens(functional.embedding, batch.ids_T), None, after=settings
         )
         for layer, next_norm in zip(self.layers, next_norms, strict=True):
-            run = (
-                partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False)
-                if recompute
-                else layer
-            )
-            state = run(*state, next_norm, batch, rope)
+            state = self._run(layer, *state, next_norm, batch, rope)
         return state[0]
+
+    def _run(self, layer: nn.Module, *inputs: Any) -> Any:
+        if self.checkpoint_activations and torch.is_grad_enabled():
+            return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return layer(*inputs)
 
     def predict(self, batch: Batch) -> Tensor:
         return self.lm_head(ops.linear, self.hidden(batch))

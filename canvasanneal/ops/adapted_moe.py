@@ -32,7 +32,7 @@ class Adapted(NamedTuple):
 
 
 def _fake(x_TD: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, weights_TS, experts_TS, _, _, saves = rest
+    *_, weights_TS, experts_TS, _, _, saves, _ = rest
     y = x_TD.new_empty((*experts_TS.shape, x_TD.shape[1]) if weights_TS is None else x_TD.shape)
     return y, x_TD.new_empty(experts_TS.numel() if saves else 0, gate_up.shape[1])
 
@@ -48,6 +48,7 @@ def adapted_moe_before_norm(
     weights_TS: Tensor,
     experts_TS: Tensor,
     quantized: Quantized | None = None,
+    gelu: bool = False,
 ) -> Tensor | Slots:
     """`moe` or `int8_moe` with scale · b · a · x added to each product. It may leave its last sum."""
     x_TD, *lowered = autocast.lower(x_TD, *gate_up, *down)
@@ -63,8 +64,8 @@ def adapted_moe_before_norm(
     _check_factors(x_TD, first, gate_up, down)
     layer = x_TD, first, gate_up.a, gate_up.b, second, down.a, down.b
     if leaves_slots(x_TD):
-        return Slots(_forward(*layer, None, experts_TS, int8, scale, False)[0], weights_TS)
-    return _forward(*layer, weights_TS, experts_TS, int8, scale, torch.is_grad_enabled())[0]
+        return Slots(_forward(*layer, None, experts_TS, int8, scale, False, gelu)[0], weights_TS)
+    return _forward(*layer, weights_TS, experts_TS, int8, scale, torch.is_grad_enabled(), gelu)[0]
 
 
 def _check_factors(x_TD: Tensor, gate_up_EGP: Tensor, gate_up: Adapted, down: Adapted) -> None:
@@ -81,7 +82,7 @@ def _check_factors(x_TD: Tensor, gate_up_EGP: Tensor, gate_up: Adapted, down: Ad
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    *tensors, int8, ctx.scale, _ = inputs
+    *tensors, int8, ctx.scale, _, ctx.gelu = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], *tensors, *int8[2:])
@@ -90,7 +91,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 def _gradients(ctx: Any, grad_TD: Tensor | None, _: Tensor | None) -> tuple:
     saved_RG, x_TD, gate_up, a, b, down, down_a, down_b, weights_TS, experts_TS, *scales = ctx.saved_tensors
     needed = ctx.needs_input_grad
-    rest = None, [None] * (4 if scales else 0), None, None
+    rest = None, [None] * (4 if scales else 0), None, None, None
     if grad_TD is None:
         return *[None] * 8, *rest
     if scales:  # gradients pass straight through the rounding
@@ -98,14 +99,14 @@ def _gradients(ctx: Any, grad_TD: Tensor | None, _: Tensor | None) -> tuple:
         down = dequantize(Quantized(down, scales[1]), saved_RG.shape[1] // 2, x_TD.dtype)
     slots_R, by_slot = experts_TS.flatten().argsort(stable=True), experts_TS.shape
     gate, up = torch.empty_like(saved_RG).index_copy_(0, slots_R, saved_RG).chunk(2, 1)
-    active_TSF, weights_TS1 = swiglu(gate, up).unflatten(0, by_slot), weights_TS[..., None]
+    active_TSF, weights_TS1 = swiglu(gate, up, gelu=ctx.gelu).unflatten(0, by_slot), weights_TS[..., None]
     # The routing weights are moved before the down product, so that its outputs need not be kept.
     pulled_TSF, *ddown = _product_gradients(
         grad_TD[:, None].expand(*by_slot, -1).contiguous(), (active_TSF * weights_TS1).to(x_TD.dtype),
         down, down_a, down_b, ctx.scale, experts_TS, needed[4],
     )  # fmt: skip
     dweights_TS = active_TSF.mul_(pulled_TSF).sum(2, dtype=torch.float32)
-    dsaved_RG = torch.cat(swiglu_backward(pulled_TSF.mul_(weights_TS1).flatten(0, 1), gate, up), 1)
+    dsaved_RG = torch.cat(swiglu_backward(pulled_TSF.mul_(weights_TS1).flatten(0, 1), gate, up, ctx.gelu), 1)
     del gate, up, active_TSF, pulled_TSF, down  # the peak of memory comes next
     dx_TD, *dgate_up = _product_gradients(
         dsaved_RG.unflatten(0, by_slot), x_TD, gate_up, a, b, ctx.scale, experts_TS, needed[1]

@@ -23,7 +23,7 @@ def _fake_norm(_: Tensor, weights: Tensor, shared: Tensor, residual: Tensor, *re
 
 
 _norm = define(norm.fused_rms_norm, _fake_norm)
-_swiglu = define(reference_swiglu.quantized_swiglu, lambda gate, _: (empty_as(gate), *empty_quantized(gate)))
+_swiglu = define(reference_swiglu.quantized_swiglu, lambda gate, *_: (empty_as(gate), *empty_quantized(gate)))
 
 
 def fused_rms_norm(
@@ -42,12 +42,14 @@ def fused_rms_norm(
     return out_TD, Quantized(*quantized) if quantizes else None, sum_TD
 
 
-def fused_swiglu(gate_TF: Tensor, up_TF: Tensor, quantizes: bool) -> tuple[Tensor, Quantized | None]:
+def fused_swiglu(
+    gate_TF: Tensor, up_TF: Tensor, quantizes: bool, gelu: bool = False
+) -> tuple[Tensor, Quantized | None]:
     """`swiglu`'s result, and its quantised form if that is asked for."""
     if not quantizes or torch.is_grad_enabled():
-        out_TF = swiglu(gate_TF, up_TF)
+        out_TF = swiglu(gate_TF, up_TF, gelu=gelu)
         return out_TF, quantize(out_TF) if quantizes else None
     check_shapes("fused_swiglu", gate_TF=gate_TF, up_TF=up_TF)
     check_floats("fused_swiglu", gate_TF, up_TF)
-    out_TF, *quantized = _swiglu(gate_TF, up_TF)
+    out_TF, *quantized = _swiglu(gate_TF, up_TF, gelu)
     return out_TF, Quantized(*quantized)

@@ -30,10 +30,10 @@ _grouped = define(
     lambda x, _, __, weight, *rest: x.new_empty(*rest[-1].shape, weight.shape[1]),
 )
 _moe = define(reference.int8_moe, empty_as)
-_moe_slots = define(reference.int8_moe_slots, lambda x, *rest: x.new_empty(*rest[-1].shape, x.shape[1]))
+_moe_slots = define(reference.int8_moe_slots, lambda x, *rest: x.new_empty(*rest[-2].shape, x.shape[1]))
 _moe_saving = define(
     reference.int8_moe_saving,
-    lambda x, _, __, gate_up, *rest: (empty_as(x), x.new_empty(rest[-1].numel(), gate_up.shape[1])),
+    lambda x, _, __, gate_up, *rest: (empty_as(x), x.new_empty(rest[-2].numel(), gate_up.shape[1])),
 )
 
 
@@ -76,14 +76,16 @@ def int8_moe(
     weights_TS: Tensor,
     experts_TS: Tensor,
     quantized: Quantized | None = None,
+    *,
+    gelu: bool = False,
 ) -> Tensor:
     """`moe`, for weights that were [E, 2F, D] and [E, D, F]. Each slot's SwiGLU values are quantised too."""
     (x_TD,) = autocast.lower(x_TD)
     (weights_TS,) = autocast.fp32(weights_TS)
     operands = moe_operands(x_TD, gate_up, down, weights_TS, experts_TS, quantized)
     if torch.is_grad_enabled() and (x_TD.requires_grad or weights_TS.requires_grad):
-        return _moe_saving(*operands, weights_TS, experts_TS)[0]
-    return _moe(*operands, weights_TS, experts_TS)
+        return _moe_saving(*operands, weights_TS, experts_TS, gelu)[0]
+    return _moe(*operands, weights_TS, experts_TS, gelu)
 
 
 def int8_moe_before_norm(
@@ -93,13 +95,14 @@ def int8_moe_before_norm(
     weights_TS: Tensor,
     experts_TS: Tensor,
     quantized: Quantized | None,
+    gelu: bool = False,
 ) -> Tensor | Slots:
     """`int8_moe`, which may leave its last sum to `fused_rms_norm`."""
     (x_TD,) = autocast.lower(x_TD)
     arguments = x_TD, gate_up, down, weights_TS, experts_TS, quantized
     if leaves_slots(x_TD):
-        return Slots(_moe_slots(*moe_operands(*arguments), experts_TS), weights_TS)
-    return int8_moe(*arguments)
+        return Slots(_moe_slots(*moe_operands(*arguments), experts_TS, gelu), weights_TS)
+    return int8_moe(*arguments, gelu=gelu)
 
 
 def _operands(op: str, x: Tensor, quantized: Quantized | None, name: str, weight: Quantized) -> tuple:
@@ -170,18 +173,20 @@ def _grouped_gradients(ctx: Any, grad_TSO: Tensor) -> tuple:
 def _moe_save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[3:], output[1])
+    *tensors, ctx.gelu = inputs[3:]
+    ctx.save_for_backward(*tensors, output[1])
 
 
 def _moe_gradients(ctx: Any, grad_TD: Tensor | None, _: Tensor | None) -> tuple:
     if grad_TD is None:
-        return (None,) * 9
+        return (None,) * 10
     *layer, weights_TS, experts_TS, saved_RG = ctx.saved_tensors
     gate_up_EGD = dequantize(Quantized(*layer[:2]), grad_TD.shape[1], grad_TD.dtype)
     down_EDF = dequantize(Quantized(*layer[2:]), saved_RG.shape[1] // 2, grad_TD.dtype)
     # The gradient stands in for x, whose values only the weights' gradients need.
-    grads = moe_backward(grad_TD, grad_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS, saved_RG, False)
-    return grads[0], *[None] * 6, grads[3], None
+    inputs = grad_TD, gate_up_EGD, down_EDF, weights_TS, experts_TS
+    grads = moe_backward(grad_TD, *inputs, saved_RG, False, ctx.gelu)
+    return grads[0], *[None] * 6, grads[3], None, None
 
 
 torch.library.register_autograd(_linear, _linear_gradients, setup_context=_linear_save)

@@ -20,7 +20,8 @@ def _fake_backward(grad_THK: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_queries(qkv_TXK: Tensor, *rest: Any) -> Tensor:
-    return empty_as(qkv_TXK[:, 2 * rest[-1].shape[1] :])
+    *_, values_CGK, values_from_keys, _ = rest
+    return empty_as(qkv_TXK[:, values_CGK.shape[1] * (1 if values_from_keys else 2) :])
 
 
 _into_cache = define(reference.rope_into_cache, _fake_queries, mutates=("keys_CGK", "values_CGK"))
@@ -58,11 +59,14 @@ def rope_into_cache(
     cells_T: Tensor,
     keys_CGK: Tensor,
     values_CGK: Tensor,
+    values_from_keys: bool = False,
+    normalizes_values: bool = False,
 ) -> Tensor:
     """The queries after `qk_norm_rope`. The keys after it, and the values, go to `cells_T` of a KV cache.
 
     One launch does it all, for the sampler: there is no gradient. The heads are q's, then k's, then v's.
-    A cell that several tokens name is left with some mixture of theirs.
+    With `values_from_keys` there are none of v's, and k's serve as they come. `normalizes_values` gives the
+    values an RMSNorm with no weight. A cell that several tokens name is left with some mixture of theirs.
     """
     op = "rope_into_cache"
     sizes = check_shapes(
@@ -72,14 +76,24 @@ def rope_into_cache(
     check_floats(op, qkv_TXK, q_weight_K, k_weight_K, keys_CGK, values_CGK)
     check_dtype(op, torch.int64, cells_T=cells_T)
     _check_angles(op, sizes, positions_T, cos_PJ, sin_PJ)
-    if sizes["X"] <= 2 * sizes["G"]:
+    if sizes["X"] <= sizes["G"] * (1 if values_from_keys else 2):
         raise InputError(
             f"{op}: {sizes['X']} heads leave no queries beside {sizes['G']} of keys and of values"
         )
-    if not (keys_CGK.is_contiguous() and values_CGK.is_contiguous()):
-        raise InputError(f"{op}: the cache must be contiguous, since it is written in place")
+    if not keys_CGK[:1].is_contiguous() or keys_CGK.stride() != values_CGK.stride():
+        raise InputError(f"{op}: the cache must be contiguous within a cell, since it is written in place")
     weights, cache = (q_weight_K, k_weight_K), (cells_T, keys_CGK, values_CGK)
-    return _into_cache(qkv_TXK, *weights, positions_T.long(), cos_PJ, sin_PJ, eps, *cache)
+    return _into_cache(
+        qkv_TXK,
+        *weights,
+        positions_T.long(),
+        cos_PJ,
+        sin_PJ,
+        eps,
+        *cache,
+        values_from_keys,
+        normalizes_values,
+    )
 
 
 def _check_angles(

@@ -21,33 +21,42 @@ _group_forward = define(reference.group_route, lambda logits_TE, _, top_k, *rest
 _group_backward = define(reference.group_route_backward, empty_as)
 
 
-def route(router_logits_TE: Tensor, top_k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
+def route(
+    router_logits_TE: Tensor, top_k: int, renormalize: bool = False, scales_E: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` experts, best first, ties to the lower index: (fp32 weights_TS, int64 experts_TS).
 
     A weight is the expert's share of an fp32 softmax over all experts or, renormalised, over those chosen.
+    It is then multiplied by its expert's entry of `scales_E`, which has the logits' dtype.
     """
-    experts = check_shapes("route", router_logits_TE=router_logits_TE)["E"]
-    check_floats("route", router_logits_TE)
+    router_logits_TE, scales_E = autocast.widest(router_logits_TE, scales_E)
+    experts = check_shapes("route", router_logits_TE=router_logits_TE, scales_E=scales_E)["E"]
+    check_floats("route", router_logits_TE, scales_E)
     if not 1 <= top_k <= experts:
         raise InputError(f"route: top_k is {top_k}; it must be from 1 to the {experts} experts")
-    return _forward(router_logits_TE, top_k, renormalize)
+    return _forward(router_logits_TE, top_k, renormalize, scales_E)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    logits_TE, _, ctx.renormalize = inputs
-    ctx.save_for_backward(logits_TE, *output)
+    logits_TE, _, ctx.renormalize, scales_E = inputs
+    ctx.save_for_backward(logits_TE, scales_E, *output)
 
 
 def _gradients(ctx: Any, grad_TS: Tensor, _: Tensor | None) -> tuple:
     # Plain PyTorch on every back end: these tensors are a thousandth of what the experts move.
-    logits_TE, weights_TS, experts_TS = ctx.saved_tensors
-    pull_TS = grad_TS * weights_TS
+    logits_TE, scales_E, weights_TS, experts_TS = ctx.saved_tensors
+    pull_TS, dscales_E = grad_TS * weights_TS, None
+    if scales_E is not None:
+        weights_TS = _forward(logits_TE, experts_TS.shape[1], ctx.renormalize, None)[0]
+    if ctx.needs_input_grad[3]:
+        spread_TE = weights_TS.new_zeros(logits_TE.shape).scatter(1, experts_TS, grad_TS * weights_TS)
+        dscales_E = spread_TE.sum(0).to(logits_TE.dtype)
     total_T1 = pull_TS.sum(1, keepdim=True)
     if ctx.renormalize:
         rest_TE, pull_TS = torch.zeros_like(logits_TE, dtype=torch.float32), pull_TS - total_T1 * weights_TS
     else:
         rest_TE = -total_T1 * logits_TE.float().softmax(1)
-    return rest_TE.scatter_add(1, experts_TS, pull_TS).to(logits_TE.dtype), None, None
+    return rest_TE.scatter_add(1, experts_TS, pull_TS).to(logits_TE.dtype), None, None, dscales_E
 
 
 torch.library.register_autograd(_forward, _gradients, setup_context=_save)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from canvasanneal.ops.moe import Slots, moe_before_norm
 from canvasanneal.ops.reference.grouped_linear import sum_slots
 from canvasanneal.ops.rope import rope_into_cache
 from canvasanneal.ops.sampling import commit, draw
+from canvasanneal.ops.sandwich import Branches, sandwich_norm
 
 # A few roundings of the dtype. The fp32 limit admits cuBLAS in TF32 mode, which some containers turn on.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -41,6 +42,14 @@ class Projection(NamedTuple):
     """The outputs of each projection, where several share the product."""
 
 
+class GemmaHeads(NamedTuple):
+    """Attention with a scale of 1 and normed values. It may fill only part of each cell of the KV cache."""
+
+    key_heads: int
+    width: int
+    values_from_keys: bool
+
+
 @dataclass(frozen=True)
 class Widths:
     """The model that is checked. Triton compiles a kernel anew for each width, so a run checks its own.
@@ -58,6 +67,10 @@ class Widths:
     rotations: tuple[tuple[int, bool], ...] = ((128, True), (128, False), (64, True))
     """How many channels of a head RoPE turns, and whether a QK-norm comes first."""
     attention: tuple[str, ...] = ("attention", "block_attention")
+    gemma_heads: tuple[GemmaHeads, ...] = ()
+    sandwich: bool = True
+    """Whether the layers have Gemma's norms, and a router with a scale for each expert."""
+    gelu: bool = False
     projections: tuple[Projection, ...] = (Projection(256, 512, True, 16, (160, 48, 48)),)
     mlp_widths: tuple[int, ...] = (256,)
     experts: int = 8
@@ -107,7 +120,8 @@ def compare_kernels(
 ) -> Iterator[Comparison]:
     """One comparison for each output and gradient of each op, and with `quantize` of the int8 ops too."""
     widths, make, int8 = widths or Widths(), _Inputs(device, dtype), quantize is not None
-    for cases in _row_cases, _projection_cases, _expert_cases, _attention_cases, _vocabulary_cases:
+    layers = _row_cases, _projection_cases, _expert_cases, _attention_cases, _gemma_cases
+    for cases in *layers, _vocabulary_cases:
         for case in cases(make, widths, int8):
             yield from _compare(case, device, dtype)
 
@@ -158,9 +172,10 @@ def _row_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
             norms = make.constant(2, head) if normed else (None, None)
             yield "rope_into_cache", _rope_into_cache, (qkv, widths.key_heads, *norms, *rope)
     for width in widths.mlp_widths:
-        yield "swiglu", ops.swiglu, (normal(37, width), normal(37, width))
+        yield "swiglu", partial(ops.swiglu, gelu=widths.gelu), (normal(37, width), normal(37, width))
         if int8:
-            yield "quantized swiglu", _quantized_swiglu, (make.constant(37, width), make.constant(37, width))
+            halves = make.constant(37, width), make.constant(37, width)
+            yield "quantized swiglu", _quantized_swiglu, (*halves, widths.gelu)
     if int8:
         yield "quantize", _requantized, (make.constant(137, hidden),)
         yield "quantized norm", _norm, (*make.constant(2, 37, hidden), make.constant(hidden), True)
@@ -200,25 +215,25 @@ def _expert_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
         tokens = rows_each * experts // top_k + 1
         chosen = make.integers(max(experts - 1, 1), tokens, top_k)  # the last expert stays idle
         x, weights = normal(tokens, hidden), normal(tokens, top_k, dtype=torch.float32)
-        yield f"moe{suffix}", ops.moe, (x, *stacks, weights, chosen)
+        yield f"moe{suffix}", partial(ops.moe, gelu=widths.gelu), (x, *stacks, weights, chosen)
         if rank:
             shapes = (2 * rank, hidden), (2 * inner, rank), (rank, inner), (hidden, rank)
             factors = (normal(experts, *shape, scale=shape[1] ** -0.5) for shape in shapes)
-            layer = x, *frozen, weights, chosen, *factors, int8
+            layer = x, *frozen, weights, chosen, *factors, int8, widths.gelu
             yield f"{'int8_' * int8}moe with an adapter{suffix}", _adapted_moe, layer
         if int8:
-            yield f"int8_moe{suffix}", _int8_moe, (x, *frozen, weights, chosen)
+            yield f"int8_moe{suffix}", _int8_moe, (x, *frozen, weights, chosen, widths.gelu)
 
     few = x[:37].detach(), *frozen, weights[:37].detach(), chosen[:37]
     shared, residual = make.constant(2, *few[0].shape)
     for beside in shared, None:  # the output of a shared expert, if there is one
-        rollout = *few, beside, residual, make.constant(hidden)
+        rollout = *few, beside, residual, make.constant(hidden), widths.gelu
         yield "moe and norm", _moe_and_norm, (*rollout, False)
         if int8:
             yield "int8_moe and norm", _moe_and_norm, (*rollout, True)
 
 
-def _attention_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+def _attention_cases(make: _Inputs, widths: Widths, int8: bool, scale: float | None = None) -> Iterator[Case]:
     heads = widths.heads, widths.head_width
     k, v = (make.normal(307, widths.key_heads, widths.head_width) for _ in range(2))
     if "attention" in widths.attention:
@@ -231,7 +246,40 @@ def _attention_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case
         own = 80 + torch.arange(queries) // 4 % 9 * 25
         spans = torch.stack([own * 0, own * 0 + 70, own, own + 17 + torch.arange(queries) % 4], 1)
         spans = spans.index_fill_(0, torch.tensor(queries - 1), 0).view(-1, 2, 2).int()
-        yield f"block_attention{suffix}", ops.block_attention, (make.normal(queries, *heads), k, v, spans)
+        q = make.normal(queries, *heads, scale=1 if scale is None else widths.head_width**-0.5 / scale)
+        yield f"block_attention{suffix}", ops.block_attention, (q, k, v, spans, scale)
+
+
+def _gemma_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
+    normal, hidden, top_k = make.normal, widths.hidden, widths.top_k
+    cell = max((kind.key_heads * kind.width for kind in widths.gemma_heads), default=0)
+    for key_heads, width, values_from_keys in widths.gemma_heads:
+        angles = make.constant(50, width // 2, dtype=torch.float32)
+        rope = make.integers(50, 37), angles.cos(), angles.sin(), 1e-5
+        for heads in {widths.heads, key_heads}:
+            yield "qk_norm_rope", ops.qk_norm_rope, (normal(37, heads, width), normal(width), *rope)
+        yield "rms_norm of values", ops.rms_norm, (normal(37, width), make.constant(width), 1e-5)
+        qkv = make.constant(37, widths.heads + key_heads * (2 - values_from_keys), width)
+        stored = partial(
+            _rope_into_cache, cell=cell, values_from_keys=values_from_keys, normalizes_values=True
+        )
+        yield "rope_into_cache, normed values", stored, (qkv, key_heads, *make.constant(2, width), *rope)
+        own = replace(widths, key_heads=key_heads, head_width=width, attention=("block_attention",))
+        yield from _attention_cases(make, own, int8, scale=1.0)
+    if not widths.sandwich:
+        return
+    scaled = normal(37, widths.experts), top_k, top_k > 1, normal(widths.experts)
+    yield "route with scales", ops.route, scaled
+    stream, gain = normal(37, hidden), make.constant(37, dtype=torch.float32)
+    slots = make.constant(37, top_k, hidden), make.constant(37, top_k, dtype=torch.float32)
+    for quantizes in {False, int8}:
+        name, norms = f"{'quantized ' * quantizes}sandwich_norm", [normal(hidden) for _ in range(4)]
+        yield name, _after_attention, (normal(37, hidden), stream, *norms, quantizes)
+        yield (
+            f"{name} of two branches",
+            _after_mlps,
+            (*slots, normal(37, hidden), stream, gain, *norms, quantizes),
+        )
 
 
 def _vocabulary_cases(make: _Inputs, widths: Widths, int8: bool) -> Iterator[Case]:
@@ -276,38 +324,42 @@ def _requantized(x: Tensor) -> Tensor:
     return ops.dequantize(ops.quantize(x), x.shape[1])
 
 
-def _rope_into_cache(qkv: Tensor, key_heads: int, *norms_and_angles: Any) -> tuple[Tensor, ...]:
-    tokens, _, width = qkv.shape
-    keys, values = qkv.new_zeros(2, 2 * tokens, key_heads, width)
+def _rope_into_cache(
+    qkv: Tensor, key_heads: int, *norms_and_angles: Any, cell: int = 0, **form: bool
+) -> tuple[Tensor, ...]:
+    (tokens, _, width), filled = qkv.shape, key_heads * qkv.shape[2]
+    keys, values = qkv.new_zeros(2, 2 * tokens, cell or filled)[..., :filled].unflatten(2, (key_heads, width))
     q_weight, k_weight, positions, cos, sin, eps = norms_and_angles
     cells = 2 * torch.arange(tokens, device=qkv.device).flip(0)
     return (
-        rope_into_cache(qkv, q_weight, k_weight, positions, cos, sin, eps, cells, keys, values),
+        rope_into_cache(qkv, q_weight, k_weight, positions, cos, sin, eps, cells, keys, values, **form),
         keys,
         values,
     )
 
 
 def _adapted_moe(*arguments: Any) -> Tensor:
-    x, gate_up, down, weights, experts, *factors, int8 = arguments
+    x, gate_up, down, weights, experts, *factors, int8, gelu = arguments
     if int8:
         gate_up, down = ops.quantize(gate_up), ops.quantize(down)
     y = adapted_moe_before_norm(
-        x, Adapted(gate_up, *factors[:2]), Adapted(down, *factors[2:]), 0.5, weights, experts
+        x, Adapted(gate_up, *factors[:2]), Adapted(down, *factors[2:]), 0.5, weights, experts, gelu=gelu
     )
     return sum_slots(y.y_TSD, weights) if isinstance(y, Slots) else y
 
 
-def _int8_moe(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    return ops.int8_moe(x, ops.quantize(gate_up), ops.quantize(down), weights, experts)
+def _int8_moe(
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, experts: Tensor, gelu: bool
+) -> Tensor:
+    return ops.int8_moe(x, ops.quantize(gate_up), ops.quantize(down), weights, experts, gelu=gelu)
 
 
 def _moe_and_norm(*arguments: Any) -> tuple[Tensor, ...]:
-    x, gate_up, down, weights, experts, shared, residual, norm, int8 = arguments
+    x, gate_up, down, weights, experts, shared, residual, norm, gelu, int8 = arguments
     if int8:
-        y = int8_moe_before_norm(x, ops.quantize(gate_up), ops.quantize(down), weights, experts, None)
+        y = int8_moe_before_norm(x, ops.quantize(gate_up), ops.quantize(down), weights, experts, None, gelu)
     else:
-        y = moe_before_norm(x, gate_up, down, weights, experts)
+        y = moe_before_norm(x, gate_up, down, weights, experts, gelu)
     if shared is not None:
         y = y._replace(shared_TD=shared) if isinstance(y, Slots) else y + shared
     return _norm(y, residual, norm, int8)
@@ -318,8 +370,27 @@ def _norm(y: Tensor | Slots, residual: Tensor, weight: Tensor, int8: bool) -> tu
     return (out, total) if quantized is None else (out, total, ops.dequantize(quantized, len(weight)))
 
 
-def _quantized_swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    out, quantized = fused_swiglu(gate, up, True)
+def _after_attention(y: Tensor, stream: Tensor, post: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *readers, int8 = rest
+    return _sandwich(y, post, stream, None, readers, 1e-5, 2 * int8)
+
+
+def _after_mlps(
+    slots: Tensor, weights: Tensor, dense: Tensor, stream: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    gain, routed_norm, dense_norm, post, reader, int8 = rest
+    routed = sum_slots(slots, weights) if torch.is_grad_enabled() else Slots(slots, weights)
+    branches = Branches(routed, routed_norm, dense, dense_norm)
+    return _sandwich(branches, post, stream, gain, [reader], 1e-5, int(int8))
+
+
+def _sandwich(*arguments: Any) -> tuple[Tensor, ...]:
+    stream, outs, quantized = sandwich_norm(*arguments)
+    return stream, *outs, *(ops.dequantize(rows, stream.shape[1]) for rows in quantized)
+
+
+def _quantized_swiglu(gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    out, quantized = fused_swiglu(gate, up, True, gelu)
     assert quantized is not None
     return out, ops.dequantize(quantized, gate.shape[1])
 

@@ -21,6 +21,7 @@ from canvasanneal.kernels import (
     rope,
     route,
     sampling,
+    sandwich,
     swiglu,
 )
 from canvasanneal.ops.reference.linear_draw import Tally
@@ -35,6 +36,7 @@ PROJECTIONS = {
 }
 STEP_TOKENS = {"LLaDA-MoE": 96 * 456, "SDAR-4B": 96 * 4, "LLaDA2-mini": 96 * 32}  # in a step of 96 rows
 LLADA2_EXPERTS = {"width": 512, "experts": 256}
+GEMMA_EXPERTS = {"hidden": 2816, "width": 704, "experts": 128}
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -68,10 +70,14 @@ def quantized(*shape):
     return meta(*shape, dtype=torch.int8), meta(*shape[:-1], dtype=torch.float32)
 
 
-def int8_experts(tokens=T, saving=False, width=F, experts=E):
-    x, _, _, *routing = moe_arguments(tokens)
-    layer = *quantized(tokens, D), *quantized(experts, 2 * width, D), *quantized(experts, D, width)
-    (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing)
+def int8_experts(tokens=T, saving=False, width=F, experts=E, hidden=D, gelu=False):
+    x, _, _, *routing = moe_arguments(tokens, hidden=hidden)
+    layer = (
+        *quantized(tokens, hidden),
+        *quantized(experts, 2 * width, hidden),
+        *quantized(experts, hidden, width),
+    )
+    (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing, gelu)
 
 
 def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat16, widths=()):
@@ -149,16 +155,43 @@ def rotary(pairs=K // 2):
 
 def attend_to_blocks(width=K, heads=32, key_heads=8, dtype=torch.bfloat16):
     """A small step of the sampler, then a pass of the learner."""
-    k = meta(65536, key_heads, width, dtype=dtype)
+    k, scale = meta(65536, key_heads, width, dtype=dtype), 1.0 if width > K else width**-0.5
     for tokens, slots in (96, 2), (8192, 1):
         q, spans = meta(tokens, heads, width, dtype=dtype), meta(tokens, slots, 2, dtype=torch.int32)
-        out, lse = block_attention.block_attention(q, k, k, spans)
-    block_attention.block_attention_backward(out, q, k, k, spans, out, lse)
+        out, lse = block_attention.block_attention(q, k, k, spans, scale)
+    block_attention.block_attention_backward(out, q, k, k, spans, out, lse, scale)
 
 
 def llada2_attention():
     k, tokens = meta(65536, 4, K), STEP_TOKENS["LLaDA2-mini"]
-    block_attention.block_attention(meta(tokens, 16, K), k, k, meta(tokens, 2, 2, dtype=torch.int32))
+    block_attention.block_attention(meta(tokens, 16, K), k, k, meta(tokens, 2, 2, dtype=torch.int32), K**-0.5)
+
+
+def gemma_experts():
+    arguments = moe_arguments(**GEMMA_EXPERTS)
+    y, saved = moe.moe_saving(*arguments, True)
+    moe.moe_backward(y, *arguments, saved, False, True)
+
+
+def gemma_rows():
+    """The layer's other kernels, each in its most demanding form."""
+    hidden = GEMMA_EXPERTS["hidden"]
+    x, weight, gain = meta(T, hidden), meta(hidden), meta(T, dtype=torch.float32)
+    sandwich.sandwich_norm(x, None, [], weight, x, None, [weight] * 3, 1e-6, 2)
+    slots = meta(T, S, hidden), meta(T, S, dtype=torch.float32)
+    sandwich.sandwich_norm(*slots, [weight, x, weight], weight, x, gain, [weight], 1e-6, 1)
+    sandwich.sandwich_norm_backward(x, [x] * 3, x, weight, x, None, [weight] * 3, 1e-6, True)
+    gate, up = meta(T, 2 * 2112).chunk(2, 1)
+    swiglu.swiglu_backward(swiglu.quantized_swiglu(gate, up, True)[0], gate, up, True)
+    route.route(meta(T, 128), S, True, meta(128))
+    table, norm_weight, cache = (
+        meta(4096, 256, dtype=torch.float32),
+        meta(512),
+        meta(2, 65536, 4, 512)[:, :, :2],
+    )
+    angles = meta(T, dtype=torch.int64), table, table, 1e-6
+    rope.rope_into_cache(meta(T, 18, 512), norm_weight, norm_weight, *angles, angles[0], *cache, True, True)
+    rope.qk_norm_rope_backward(*meta(2, T, 16, 512), norm_weight, *angles, True)
 
 
 def dense_swiglu():
@@ -234,9 +267,16 @@ CASES = {
     "block attention": attend_to_blocks,
     "block attention, LLaDA2-mini": llada2_attention,
     "block attention, narrow": lambda: attend_to_blocks(64, 9, 3),
-    "block attention, wide": lambda: attend_to_blocks(256, 8, 8),
+    "block attention, wide": lambda: attend_to_blocks(256, 16, 8),
     "block attention, fp32": lambda: attend_to_blocks(dtype=torch.float32),
     "block attention, wide fp32": lambda: attend_to_blocks(256, 8, 8, torch.float32),
+    "block attention, DiffusionGemma's full layers": lambda: attend_to_blocks(512, 16, 2),
+    "block attention, DiffusionGemma's full layers, fp32": lambda: attend_to_blocks(
+        512, 16, 2, torch.float32
+    ),
+    "moe, DiffusionGemma": gemma_experts,
+    "int8 moe, DiffusionGemma": lambda: int8_experts(**GEMMA_EXPERTS, gelu=True),
+    "rows, DiffusionGemma": gemma_rows,
     "swiglu": dense_swiglu,
     "logprobs": log_probabilities,
     "draw and commit": draw_and_commit,

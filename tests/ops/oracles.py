@@ -26,6 +26,10 @@ def swiglu(gate, up):
     return silu(gate) * up
 
 
+def geglu(gate, up):
+    return gate * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) / 2 * up
+
+
 def route(logits, top_k, renormalize):
     ranked = [sorted(range(len(row)), key=lambda e: (-row[e], e))[:top_k] for row in logits.tolist()]
     experts = torch.tensor(ranked, dtype=torch.int64).view(-1, top_k)
@@ -52,8 +56,8 @@ def grouped_linear(x, weight, experts):
     return torch.einsum("tsoi,tsi->tso" if x.ndim == 3 else "tsoi,ti->tso", weight[experts], x)
 
 
-def moe(x, gate_up, down, weights, experts):
-    active = swiglu(*torch.einsum("td,egd->teg", x, gate_up).chunk(2, -1))
+def moe(x, gate_up, down, weights, experts, gated=swiglu):
+    active = gated(*torch.einsum("td,egd->teg", x, gate_up).chunk(2, -1))
     return (_pick(torch.einsum("tef,edf->ted", active, down), experts) * weights[..., None]).sum(1)
 
 

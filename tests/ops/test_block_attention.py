@@ -76,6 +76,17 @@ def test_a_step_reads_a_cache_with_gaps(make, dtype):
     check(*arguments(make, (spans, keys), 4, 2, 32, dtype))
 
 
+@only("reference", ISAS[-1], "triton")
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_the_widest_heads_at_a_scale_of_one(make, dtype):
+    q, *rest = arguments(make, scattered(9, 35, 2), 2, 1, 512, dtype)
+    oracles.assert_matches(
+        lambda *args: ops.block_attention(*args, scale=1),
+        lambda q, *args: oracles.block_attention(q * 512**0.5, *args),
+        *(q / 16, *rest),
+    )
+
+
 @every_dtype
 def test_a_training_pass(make, dtype):
     check(*arguments(make, training_pass(sequences=2, block=4, prefix=6, length=8), 3, 1, 24, dtype))
@@ -188,7 +199,8 @@ def test_gradients_have_the_same_bits_on_any_number_of_threads(make):
         (lambda q, k, v, s: (q, k.half(), v, s), "mix torch.float32 and torch.float16"),
         (lambda q, k, v, s: (q[:, :3], k, v, s), "2 key heads do not divide 3 query heads"),
         (lambda q, k, v, s: (q, k[:, :0], v[:, :0], s), "0 key heads do not divide"),
-        (lambda q, k, v, s: (*(x.repeat(1, 1, 17) for x in (q, k, v)), s), "from 1 to 256, not 272"),
+        (lambda q, k, v, s: (*(x.repeat(1, 1, 33) for x in (q, k, v)), s), "from 1 to 512, not 528"),
+        (lambda *arguments: (*arguments, 0.0), "scale must be a positive number"),
     ],
 )
 def test_bad_arguments_are_named(spoil, message):

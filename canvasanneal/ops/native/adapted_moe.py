@@ -25,10 +25,11 @@ def adapted_moe(
     int8: list[Tensor],
     scale: float,
     saves: bool,
+    gelu: bool,
 ) -> tuple[Tensor, Tensor]:
     if not int8 and products.torch_multiplies(x_TD.dtype):
         layer = gate_up, gate_up_a_ELD, gate_up_b_EGK, down, down_a_EKF, down_b_EDK
-        return reference.adapted_moe(x_TD, *layer, weights_TS, experts_TS, int8, scale, saves)
+        return reference.adapted_moe(x_TD, *layer, weights_TS, experts_TS, int8, scale, saves, gelu)
     slots, dtype = SortedSlots(experts_TS, len(down)), x_TD.dtype
     starts, tokens_R = slots.starts, slots.tokens_R
 
@@ -47,7 +48,8 @@ def adapted_moe(
         saved_RG = multiply_int8_groups(
             dtype, (values_TP, scales_T), tokens_R, (gate_up, scales_EG), starts, None, update
         )
-        active_RF, values_RQ, scales_R = quantized_swiglu(*saved_RG.chunk(2, 1))
+        gate_RF, up_RF = saved_RG.chunk(2, 1)
+        active_RF, values_RQ, scales_R = quantized_swiglu(gate_RF, up_RF, gelu)
         update = adapter(active_RF, None, down_a_EKF, down_b_EDK)
         y_RD = multiply_int8_groups(
             dtype, (values_RQ, scales_R), None, (down, scales_ED), starts, None, update
@@ -55,7 +57,7 @@ def adapted_moe(
     else:
         saved_RG = products.multiply_groups(x_TD, gate_up, starts, tokens_R, None, update)
         gate_RF, up_RF = saved_RG.chunk(2, 1)
-        active_RF = swiglu(gate_RF, up_RF)
+        active_RF = swiglu(gate_RF, up_RF, gelu)
         update = adapter(active_RF, None, down_a_EKF, down_b_EDK)
         y_RD = products.multiply_groups(active_RF, down, starts, None, None, update)
     y = y_RD[slots.rows_TS] if weights_TS is None else slots.sum(y_RD, weights_TS.contiguous())

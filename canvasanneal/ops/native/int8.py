@@ -1,5 +1,7 @@
 """Launchers for csrc/int8.cpp, with the letters of ops/reference/int8.py."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -55,25 +57,26 @@ def int8_grouped_linear(
 
 
 def _experts(
-    slots: SortedSlots, x_TD: Tensor, values_TP: Tensor, scales_T: Tensor, *layer: Tensor
+    slots: SortedSlots, gelu: bool, x_TD: Tensor, values_TP: Tensor, scales_T: Tensor, *layer: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The experts' outputs, and their gate and up values, as sorted rows."""
     gate_up, down = (layer[0], layer[1]), (layer[2], layer[3])
     saved_RG = multiply_groups(x_TD.dtype, (values_TP, scales_T), slots.tokens_R, gate_up, slots.starts)
-    active = quantized_swiglu(*saved_RG.chunk(2, 1))[1:]
+    gate_RF, up_RF = saved_RG.chunk(2, 1)
+    active = quantized_swiglu(gate_RF, up_RF, gelu)[1:]
     return multiply_groups(x_TD.dtype, active, None, down, slots.starts), saved_RG
 
 
-def int8_moe_slots(*arguments: Tensor) -> Tensor:
-    *operands, experts_TS = arguments
+def int8_moe_slots(*arguments: Any) -> Tensor:
+    *operands, experts_TS, gelu = arguments
     slots = SortedSlots(experts_TS, len(operands[-1]))
-    return _experts(slots, *operands)[0][slots.rows_TS]
+    return _experts(slots, gelu, *operands)[0][slots.rows_TS]
 
 
-def int8_moe_saving(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-    *operands, weights_TS, experts_TS = arguments
+def int8_moe_saving(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *operands, weights_TS, experts_TS, gelu = arguments
     slots = SortedSlots(experts_TS, len(operands[-1]))
-    y_RD, saved_RG = _experts(slots, *operands)
+    y_RD, saved_RG = _experts(slots, gelu, *operands)
     return slots.sum(y_RD, weights_TS.contiguous()), saved_RG
 
 
@@ -87,6 +90,7 @@ def int8_moe(
     scales_ED: Tensor,
     weights_TS: Tensor,
     experts_TS: Tensor,
+    gelu: bool,
 ) -> Tensor:
     experts, hidden = scales_ED.shape
     sizes = experts, hidden, scales_EG.shape[1] // 2
@@ -104,6 +108,7 @@ def int8_moe(
             *order,
             *experts_TS.shape,
             *sizes,
+            gelu,
             out_TD,
         )
 

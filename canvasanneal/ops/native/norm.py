@@ -10,7 +10,7 @@ from canvasanneal.ops.native.strides import strided
 from canvasanneal.ops.reference.grouped_linear import sum_slots
 from canvasanneal.ops.reference.quantize import empty_quantized
 
-_CHUNK = 256  # fixed, so that the weight's gradient does not depend on the number of threads
+CHUNK = 256  # fixed, so that the weight's gradient does not depend on the number of threads
 
 
 def rms_norm(x_TD: Tensor, weight_D: Tensor, eps: float) -> Tensor:
@@ -51,9 +51,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     tokens, hidden = x_TD.shape
     dx_TD = x_TD.new_empty(tokens, hidden)
-    parts_CD = (
-        x_TD.new_zeros(math.ceil(tokens / _CHUNK), hidden, dtype=torch.float32) if weight_grad else None
-    )
+    parts_CD = x_TD.new_zeros(math.ceil(tokens / CHUNK), hidden, dtype=torch.float32) if weight_grad else None
     inputs = (None if x is None else x.contiguous() for x in (grad_TD, grad_sum_TD, x_TD, weight_D))
-    call("rms_norm_backward", x_TD.dtype, *inputs, tokens, hidden, float(eps), _CHUNK, dx_TD, parts_CD)
+    call("rms_norm_backward", x_TD.dtype, *inputs, tokens, hidden, float(eps), CHUNK, dx_TD, parts_CD)
     return dx_TD, x_TD.new_empty(0) if parts_CD is None else parts_CD.sum(0).to(x_TD.dtype)

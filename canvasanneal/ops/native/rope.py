@@ -42,9 +42,11 @@ def rope_into_cache(
     cells_T: Tensor,
     keys_CGK: Tensor,
     values_CGK: Tensor,
+    values_from_keys: bool,
+    normalizes_values: bool,
 ) -> Tensor:
     (tokens, heads, width), (cells, key_heads, _) = qkv_TXK.shape, keys_CGK.shape
-    heads -= 2 * key_heads
+    heads -= key_heads if values_from_keys else 2 * key_heads
     q_THK, valid_positions, valid_cells = (
         qkv_TXK.new_empty(tokens, heads, width),
         ctypes.c_bool(),
@@ -54,7 +56,8 @@ def rope_into_cache(
     call(
         "rope_into_cache", qkv_TXK.dtype, *(None if x is None else x.contiguous() for x in inputs),
         *cos_PJ.shape, tokens, heads, float(eps), cells_T.contiguous(), keys_CGK, values_CGK,
-        cells, key_heads, width, q_THK, valid_positions, valid_cells,
+        cells, key_heads, width, keys_CGK.stride(0), values_from_keys, normalizes_values,
+        q_THK, valid_positions, valid_cells,
     )  # fmt: skip
     if not valid_positions:
         raise position_error(len(cos_PJ))

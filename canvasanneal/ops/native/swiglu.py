@@ -7,19 +7,20 @@ from canvasanneal.ops.native.strides import strided
 from canvasanneal.ops.reference.quantize import empty_quantized
 
 
-def swiglu(gate_TF: Tensor, up_TF: Tensor, quantized: tuple = (None, None)) -> Tensor:
+def swiglu(gate_TF: Tensor, up_TF: Tensor, gelu: bool, quantized: tuple = (None, None)) -> Tensor:
     out_TF = gate_TF.new_empty(gate_TF.shape)
-    call("swiglu", gate_TF.dtype, *strided(gate_TF), *strided(up_TF), *gate_TF.shape, out_TF, *quantized)
+    inputs = *strided(gate_TF), *strided(up_TF)
+    call("swiglu", gate_TF.dtype, *inputs, *gate_TF.shape, gelu, out_TF, *quantized)
     return out_TF
 
 
-def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantized_swiglu(gate_TF: Tensor, up_TF: Tensor, gelu: bool) -> tuple[Tensor, Tensor, Tensor]:
     quantized = empty_quantized(gate_TF)
-    return swiglu(gate_TF, up_TF, quantized), *quantized
+    return swiglu(gate_TF, up_TF, gelu, quantized), *quantized
 
 
-def swiglu_backward(grad_TF: Tensor, gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(grad_TF: Tensor, gate_TF: Tensor, up_TF: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     dgate_TF, dup_TF = gate_TF.new_empty(gate_TF.shape), gate_TF.new_empty(gate_TF.shape)
     inputs = *strided(grad_TF), *strided(gate_TF), *strided(up_TF)
-    call("swiglu_backward", gate_TF.dtype, *inputs, *gate_TF.shape, dgate_TF, dup_TF)
+    call("swiglu_backward", gate_TF.dtype, *inputs, *gate_TF.shape, gelu, dgate_TF, dup_TF)
     return dgate_TF, dup_TF

@@ -26,6 +26,7 @@ def adapted_moe(
     int8: list[Tensor],
     scale: float,
     saves: bool,
+    gelu: bool,
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, or without weights each slot's; and if it `saves`, the sorted gate and up values.
 
@@ -47,7 +48,8 @@ def adapted_moe(
     else:
         saved_RG = groups.multiply(x_RD, gate_up.mT)
     saved_RG = updated(saved_RG, x_RD, gate_up_a_ELD, gate_up_b_EGK)
-    active_RF = swiglu(*saved_RG.chunk(2, 1))
+    gate_RF, up_RF = saved_RG.chunk(2, 1)
+    active_RF = swiglu(gate_RF, up_RF, gelu)
     if int8:
         y_RD = multiply_groups(groups, *quantize(active_RF), down, int8[3]).to(x_TD.dtype)
     else:

@@ -19,7 +19,7 @@ def span_error(keys: int) -> InputError:
 
 
 def _chunks(spans_TS2: Tensor, keys: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """(Some queries, the keys_L that any of them sees, visible_QL). The other keys may hold NaN."""
+    """(Some queries, the keys_L that any of them sees, visible_QL, scale). The other keys may hold NaN."""
     spans_TS2 = spans_TS2.masked_fill(spans_TS2[..., :1] >= spans_TS2[..., 1:], 0)
     if ((spans_TS2 < 0) | (spans_TS2 > keys)).any():
         raise span_error(keys)
@@ -31,17 +31,19 @@ def _chunks(spans_TS2: Tensor, keys: int) -> Iterator[tuple[slice, Tensor, Tenso
         yield rows, keys_L, ((start_QS[..., None] <= keys_L) & (keys_L < end_QS[..., None])).any(1)
 
 
-def _scores(q_QGRK: Tensor, k_LGK: Tensor, visible_QL: Tensor) -> Tensor:
+def _scores(q_QGRK: Tensor, k_LGK: Tensor, visible_QL: Tensor, scale: float) -> Tensor:
     """[Q, G, R, L]"""
-    scores_QGRL = torch.einsum("qgrk,lgk->qgrl", q_QGRK, k_LGK) * q_QGRK.shape[3] ** -0.5
+    scores_QGRL = torch.einsum("qgrk,lgk->qgrl", q_QGRK, k_LGK) * scale
     return scores_QGRL.masked_fill_(~visible_QL[:, None, None], -torch.inf)
 
 
-def block_attention(q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor) -> tuple[Tensor, Tensor]:
+def block_attention(
+    q_THK: Tensor, k_UGK: Tensor, v_UGK: Tensor, spans_TS2: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     out_THK, lse_TH = q_THK.new_empty(q_THK.shape), q_THK.new_empty(q_THK.shape[:2], dtype=torch.float32)
     for rows, keys_L, visible_QL in _chunks(spans_TS2, len(k_UGK)):
         q_QGRK = q_THK[rows].float().unflatten(1, (k_UGK.shape[1], -1))
-        scores_QGRL = _scores(q_QGRK, k_UGK[keys_L].float(), visible_QL)
+        scores_QGRL = _scores(q_QGRK, k_UGK[keys_L].float(), visible_QL, scale)
         lse_QGR = scores_QGRL.logsumexp(3).masked_fill_(~visible_QL.any(1)[:, None, None], 0)
         p_QGRL = (scores_QGRL - lse_QGR[..., None]).exp_()
         out_THK[rows] = torch.einsum("qgrl,lgk->qgrk", p_QGRL, v_UGK[keys_L].float()).flatten(1, 2)
@@ -57,15 +59,16 @@ def block_attention_backward(
     spans_TS2: Tensor,
     out_THK: Tensor,
     lse_TH: Tensor,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq_THK, scale = q_THK.new_empty(q_THK.shape), q_THK.shape[2] ** -0.5
+    dq_THK = q_THK.new_empty(q_THK.shape)
     dk_UGK, dv_UGK = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k_UGK, v_UGK))
     for rows, keys_L, visible_QL in _chunks(spans_TS2, len(k_UGK)):
         q_QGRK, grad_QGRK, out_QGRK, lse_QGR = (
             x[rows].float().unflatten(1, (k_UGK.shape[1], -1)) for x in (q_THK, grad_THK, out_THK, lse_TH)
         )
         k_LGK, v_LGK = k_UGK[keys_L].float(), v_UGK[keys_L].float()
-        p_QGRL = (_scores(q_QGRK, k_LGK, visible_QL) - lse_QGR[..., None]).exp_()
+        p_QGRL = (_scores(q_QGRK, k_LGK, visible_QL, scale) - lse_QGR[..., None]).exp_()
         dp_QGRL = torch.einsum("qgrk,lgk->qgrl", grad_QGRK, v_LGK)
         dscore_QGRL = p_QGRL * (dp_QGRL - (grad_QGRK * out_QGRK).sum(3, keepdim=True)) * scale
         dq_THK[rows] = torch.einsum("qgrl,lgk->qgrk", dscore_QGRL, k_LGK).flatten(1, 2)

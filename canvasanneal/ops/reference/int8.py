@@ -60,11 +60,17 @@ def int8_grouped_linear(
 
 
 def _experts(
-    x_TD: Tensor, values_TP: Tensor, scales_T: Tensor, weights: tuple[Tensor, ...], experts_TS: Tensor
+    x_TD: Tensor,
+    values_TP: Tensor,
+    scales_T: Tensor,
+    weights: tuple[Tensor, ...],
+    experts_TS: Tensor,
+    gelu: bool,
 ) -> tuple[Tensor, Tensor]:
     groups = Groups(experts_TS, len(weights[0]))
     saved_RG = multiply_groups(groups, *_gather(groups, values_TP, scales_T), *weights[:2]).to(x_TD.dtype)
-    y_RD = multiply_groups(groups, *quantize(swiglu(*saved_RG.chunk(2, 1))), *weights[2:])
+    gate_RF, up_RF = saved_RG.chunk(2, 1)
+    y_RD = multiply_groups(groups, *quantize(swiglu(gate_RF, up_RF, gelu)), *weights[2:])
     return groups.scatter(y_RD.to(x_TD.dtype)), saved_RG
 
 
@@ -77,9 +83,11 @@ def int8_moe_slots(
     down_EDQ: Tensor,
     scales_ED: Tensor,
     experts_TS: Tensor,
+    gelu: bool,
 ) -> Tensor:
     """Each slot's output, [T, S, D], not yet weighted."""
-    return _experts(x_TD, values_TP, scales_T, (gate_up_EGP, scales_EG, down_EDQ, scales_ED), experts_TS)[0]
+    layer = gate_up_EGP, scales_EG, down_EDQ, scales_ED
+    return _experts(x_TD, values_TP, scales_T, layer, experts_TS, gelu)[0]
 
 
 def int8_moe(
@@ -92,9 +100,10 @@ def int8_moe(
     scales_ED: Tensor,
     weights_TS: Tensor,
     experts_TS: Tensor,
+    gelu: bool,
 ) -> Tensor:
     layer = gate_up_EGP, scales_EG, down_EDQ, scales_ED
-    return int8_moe_saving(x_TD, values_TP, scales_T, *layer, weights_TS, experts_TS)[0]
+    return int8_moe_saving(x_TD, values_TP, scales_T, *layer, weights_TS, experts_TS, gelu)[0]
 
 
 def int8_moe_saving(
@@ -107,8 +116,9 @@ def int8_moe_saving(
     scales_ED: Tensor,
     weights_TS: Tensor,
     experts_TS: Tensor,
+    gelu: bool,
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, and each sorted row's gate and up values for the backward pass."""
     layer = gate_up_EGP, scales_EG, down_EDQ, scales_ED
-    y_TSD, saved_RG = _experts(x_TD, values_TP, scales_T, layer, experts_TS)
+    y_TSD, saved_RG = _experts(x_TD, values_TP, scales_T, layer, experts_TS, gelu)
     return sum_slots(y_TSD, weights_TS), saved_RG

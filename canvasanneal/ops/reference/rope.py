@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from canvasanneal.errors import InputError
-from canvasanneal.ops.reference.norm import rms_norm, rms_norm_backward
+from canvasanneal.ops.reference.norm import normalize, rms_norm, rms_norm_backward
 
 
 def position_error(rows: int) -> InputError:
@@ -48,11 +48,16 @@ def rope_into_cache(
     cells_T: Tensor,
     keys_CGK: Tensor,
     values_CGK: Tensor,
+    values_from_keys: bool,
+    normalizes_values: bool,
 ) -> Tensor:
     if cells_T.is_cpu and ((cells_T < 0) | (cells_T >= len(keys_CGK))).any():
         raise cell_error(len(keys_CGK))
     key_heads, angles = keys_CGK.shape[1], (positions_T, cos_PJ, sin_PJ, eps)
-    q_THK, k_TGK, v_TGK = qkv_TXK.tensor_split([-2 * key_heads, -key_heads], 1)
+    heads = qkv_TXK.shape[1] - key_heads * (1 if values_from_keys else 2)
+    q_THK, k_TGK, v_TGK = qkv_TXK[:, :heads], qkv_TXK.narrow(1, heads, key_heads), qkv_TXK[:, -key_heads:]
+    if normalizes_values:
+        v_TGK = normalize(v_TGK, eps)[0].to(v_TGK.dtype)
     keys_CGK.index_copy_(0, cells_T, qk_norm_rope(k_TGK, k_weight_K, *angles))
     values_CGK.index_copy_(0, cells_T, v_TGK)
     return qk_norm_rope(q_THK, q_weight_K, *angles)

@@ -7,6 +7,7 @@ import torch
 
 from canvasanneal import distributed
 from canvasanneal.errors import require
+from canvasanneal.models.gemma import GemmaLayer
 from canvasanneal.models.layers import SparseMlp
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Transformer
@@ -158,6 +159,6 @@ def weights_met(skeleton: Policy) -> float:
     """The active parameters: those that one token meets between the embedding and the head."""
     met: float = sum(each.numel() for each in skeleton.parameters() if skeleton.vocab_size not in each.shape)
     for mlp in skeleton.modules():
-        if isinstance(mlp, SparseMlp):
+        if isinstance(mlp, SparseMlp | GemmaLayer):
             met -= sum(map(torch.numel, mlp.experts.parameters())) * (1 - mlp.top_k / mlp.experts.count)
     return met

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from canvasanneal.models.layers import DenseMlp, Linear, LowRank, SparseMlp
+from canvasanneal.models.gemma import GemmaAttention, GemmaLayer
+from canvasanneal.models.layers import DenseMlp, Experts, Linear, LowRank, SparseMlp
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Attention, Layer
 
@@ -26,9 +27,8 @@ class Traffic(NamedTuple):
 
 def traffic(skeleton: Policy) -> Traffic:
     kernels = [values for module in skeleton.modules() for values in _kernels(module, skeleton.hidden_size)]
-    keys = sum(
-        sum(part.heads[1:]) * part.head_dim for part in skeleton.modules() if isinstance(part, Attention)
-    )
+    attention = (part for part in skeleton.modules() if isinstance(part, Attention | GemmaAttention))
+    keys = sum(2 * part.heads[1] * part.head_dim for part in attention)
     size = skeleton.dtype.itemsize
     return Traffic(_LAUNCHES_AROUND_LAYERS + len(kernels), sum(kernels) * size, keys * size)
 
@@ -37,8 +37,15 @@ def _kernels(module: nn.Module, hidden: int) -> Iterator[int]:
     """The values that a token reads and writes in each kernel which the module itself launches."""
     if isinstance(module, Layer):
         yield from [4 * hidden] * 2  # a norm also carries the residual stream
-    elif isinstance(module, Attention):
-        query, key, _ = (heads * module.head_dim for heads in module.heads)
+    elif isinstance(module, GemmaLayer):
+        yield from (
+            0,
+            6 * hidden,
+            4 * hidden,
+        )  # the router's scale, and the norms after attention and the MLPs
+        yield from _expert_kernels(module.experts, module.top_k, hidden)
+    elif isinstance(module, Attention | GemmaAttention):
+        query, key, *_ = (heads * module.head_dim for heads in module.heads)
         yield 2 * (query + key)  # RoPE
         yield 2 * query
     elif isinstance(module, nn.Linear):
@@ -52,11 +59,15 @@ def _kernels(module: nn.Module, hidden: int) -> Iterator[int]:
     elif isinstance(module, DenseMlp):
         yield 3 * module.down_proj.shape[1]  # SwiGLU
     elif isinstance(module, SparseMlp):
-        slots, width = module.top_k, module.experts.products["down_proj"][0][2]
-        yield from (hidden, 0, 0, 0)  # the router's product, its choice, and the sort's two halves
-        yield hidden + slots * width
-        yield slots * (width + 2 * hidden)  # the next norm reads each slot's output
-        for update in module.experts.modules():
-            if isinstance(update, LowRank):
-                _, lows, inputs = update.a.shape
-                yield inputs * (1 if update.parts else slots) + 2 * slots * lows
+        yield from _expert_kernels(module.experts, module.top_k, hidden)
+
+
+def _expert_kernels(experts: Experts, slots: int, hidden: int) -> Iterator[int]:
+    width = experts.products["down_proj"][0][2]
+    yield from (hidden, 0, 0, 0)  # the router's product, its choice, and the sort's two halves
+    yield hidden + slots * width
+    yield slots * (width + 2 * hidden)  # the next norm reads each slot's output
+    for update in experts.modules():
+        if isinstance(update, LowRank):
+            _, lows, inputs = update.a.shape
+            yield inputs * (1 if update.parts else slots) + 2 * slots * lows
