@@ -77,7 +77,8 @@ class Viewer:
             # Draws after the end token count too, since later steps saw them as they rewrote the text.
             in_live_block_GN = np.take_along_axis(steps_of(block_GN, live_GN), block_GN, 1)
             wanted_GN = masking.scored() & rollouts.counted_BGN[group].numpy() & in_live_block_GN
-            view = replay(contexts, tokens_GN, wanted_GN, writes, masking.steps_GS)
+            # With no mask token, a block's last step draws all of its final text.
+            view = replay(contexts, tokens_GN, wanted_GN, writes, masking.steps_GS, self.mask_id < 0)
             return replace(view, rate=masking.rate)
 
         maskable = Maskable(open_GN, open_GN & live_GN, block_GN, step_GN, steps_GS)
