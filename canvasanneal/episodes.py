@@ -297,14 +297,13 @@ class Player:
             transcript.failed_calls -= sum(not result.failed for result in results)
             if sum(len(result.content) for result in results) >= MAX_RESULT_CHARS:
                 return "max_tokens"
-            messages = [{"role": "tool", "name": name, "content": content} for name, content, _ in results]
-            following = encode_results(tokenizer, conversation, messages)
+            following = encode_results(tokenizer, conversation, [result.message for result in results])
             # What was drawn after the end token helped to write the reply, but is no part of the history.
             said = tokenizer.live_ids(episode.turns[-1].tokens) + [self._policy.end_of_turn_id] * text.cut_off
             history = torch.cat([episode.history, torch.tensor(said), following.ids])
             if len(history) > room:
                 return "max_tokens"
-            transcript.messages += messages
+            transcript.add_results(results)
             episode.history, episode.opening = history, following.opening
 
     def _observed_prompt(self, job: Job, conversation: Conversation, observation: str) -> Prompt:

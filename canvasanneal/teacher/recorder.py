@@ -76,9 +76,8 @@ class Recorder(Endpoint):
                 raise _Failed("over the limits", "task.max_tool_calling_iterations")
 
             results = await _answer(host.call(reply.calls))
-            messages = [{"role": "tool", "name": name, "content": content} for name, content, _ in results]
-            turns += messages
-            record.messages += messages
+            turns += [result.message for result in results]
+            record.add_results(results)
             sent += _exchange(reply, received, [result.content for result in results], record.turns)
             tokens += sum(map(self._count_tokens, (text, *(result.content for result in results))))
         raise _Failed("over the limits", "task.max_episode_tokens")

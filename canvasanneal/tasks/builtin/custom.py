@@ -26,6 +26,7 @@ from canvasanneal.tasks.data.transcripts import exchanges
 
 _PADDED_NUMBER = re.compile(r"-?\d+\.\d*0|-?\d(?:\.\d+)?e[-+]\d+")  # 3.0 and 1e-05, as programs write them
 _SUPPLIED_ROWS = 2000
+_FEW_KINDS, _MANY_COPIES = 20, 10
 
 logger = logging.getLogger(__name__)
 
@@ -76,14 +77,18 @@ class Custom(Task):
         return self.read(Given("<environment>", [{"prompt": NO_PROMPT}] * _SUPPLIED_ROWS), split)
 
     def _told_apart(self, examples: list[Example], split: Split) -> list[Example]:
-        """An environment reads the whole row, so that is the problem. If all are alike, it draws its own."""
+        """An environment reads the whole row, so that is the problem.
+
+        A few rows that are repeated many times only say what kind of problem it is to draw.
+        """
         worked = {field_key(name) for name in (self.settings.trace_column or "trace", *WORKED_COLUMNS)}
         rows = [
             {name: value for name, value in (each.columns or {}).items() if field_key(name) not in worked}
             for each in examples
         ]
         marks = [json.dumps(row, sort_keys=True, default=str) for row in rows]
-        if len({(mark, each.key) for mark, each in zip(marks, examples, strict=True)}) == 1:
+        kinds = len({(mark, each.key) for mark, each in zip(marks, examples, strict=True)})
+        if kinds == 1 or kinds <= min(_FEW_KINDS, len(examples) // _MANY_COPIES):
             marks = [f"{split} {place}" for place in range(len(marks))]
         return [
             replace(each, extra=(each.extra or {}) | {"row": hashlib.sha256(mark.encode()).hexdigest()})

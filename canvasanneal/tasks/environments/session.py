@@ -10,7 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
@@ -19,15 +19,10 @@ from canvasanneal.plugins import describe
 from canvasanneal.tasks.answers.tool_calls import ToolCall
 from canvasanneal.tasks.environments.remote import Remote
 from canvasanneal.tasks.environments.toolkit import Toolkit
+from canvasanneal.tasks.environments.transcript import Result
 from canvasanneal.tasks.rewards.functions import MAX_REWARD, event_loop
 
 MAX_RESULT_CHARS = 1_000_000
-
-
-class Result(NamedTuple):
-    name: str
-    content: str
-    failed: bool
 
 
 class Session:
@@ -161,14 +156,26 @@ def _awaited(value: Any) -> Any:
 
 def _result(call: ToolCall, output: Any) -> Result:
     failed = isinstance(output, BaseException)
-    return Result(_as_text(call.name), _as_text({"error": str(output)} if failed else output), failed)
+    if failed and "only works in main thread" in str(
+        output
+    ):  # every call would, and the model is not at fault
+        raise InputError(f"{output}; give the tool as FILE.py:NAME, and it runs in a process of its own")
+    content = _as_text({"error": str(output)} if failed else output)
+    return Result(_as_text(call.name), content, failed, isinstance(output, list) and not _is_parts(output))
 
 
 def _as_text(value: Any) -> str:
     """Text that a tokenizer takes. As in TRL, a list of typed parts is a message's content."""
-    parts = value if isinstance(value, list) else ()
-    if parts and all(isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts):
-        if any(part["type"] == "image" for part in parts):
+    if isinstance(value, list) and _is_parts(value):
+        if any(part["type"] == "image" for part in value):
             raise InputError("it returned an image, and these models read only text")
-        value = "".join(part["text"] for part in parts)
+        value = "".join(part["text"] for part in value)
     return str(value)[:MAX_RESULT_CHARS].encode(errors="replace").decode()
+
+
+def _is_parts(items: list[Any]) -> bool:
+    """Whether they are a message's typed parts, and not records that happen to have a `type`."""
+    return bool(items) and all(
+        isinstance(part, dict) and part.get("type") in ("text", "image") and part["type"] in part
+        for part in items
+    )

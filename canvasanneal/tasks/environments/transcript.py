@@ -1,15 +1,28 @@
 """What happened in an episode, for its rewards and its logs."""
 
+import ast
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from canvasanneal.tasks.answers.tool_calls import Reply, parse_reply
 from canvasanneal.tasks.data.chats import Message, template_call
 from canvasanneal.tasks.data.transcripts import with_observation
 
 Ending = Literal["answered", "cut_off", "malformed", "max_iterations", "max_tokens", "lost"]
+
+
+class Result(NamedTuple):
+    name: str
+    content: str
+    failed: bool
+    is_list: bool
+
+    @property
+    def message(self) -> Message:
+        return {"role": "tool", "name": self.name, "content": self.content}
 
 
 @dataclass
@@ -28,6 +41,8 @@ class Transcript:
     """Why the episode was lost, and has no reward."""
     environment: Any = None
     """The environment or its stand-in, while reward functions need it."""
+    lists: list[int] = field(default_factory=list)
+    """The places in `messages` of the results that were lists before they became text."""
 
     @classmethod
     def of_reply(cls, text: str) -> Self:
@@ -36,6 +51,10 @@ class Transcript:
     @property
     def turns(self) -> int:
         return sum(message["role"] == "assistant" for message in self.messages)
+
+    def add_results(self, results: Sequence[Result]) -> None:
+        self.lists += [place for place, result in enumerate(results, len(self.messages)) if result.is_list]
+        self.messages += [result.message for result in results]
 
     def logged(self) -> dict[str, Any]:
         """The fields that a logged sample or an evaluation's reply gains."""
@@ -47,11 +66,15 @@ class Transcript:
         }
 
     def as_completion(self) -> list[Message]:
-        """The messages as TRL gives them to a reward function, with the calls parsed."""
-        return [
-            as_message(parse_reply(each["content"])) if each["role"] == "assistant" else each
+        """The messages as TRL gives them to a reward function, with the calls parsed and lists as lists."""
+        messages = [
+            as_message(parse_reply(each["content"])) if each["role"] == "assistant" else dict(each)
             for each in self.messages
         ]
+        for place in self.lists:
+            with suppress(ValueError, SyntaxError):  # a list of other things than literals stays text
+                messages[place]["content"] = ast.literal_eval(messages[place]["content"])
+        return messages
 
 
 def observed(messages: Sequence[Message], observation: str) -> list[Message]:
