@@ -1,6 +1,7 @@
 """What TRL's own examples rely on."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
@@ -54,3 +55,14 @@ def test_rows_that_only_choose_an_environment_leave_each_one_in_both_splits():
     data = TaskData(TaskConfig(name="custom", train_data=rows, environment_factory=Given("both", BY_NAME)))
     for examples in data.training(), data.scored():
         assert {each.columns["environment"] for each in examples} == set(BY_NAME)
+
+
+def test_threads_that_no_episode_would_have_are_named(tmp_path, capfd):
+    source = (
+        "import threading\nthreading.Thread(target=threading.Event().wait, name='client').start()\nf = len"
+    )
+    (tmp_path / "tools.py").write_text(source)
+    environments = Environments(build_task(TaskConfig(name="custom", tools=f"{tmp_path}/tools.py:f")))
+    with closing(environments):
+        environments.open(Example("", None))
+    assert "started threads (client)" in capfd.readouterr().err

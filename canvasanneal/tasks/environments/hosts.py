@@ -19,7 +19,7 @@ from canvasanneal.errors import InputError, RunError, require
 from canvasanneal.tasks.answers.tool_calls import ToolCall
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.environments.remote import Lost, Remote, Request
-from canvasanneal.tasks.environments.session import Session, fork, listen
+from canvasanneal.tasks.environments.session import Session, fork, listen, prepare
 from canvasanneal.tasks.environments.transcript import Transcript
 from canvasanneal.tasks.rewards.worker import Failure, Worker
 
@@ -119,7 +119,9 @@ class _Pool:
         self._parent = (
             None
             if self._toolkit.is_from_python
-            else Worker(partial(fork, self._toolkit), task.settings.reward_timeout, self._toolkit.load)
+            else Worker(
+                partial(fork, self._toolkit), task.settings.reward_timeout, partial(prepare, self._toolkit)
+            )
         )
 
     def take(self) -> Host:

@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import logging
 import os
 import random
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -23,6 +25,8 @@ from canvasanneal.tasks.environments.transcript import Result
 from canvasanneal.tasks.rewards.functions import MAX_REWARD, event_loop
 
 MAX_RESULT_CHARS = 1_000_000
+
+logger = logging.getLogger(__name__)
 
 
 class Session:
@@ -109,6 +113,17 @@ class Session:
 
 def listen(address: str) -> socket.socket:
     return socket.create_server(address, family=socket.AF_UNIX)
+
+
+def prepare(toolkit: Toolkit) -> None:
+    """Import the user's code, in the process that `fork` copies."""
+    toolkit.load()
+    if threads := [each.name for each in threading.enumerate() if each is not threading.main_thread()]:
+        logger.warning(
+            "Importing the tools started threads (%s), which an episode's process lacks. If a tool needs "
+            "them, start them on its first call or in the environment's __init__",
+            ", ".join(threads),
+        )
 
 
 def fork(toolkit: Toolkit, address: str, time_limit: float) -> int:
