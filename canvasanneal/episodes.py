@@ -104,6 +104,7 @@ class Player:
         environments: Environments,
         jobs: Sequence[Job],
         seed: int,
+        recorded_steps: int = 0,
     ) -> None:
         self._policy, self._length, self._environments, self._seed = (
             policy,
@@ -112,7 +113,8 @@ class Player:
             seed,
         )
         self._left = sum(len(job.members) for job in jobs)
-        self._batcher = Batcher(policy, sampling, max(1, self._left), max(map(self._width, jobs), default=1))
+        width = max(map(self._width, jobs), default=1)
+        self._batcher = Batcher(policy, sampling, max(1, self._left), width, recorded_steps)
         if any(environments.task.of(job.problem.example).settings.has_tools for job in jobs):
             self._batcher.expect_turns()
         self._waiting = deque(jobs)
@@ -320,7 +322,12 @@ def _answer(request: Request) -> Generator[Request, None, Any]:
 
 
 def play(
-    policy: Policy, sampling: SamplingConfig, environments: Environments, jobs: Sequence[Job], seed: int
+    policy: Policy,
+    sampling: SamplingConfig,
+    environments: Environments,
+    jobs: Sequence[Job],
+    seed: int,
+    recorded_steps: int = 0,
 ) -> list[Episode]:
     """The jobs' episodes, in the order in which they ended."""
     episodes: list[Episode] = []
@@ -328,7 +335,7 @@ def play(
         # Autocast would copy every weight at every step, and the KV cache holds the model's dtype.
         with (
             autocast.disabled(next(policy.parameters())),
-            Player(policy, sampling, environments, jobs, seed) as player,
+            Player(policy, sampling, environments, jobs, seed, recorded_steps) as player,
         ):
             while player:
                 episodes += player.step()

@@ -22,7 +22,7 @@ from canvasanneal.models.config import ModelConfig
 from canvasanneal.models.policy import Policy
 from canvasanneal.runs.config import RunChoice
 from canvasanneal.runs.export import trained_model
-from canvasanneal.sampling.batcher import digest
+from canvasanneal.sampling.batcher import digest, fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import sample
 from canvasanneal.settings.bounds import COUNT, Checked
@@ -93,12 +93,15 @@ class CanvasAnnealLM(LM):
         return self.subject.load()
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        self._require_likelihoods()
         pairs = [self._pair(*request.args) for request in requests]
         for request, (context, continuation) in zip(requests, pairs, strict=True):
             self._check_room(request, self.subject.skeleton.blocks.end(len(context), len(continuation)))
         return self._answer("loglikelihood", requests, lambda part: self._judge(pairs[part]))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        self._require_likelihoods()
+
         def score(part: slice) -> list[float]:
             return [sum(self._bounds(list(self._windows(*request.args)))) for request in requests[part]]
 
@@ -141,6 +144,9 @@ class CanvasAnnealLM(LM):
     def get_model_info(self) -> dict[str, Any]:
         """The harness stores this with its results."""
         return {"canvasanneal": asdict(self.config)}
+
+    def _require_likelihoods(self) -> None:
+        self.subject.skeleton.require_mask("a task that is scored by likelihood", "choose a generative task")
 
     def _answer(self, kind: str, requests: list[Instance], work: Callable[[slice], list[Any]]) -> list[Any]:
         results: list[Any] = []
@@ -195,7 +201,8 @@ class CanvasAnnealLM(LM):
             _warn_once(
                 f"A task allows {limit} tokens, but the canvas has {length}; length= in --model_args sets it"
             )
-        return replace(self.config.sampling, **drawing, stop_early=True), until, limit
+        sampling = replace(self.config.sampling, **drawing, stop_early=True)
+        return fit_settings(self.subject.skeleton, sampling), until, limit
 
     def _answer_in(self, context: str, prompt: Tensor, tokens: Tensor, stops: list[str]) -> str:
         """What the model wrote after any thought, up to the first of the stop strings."""

@@ -51,7 +51,7 @@ def describe(record: dict[str, Any]) -> str:
 def describe_decoding(conditions: dict[str, Any]) -> str:
     """The ways in which the decoding departs from exact greedy decoding."""
     drawing = ("temperature", "top_p", "top_k") if conditions.get("temperature") else ()
-    names = (*drawing, "remasking", "cache", "threshold", "editing_threshold")
+    names = (*drawing, "remasking", "cache", "threshold", "editing_threshold", "entropy_bound")
     usual = {name: getattr(SamplingConfig, name) for name in names}
     changed = [
         f"{name} {conditions[name]}" for name in names if conditions.get(name, usual[name]) != usual[name]

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 
 from rich.console import Console
@@ -18,7 +19,6 @@ from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem
 from canvasanneal.runs.export import trained_model
 from canvasanneal.sampling.batcher import digest
-from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.sampler import unseen_suffix
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import CUSTOM, TaskConfig
@@ -41,7 +41,7 @@ def answer(config: GenerateConfig) -> str:
     require(is_asked or not config.task, "give the task's question with --prompt")
     model, sampling = trained_model(config.run, config.model, config.checkpoint), config.sampling
     if text is not None:  # the length is known only with the tokenizer, and until then any block will do
-        sampling = as_one_block(sampling, SamplingConfig().block_tokens)
+        sampling = replace(sampling, block_length=None)
     subject = Subject.find(model, sampling)
     (prompt, opening), canvas = (
         _prompt(example if is_asked else None, task if config.task else None, subject.tokenizer),
@@ -49,7 +49,7 @@ def answer(config: GenerateConfig) -> str:
     )
     if text is not None:
         canvas = encode_gaps(subject.skeleton, text, is_reply=is_asked)
-        sampling = as_one_block(sampling, len(canvas))
+        sampling = as_one_block(subject.skeleton, sampling, len(canvas))
         if why := unseen_suffix(subject.skeleton, sampling, prompt, canvas):
             raise InputError(why)
     width, most = len(prompt) + sampling.length, subject.skeleton.max_length

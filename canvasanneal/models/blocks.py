@@ -70,9 +70,10 @@ class _Piece(NamedTuple):
 
 
 class _Tree:
-    def __init__(self, blocks: Blocks, shift: int) -> None:
+    def __init__(self, blocks: Blocks, shift: int, shares_states: bool = True) -> None:
         assert blocks.size
         self.blocks, self.size, self.shift = blocks, blocks.size, shift
+        self.shares_states = shares_states
         self.pieces: list[_Piece] = []
         self._length = 0
         # Each state's place in the pass, by the token before it and its ids.
@@ -114,7 +115,7 @@ class _Tree:
             state = ids[first : first + self.size]
             if causal_first and first:  # the sampler has that token before it runs the block
                 state = np.append(text[first], state[1:])
-            if (key := _key(place_L[:first], state)) not in self._states:
+            if (key := _key(place_L[:first], state)) not in self._states or not self.shares_states:
                 self._states[key] = self.add(place_L[:first], state, is_clean=False)
             offset_L[first] = self._states[key] - first
         read_R[in_state_R] = (offset_L[first_R] + source_R)[in_state_R]
@@ -163,12 +164,13 @@ def lay_out_blocks(
     blocks: Blocks,
     shift: int,
     causal: Sequence[bool],
+    shares_states: bool = True,
 ) -> Layout:
     """Predicts `positions[i]` from their own blocks of `states[i]` and the earlier blocks of `texts[i]`.
 
     Its reply begins at `starts[i]`. Where `causal[i]`, each is instead predicted from all the text before it.
     """
-    tree, needed = _Tree(blocks, shift), []
+    tree, needed = _Tree(blocks, shift, shares_states), []
     for text, wanted_R, start, is_causal in zip(texts, positions, starts, causal, strict=True):
         needed.append(text[: (wanted_R if is_causal else blocks.start(start, wanted_R)).max(initial=0)])
     reads = []

@@ -60,7 +60,7 @@ class LoraConfig(Checked, section="lora"):
 
 @dataclass(frozen=True)
 class SmallModelConfig(Checked, section="small_model"):
-    """A LLaDA-MoE that is built on the spot, with random weights."""
+    """A model that is built on the spot, with random weights."""
 
     hidden: int = field(default=64, metadata=COUNT)
     """The width of the residual stream."""
@@ -74,6 +74,10 @@ class SmallModelConfig(Checked, section="small_model"):
     """The number of experts that a token goes to."""
     expert_width: int = field(default=64, metadata=COUNT)
     """The inner width of an expert."""
+    family: Literal["llada-moe", "diffusion-gemma"] = "llada-moe"
+    """The model whose form it has."""
+    canvas: int = field(default=12, metadata=COUNT)
+    """The tokens in a canvas of a diffusion-gemma."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,7 +5,7 @@ Shapes: L positions of a sequence, R positions that are predicted, G targets for
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from canvasanneal.errors import InputError, require
 from canvasanneal.models.blocks import NO_BLOCKS, Layout, lay_out_blocks, lay_out_open_block, share_reads
 from canvasanneal.models.packing import Batch, Ids, Spanned, pack
 from canvasanneal.models.shards import Stored
+from canvasanneal.models.signals import Signals, place_signals
 from canvasanneal.models.tokenizer import NO_MASK, SpecialTokens, Tokenizer
 from canvasanneal.ops.logprobs import IGNORED
 
@@ -102,26 +103,33 @@ class Policy(nn.Module, ABC):
         temperature_R: np.ndarray | None = None,
         causal: Sequence[bool] | None = None,
         starts: Sequence[int] | None = None,
+        signals: Signals | None = None,
     ) -> Tensor:
         """fp32 log-probs of `targets` ([R] or [R, G]; -100 gives 0) at `positions` of each sequence.
 
         A block model reads a position's own block from the sequence, and the blocks before it from `clean`,
         the finished sequences, if those are given. Of a sequence that is `causal`, a model with causal text
         reads all the clean tokens before the position instead. `starts` are the lengths of the prompts, which
-        a model that counts its blocks from the reply needs.
+        a model that counts its blocks from the reply needs. `signals` are for a self-conditioned model.
         """
         moved, targets = partial(torch.as_tensor, device=self.device), _array(targets)
         if not self.block_size or not targets.size:
             batch = self.pack(sequences, positions, clean, causal, starts)
             return self.score(batch, moved(targets), None if temperature_R is None else moved(temperature_R))
-        layout = self._lay_out(sequences, positions, clean, causal, starts)
+        # Equal states may differ in their signals.
+        layout = self._lay_out(sequences, positions, clean, causal, starts, shares_states=signals is None)
         require(len(targets) == len(layout.read_R), "give a row of targets for each position")
         self._check_vocabulary(targets[targets != IGNORED], "target")
         tempers_R = np.ones(len(targets)) if temperature_R is None else temperature_R
         targets_RG = targets.reshape(len(targets), -1)
         first_U, targets_UK, place_RG = share_reads(layout.read_R, tempers_R, targets_RG, IGNORED)
+        spanned = self._spanned(layout._replace(read_R=layout.read_R[first_U]))
+        if signals is not None:
+            signal_TD = torch.zeros(len(layout.ids_T), self.hidden_size, dtype=self.dtype, device=self.device)
+            place_signals(signal_TD, signals, layout, list(map(len, positions)))
+            spanned = replace(spanned, signal_TD=signal_TD)
         logprobs_UK = self.score(
-            self._spanned(layout._replace(read_R=layout.read_R[first_U])),
+            spanned,
             moved(targets_UK),
             None if temperature_R is None else moved(tempers_R[first_U]),
         )
@@ -144,12 +152,20 @@ class Policy(nn.Module, ABC):
         (state,), _ = self._checked([ids], positions, None)
         return self.predict(self._spanned(lay_out_open_block(state, open_from, self.blocks, self.shift)))
 
-    def check_ids(self, sequences: Sequence[Tensor], what: str) -> None:
-        """Refuse anything but rows of this model's token ids."""
+    def check_ids(self, sequences: Sequence[Tensor], what: str, has_gaps: bool = False) -> None:
+        """Refuse anything but rows of this model's token ids, and `mask_id` if they may have gaps."""
         for index, ids in enumerate(sequences):
             if not isinstance(ids, Tensor) or ids.ndim != 1 or (ids.is_floating_point() and len(ids)):
                 raise InputError(f"{what} {index} must be a 1-D tensor of integer token ids")
-        self._check_vocabulary(np.concatenate(list(map(_array, sequences))), what)
+        ids_T = np.concatenate(list(map(_array, sequences)))
+        self._check_vocabulary(ids_T[ids_T != self.mask_id] if has_gaps else ids_T, what)
+
+    def require_mask(self, what: str, remedy: str = "") -> None:
+        """Refuse something that cannot be done under uniform noise."""
+        require(
+            self.has_mask,
+            f"{what} needs a mask token, and this model's noise is random tokens{remedy and ': '}{remedy}",
+        )
 
     def _check_vocabulary(self, ids_T: np.ndarray, what: str) -> None:
         outside = ids_T[(ids_T < 0) | (ids_T >= self.vocab_size)]
@@ -198,6 +214,7 @@ class Policy(nn.Module, ABC):
         clean: Sequence[Ids] | None,
         causal: Sequence[bool] | None,
         starts: Sequence[int] | None,
+        shares_states: bool = True,
     ) -> Layout:
         states, wanted = self._checked(sequences, positions, causal)
         texts = states if clean is None else list(map(_array, clean))
@@ -215,7 +232,7 @@ class Policy(nn.Module, ABC):
             ),
             "a position lies in the prompt, where this model has no blocks",
         )
-        return lay_out_blocks(states, texts, wanted, starts, self.blocks, self.shift, causal)
+        return lay_out_blocks(states, texts, wanted, starts, self.blocks, self.shift, causal, shares_states)
 
     def _spanned(self, layout: Layout) -> Spanned:
         moved = {name: torch.from_numpy(array).to(self.device) for name, array in layout._asdict().items()}

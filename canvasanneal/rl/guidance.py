@@ -21,6 +21,8 @@ class Guidance:
     """A dataclass, whose fields become settings under `guidance`."""
     state: dict[str, Any] = {}  # noqa: RUF012  # each run gets a copy
     """JSON values that checkpoints keep. Its numbers are logged with each round."""
+    needs_mask = False
+    """Whether it asks the policy about a masked canvas, which a model with uniform noise cannot answer."""
     config: Any
     """The run's settings, with the options in `config.guidance`."""
     mask_id: int

@@ -137,6 +137,7 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
     The caller has already masked the prompt. Every completion sees the same input, so one forward serves.
     A block model scores each block fully masked, given the clean blocks before it, also in one forward.
     """
+    model.require_mask("the one-step likelihood")
     return view_logprobs(model, [blank_view(*as_arrays(model, prompt, completions), model.mask_id)])[0]
 
 
@@ -227,7 +228,9 @@ def _add_up(values_E: Tensor, place_E: np.ndarray, places: int) -> Tensor:
 def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_L: np.ndarray) -> np.ndarray:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
     beyond = model.blocks.end(len(prompt_P), len(canvas_L)) - len(prompt_P) - len(canvas_L)
-    return np.concatenate([prompt_P, canvas_L, np.full(beyond, model.mask_id)])
+    return np.concatenate(
+        [prompt_P, canvas_L, np.full(beyond, model.mask_id if model.has_mask else model.eos_id)]
+    )
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

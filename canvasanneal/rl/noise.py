@@ -1,4 +1,4 @@
-"""The forward process of Eq. 2: which tokens of a reply are masked, and at what rate. N is its length."""
+"""The forward process of Eq. 2: which tokens of a reply are noised, and at what rate. N is its length."""
 
 import numpy as np
 
@@ -21,6 +21,15 @@ def draw_masks(
     count_B = rng.integers(1, open_BL.sum(axis=1), endpoint=True)
     rate_B = count_B / open_BL.sum(axis=1)
     return choose(open_BL, count_B, rng).flatten()[shared:], rate_B.repeat(block_size)[shared:]
+
+
+def corrupt(
+    tokens_N: np.ndarray, block_size: int, vocab_size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whole blocks of tokens under uniform noise [N], and the rate [N], which each block draws evenly."""
+    length = len(tokens_N)
+    rate_N = rng.uniform(_MIN_MASK_RATE, 1.0, length // block_size).repeat(block_size)
+    return np.where(rng.random(length) < rate_N, rng.integers(vocab_size, size=length), tokens_N), rate_N
 
 
 def choose(among_GN: np.ndarray, counts_G: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -70,24 +70,19 @@ def replay(
     wanted_GN: np.ndarray,
     writes: Mapping[int, Writes],
     steps_GS: np.ndarray | None = None,
-    keeps_last: bool = False,
 ) -> Replay:
-    """The view of each turn's writes at the `wanted` positions: in all steps, or in these of each block.
-
-    `keeps_last` adds each block's last step to those.
-    """
+    """The view of each turn's writes at the `wanted` positions: in all steps, or in these of each block."""
     clean_TL, turns = contexts.by_turn(clean_GN), {}
     steps_GS = recorded_steps(contexts, writes) if steps_GS is None else steps_GS
     for number, own in writes.items():
-        step_K = _number_steps(own)
-        is_last_K = np.roll(step_K, -1) == 0
-        chosen_K = steps_GS[number // contexts.length_GT.shape[1], step_K] | (is_last_K & keeps_last)
-        if chosen_K.any():
+        if (chosen_K := steps_GS[number // contexts.length_GT.shape[1], _number_steps(own)]).any():
             turns[number] = _lay_out(own, chosen_K, len(contexts[number]), clean_TL[number])
     written_TL, sampled_TL = np.zeros(clean_TL.shape, bool), np.zeros(clean_TL.shape, np.float32)
     for number, turn in turns.items():
-        written_TL[number] = (turn.targets_SL != IGNORED).any(axis=0)
-        sampled_TL[number] = turn.logprobs_SL.sum(axis=0)
+        written_TL[number], sampled_TL[number] = (
+            (turn.targets_SL != IGNORED).any(axis=0),
+            turn.logprobs_SL.sum(axis=0),
+        )
     return Replay(
         contexts,
         clean_GN,

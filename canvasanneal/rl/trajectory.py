@@ -51,6 +51,9 @@ def trajectory_logprobs(
         wanted_GN = tokens_GN != IGNORED
         clean_GN = np.where(wanted_GN, tokens_GN, model.eos_id)
         return view_logprobs(model, [replay(contexts, clean_GN, wanted_GN, dict(enumerate(writes)))])[0]
+    model.require_mask(
+        "a trajectory without its writes", "sample above temperature 0, and give samples.writes"
+    )
     block_N = model.blocks.numbers(len(prompt), tokens.shape[1])
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), block_N)
     drawn_GN = step_GN >= 0

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from canvasanneal.errors import require
 from canvasanneal.models.blocks import Blocks
+from canvasanneal.models.tokenizer import NO_MASK
 from canvasanneal.rl.config import ObjectiveConfig
 from canvasanneal.rl.likelihood import IGNORED, View
 from canvasanneal.rl.objective import Maskable, Masking, Objective
@@ -58,6 +60,10 @@ class Viewer:
         steps_GS = recorded_steps(contexts, writes) if replays and rollouts.writes else None
 
         def masked(masking: Masking) -> View:
+            require(
+                self.mask_id != NO_MASK or not masking.masked_GN.any(),
+                "the objective masks positions, and this model has no mask token: follow the recorded steps",
+            )
             return View(
                 contexts.perturbed(prompt_mask_rate, self.mask_id, rng),
                 np.where(masking.masked_GN | hidden_GN, self.mask_id, tokens_GN),
@@ -77,8 +83,7 @@ class Viewer:
             # Draws after the end token count too, since later steps saw them as they rewrote the text.
             in_live_block_GN = np.take_along_axis(steps_of(block_GN, live_GN), block_GN, 1)
             wanted_GN = masking.scored() & rollouts.counted_BGN[group].numpy() & in_live_block_GN
-            # With no mask token, a block's last step draws all of its final text.
-            view = replay(contexts, tokens_GN, wanted_GN, writes, masking.steps_GS, self.mask_id < 0)
+            view = replay(contexts, tokens_GN, wanted_GN, writes, masking.steps_GS)
             return replace(view, rate=masking.rate)
 
         maskable = Maskable(open_GN, open_GN & live_GN, block_GN, step_GN, steps_GS)

@@ -20,6 +20,9 @@ from canvasanneal.sampling.records import Launched, Records
 from canvasanneal.sampling.runner import borrow_runner, download, is_asynchronous, return_runner, upload
 from canvasanneal.sampling.schedule import Ints, Schedule, mix
 from canvasanneal.sampling.step import State
+from canvasanneal.sampling.uniform.records import UniformRecords
+from canvasanneal.sampling.uniform.schedule import UniformSchedule
+from canvasanneal.sampling.uniform.settings import fit_noise
 from canvasanneal.writes import Writes
 
 _COPY_BYTES = 64 << 20  # of the cache, at a time
@@ -72,9 +75,14 @@ class Batcher:
 
     On a GPU the host reads a step's tokens after it has queued the next, unless it needs them to plan that
     one. Rows then end, and show their progress, one step late, with the same results.
+
+    Under uniform noise a step's record is large, so a row's `writes` hold at most `recorded_steps` of each
+    canvas: the last, and a keyed sample of the others.
     """
 
-    def __init__(self, model: Policy, config: SamplingConfig, rows: int, width: int) -> None:
+    def __init__(
+        self, model: Policy, config: SamplingConfig, rows: int, width: int, recorded_steps: int = 0
+    ) -> None:
         config = fit_settings(model, config)
         require(rows >= 1, f"a batch needs room for at least one row, not {rows}")
         self.model, self.config, self.width = model, config, width
@@ -85,12 +93,13 @@ class Batcher:
         cells = max(self._blocks.end(width - 1, 1), config.block_tokens)
         self._runner = borrow_runner(model, config, rows, cells)
         slots, cells = self._state.tokens_SW.shape
-        kind = partial(BlockSchedule, blocks=self._blocks) if model.block_size else Schedule
+        block_kind = (
+            BlockSchedule if model.has_mask else partial(UniformSchedule, vocab_size=model.vocab_size)
+        )
+        kind = partial(block_kind, blocks=self._blocks) if model.block_size else Schedule
         self._schedule: Schedule = kind(slots - 1, cells, config, model.shift, budget)
         self._is_asynchronous = is_asynchronous(model.device)
-        self._records = (
-            EditingRecords(model, rows, cells, config) if config.edits else Records(model, rows, cells)
-        )
+        self._records = _records_for(model, config, rows, cells, recorded_steps)
         self._unread: deque[Launched] = deque()
         self._free = list(reversed(range(rows)))
         self._waiting: deque[Row] = deque()
@@ -145,7 +154,7 @@ class Batcher:
         """Queue a group's rows, or only those `members`. `seed`, `key` and a row's place fix its noise."""
         given = {"length": length, "steps": steps, "temperature": temperature, "top_p": top_p, "top_k": top_k}
         own: dict = {name: value for name, value in given.items() if value is not None}
-        config = replace(self.config, **own).fitted(self.model.block_size) if own else self.config
+        config = fit_settings(self.model, replace(self.config, **own)) if own else self.config
         require(group_size >= 1, f"group_size is {group_size}: it must be at least 1")
         self.model.check_ids([prompt], "prompt")
         start, limit = prompt.shape[0], min(self.width, self.model.max_length)
@@ -160,7 +169,7 @@ class Batcher:
             "a prompt has a mask in the block that it shares with the canvas, where it would be filled",
         )
         if canvas is not None:
-            self.model.check_ids([canvas], "canvas")
+            self.model.check_ids([canvas], "canvas", has_gaps=True)
             if canvas.shape[0] != config.length:
                 raise InputError(f"a canvas has {len(canvas)} tokens, but length is {config.length}")
             cells[start : start + config.length] = canvas.numpy(force=True)
@@ -173,6 +182,8 @@ class Batcher:
     def step(self) -> list[Row]:
         """Advance every running row by one step. Returns the rows that ended, with a result or an error."""
         ended, schedule = self._admit(), self._schedule
+        if isinstance(schedule, UniformSchedule):
+            return ended + self._redraw(schedule)
         if schedule.left_S.any():
             self._unread.append(self._launch())
         needs_tokens = self._plans_from_tokens()
@@ -260,6 +271,8 @@ class Batcher:
             (tokens_BW == self.model.mask_id) & (cell_W >= start_B[:, None]) & (cell_W < limit_B[:, None])
         )
         schedule.admit(slots, start_B, steps_B, mix(key_B, member_B), masked_BW, leader_B)
+        if isinstance(schedule, UniformSchedule):
+            schedule.seat(slots, tokens_BW, [row._group.config.temperature for row in rows])
         self._runner.seat(slots, tokens_BW, [row._group.config for row in rows], self.model.vocab_size)
         self._records.seat(slots, tokens_BW, start_B, schedule.end_S[slots], schedule.block_start()[slots])
         full = slots[schedule.left_S[slots] == 0]
@@ -284,6 +297,22 @@ class Batcher:
                 left_S[slots] = schedule.left_S[slots] * ~closes_B
         schedule.advance(left_S)
         return Launched(fetch, running_S, plan.block_S, step_S, schedule.block_start(), schedule.left_S == 0)
+
+    def _redraw(self, schedule: UniformSchedule) -> list[Row]:
+        """A step under uniform noise, whose draws the host needs at once. Returns the rows that ended."""
+        records, predictions, step_S = self._records, self._state.predictions, schedule.step_number()
+        assert isinstance(records, UniformRecords) and predictions
+        if not schedule.left_S.any():
+            return []
+        plan, longest = schedule.plan_canvases(self._runner.padded, records.tokens_SW)
+        self._runner.run(self.model, plan, longest)
+        self.tokens_run += len(plan.ids_T)
+        step = schedule.settle(*download(predictions.tokens_SL2, predictions.figures_SL2)())
+        records.write_canvases(step, schedule.block_start(), predictions.signal_SLD)
+        ends_B = schedule.left_S[step.slot_B] == 0
+        if self.config.stop_early:
+            ends_B |= records.text_is_complete(step.slot_B)
+        return self._retire(step.slot_B[ends_B], step_S)
 
     def _plans_from_tokens(self) -> bool:
         """Whether the next step is planned from this one's tokens, which then have to be waited for.
@@ -328,6 +357,8 @@ class Batcher:
             if isinstance(self._records, EditingRecords):
                 row.writes = self._records.writes(slot, row._group.config.temperature)
                 row.logprobs = row.writes.summed(row._group.config.length)
+            elif isinstance(self._records, UniformRecords) and row._group.config.temperature:
+                row.writes = self._records.writes(slot)  # an argmax is no draw, and has no likelihood
             row.error = self._records.error(slot)
         return rows
 
@@ -345,8 +376,17 @@ class Batcher:
         return rows
 
 
+def _records_for(
+    model: Policy, config: SamplingConfig, rows: int, cells: int, recorded_steps: int
+) -> Records:
+    if not model.has_mask:
+        return UniformRecords(model, rows, cells, recorded_steps)
+    return EditingRecords(model, rows, cells, config) if config.edits else Records(model, rows, cells)
+
+
 def fit_settings(model: Policy, config: SamplingConfig) -> SamplingConfig:
     """The settings as this model runs them, or a refusal. A skeleton will do."""
+    config = fit_noise(model, config)
     require(
         model.has_causal_text or not config.causal,
         "sampling.causal needs a model whose finished text is causal, such as one that sft converted from an "

@@ -10,6 +10,7 @@ from canvasanneal.settings.bounds import COUNT, NOT_NEGATIVE, SHARE, Checked, bo
 from canvasanneal.settings.traits import FREE, FREE_IN_EVALUATION, INHERITED, ON_THE_CURVE
 
 _TEMPERATURE = bound("from 0 to 1e38", lambda value: 0 <= value <= 1e38)
+_SCHEDULE = bound("two numbers above 0", lambda ends: all(0 < end <= 1e38 for end in ends))
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ class SamplingConfig(Checked):
     max_post_steps: int = field(default=16, metadata=INHERITED | NOT_NEGATIVE)
     """With editing, the most steps of a block after its last mask is filled. It closes sooner if a step edits
     nothing."""
+    steps_per_canvas: int | None = field(default=None, metadata=INHERITED | ON_THE_CURVE | COUNT)
+    """Under uniform noise (DiffusionGemma), the most steps of each canvas, in place of `steps`."""
+    entropy_bound: float = field(default=0.1, metadata=INHERITED | ON_THE_CURVE | NOT_NEGATIVE)
+    """Under uniform noise, a step keeps a draw if the entropies below its own sum to at most this."""
+    stop_entropy: float = field(default=0.005, metadata=INHERITED | ON_THE_CURVE | NOT_NEGATIVE)
+    """Under uniform noise, a canvas stops once its argmax repeats and its mean entropy is below this."""
+    temperature_schedule: tuple[float, float] = field(
+        default=(0.8, 0.4), metadata=INHERITED | ON_THE_CURVE | _SCHEDULE
+    )
+    """Under uniform noise, the temperature moves evenly between these over a canvas's most steps. A
+    `temperature` of 0 replies with the last step's argmax. Any other multiplies these, and replies with
+    its draws."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +97,8 @@ class SamplingConfig(Checked):
                 f"cache={self.cache!r} is an approximation for bidirectional models; "
                 "a block model's cache is exact and always on, so leave sampling.cache unset",
             )
+            if self.steps_per_canvas:
+                return replace(self, block_length=block_size, cache=None)
             if self.causal:
                 return replace(self, block_length=1, tokens_per_step=1, cache=None)
             return replace(self, block_length=block_size, tokens_per_step=each, cache=None)
@@ -105,6 +120,8 @@ class SamplingConfig(Checked):
     @property
     def steps_per_block(self) -> int:
         """The denoising steps of a block, for fitted settings. With a threshold, the most it can take."""
+        if self.steps_per_canvas:
+            return self.steps_per_canvas
         if self.threshold is not None:
             return self.block_tokens
         if self.tokens_per_step:

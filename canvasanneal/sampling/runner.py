@@ -18,6 +18,7 @@ from canvasanneal.ops.backends import backend_for
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.schedule import MOST_PADDED_TOKENS, Ints
 from canvasanneal.sampling.step import Fixed, Longest, Plan, State, denoise
+from canvasanneal.sampling.uniform.step import CanvasPlan
 
 _MAX_GRAPHS = 256
 _CAPTURE_BYTES = 8 << 30  # more than the largest step that is captured needs
@@ -31,9 +32,9 @@ class Runner:
     def __init__(self, state: State) -> None:
         self.state = state
 
-    def run(self, model: Policy, plan: Plan[Ints], longest: Longest) -> None:
+    def run(self, model: Policy, plan: Plan[Ints] | CanvasPlan[Ints], longest: Longest) -> None:
         flat = upload(np.concatenate(plan), self.state.tokens_SW.device)
-        denoise(model, self.state, Plan(*flat.split_with_sizes([len(part) for part in plan])), longest)
+        denoise(model, self.state, _laid_out(flat, plan), longest)
 
     def seat(self, slots: Ints, tokens_BW: Ints, configs: list[SamplingConfig], vocab_size: int) -> None:
         """Give slots their new rows, each with its own settings for drawing."""
@@ -84,8 +85,8 @@ class GraphRunner(Runner):
         if addresses != self._addresses:
             self._addresses, self._pool, self._graphs = addresses, None, {}
 
-    def run(self, model: Policy, plan: Plan[Ints], longest: Longest) -> None:
-        if len(plan.cells_T) > MOST_PADDED_TOKENS:
+    def run(self, model: Policy, plan: Plan[Ints] | CanvasPlan[Ints], longest: Longest) -> None:
+        if len(plan.positions_T) > MOST_PADDED_TOKENS:
             return super().run(model, plan, longest)
         sizes = [len(part) for part in plan]
         flat, key = upload(np.concatenate(plan), self.state.tokens_SW.device), (*sizes, *longest)
@@ -93,12 +94,12 @@ class GraphRunner(Runner):
             # A bucket's first step runs directly: it compiles and tunes the kernels, and many never recur.
             with torch.inference_mode(False):
                 buffer, replay = flat.clone(), None
-            denoise(model, self.state, Plan(*buffer.split_with_sizes(sizes)), longest)
+            denoise(model, self.state, _laid_out(buffer, plan), longest)
         else:
             buffer, replay = self._graphs.pop(key)
             buffer.copy_(flat)
             replay = replay or self._capture(
-                partial(denoise, model, self.state, Plan(*buffer.split_with_sizes(sizes)), longest)
+                partial(denoise, model, self.state, _laid_out(buffer, plan), longest)
             )
             replay()
         self._graphs[key] = buffer, replay  # most recently used last
@@ -123,6 +124,12 @@ class GraphRunner(Runner):
                     graph.capture_end()
         self._pool = self._pool or graph  # a pool lasts only as long as one of its graphs
         return graph.replay
+
+
+def _laid_out(flat: Tensor, plan: Plan[Ints] | CanvasPlan[Ints]) -> Any:
+    """A plan of the same kind and sizes, as views of `flat`."""
+    kind: Any = type(plan)
+    return kind(*flat.split_with_sizes([len(part) for part in plan]))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Completions for a list of prompts."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -32,7 +33,8 @@ class Samples:
     entropy: Tensor
     """The untempered softmax's entropy at each position in that pass, in nats; 0 where nothing was drawn."""
     writes: list[Writes] | None = None
-    """Each row's steps, if the sampler rewrites tokens. `commit_step` and `entropy` are the last write's."""
+    """Each row's steps, if the sampler rewrites tokens. `commit_step` and `entropy` are the last write's.
+    Under uniform noise `entropy` is tempered and summed like `logprobs`, and temperature 0 has no writes."""
 
 
 def sample(
@@ -78,7 +80,10 @@ def sample(
         members.setdefault(row // group_size, []).append(row % group_size)
     width = min(max(len(prompts[index]) for index in members) + config.length, model.max_length)
     # Autocast would copy every weight at every step, and the KV cache and CUDA graphs hold the model's dtype.
-    with autocast.disabled(next(model.parameters())), Batcher(model, config, len(rows), width) as batcher:
+    with (
+        autocast.disabled(next(model.parameters())),
+        Batcher(model, config, len(rows), width, recorded_steps=sys.maxsize) as batcher,
+    ):
         made: dict[int, Row] = {}
         for index, own in members.items():
             canvas = None if canvases is None else canvases[index]

@@ -38,6 +38,7 @@ class Schedule:
         )
         self.config, self.budget = config, budget
         self.token_bits = _CACHED_TOKEN_BITS if self._has_cache() else _TOKEN_BITS
+        self.read_bits = _READ_BITS
         self.slot_S, zeros = np.arange(slots + 1), self._zeros
         self.start_S, self.end_S = zeros(), zeros()  # of the canvas, within the slot
         self.limit_S = zeros()  # no cell from this one on is filled
@@ -171,7 +172,7 @@ class Schedule:
         if padded:
             tokens_S[-1] = _bucket(tokens_S.sum(), self.token_bits, _LEAST_ROWS) - tokens_S.sum()
             for count_S in reads_S, draws_S:
-                count_S[-1] = _bucket(count_S.sum(), _READ_BITS, _LEAST_ROWS) - count_S.sum()
+                count_S[-1] = _bucket(count_S.sum(), self.read_bits, _LEAST_ROWS) - count_S.sum()
         token_bounds, token_slot_T, offset_T = self._spread(tokens_S)
         read_bounds, read_slot_R, rank_R = self._spread(reads_S)
         _, slot_N, rank_N = self._spread(draws_S)

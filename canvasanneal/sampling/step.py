@@ -14,6 +14,7 @@ from canvasanneal.kernels.constants import Remasking
 from canvasanneal.models.packing import Batch, Packed, Ranges, Spanned
 from canvasanneal.models.policy import Policy
 from canvasanneal.ops.sampling import commit
+from canvasanneal.sampling.uniform.step import CanvasPlan, Predictions, redraw
 
 Array = TypeVar("Array")
 
@@ -78,6 +79,8 @@ class State:
     cache: Tensor | None
     seated_SW: Tensor | None
     """With editing, each row as it was seated. Only the cells that were masks then are ever written."""
+    predictions: Predictions | None
+    """Under uniform noise, where a step leaves its results."""
 
     @classmethod
     def allocate(cls, model: Policy, slots: int, width: int, fixed: Fixed, cached: bool) -> "State":
@@ -94,14 +97,19 @@ class State:
             top_k_S=torch.zeros(slots + 1, device=device, dtype=torch.int64),
             cache=None if cache_shape is None else torch.empty(cache_shape, dtype=model.dtype, device=device),
             seated_SW=None if fixed.editing_threshold is None else tokens_SW.clone(),
+            predictions=None if model.has_mask else Predictions.allocate(model, *blocks),
         )
 
 
-def denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -> None:
+def denoise(model: Policy, state: State, plan: Plan[Tensor] | CanvasPlan[Tensor], longest: Longest) -> None:
     # Below autograd the ops skip their Python gradient wrappers, as in inference mode, but tensors that
     # outlive the step (weights that DeepSpeed gathers, a library's caches) stay usable for training.
     with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
-        _denoise(model, state, plan, longest)
+        if isinstance(plan, CanvasPlan):
+            assert state.predictions
+            redraw(model, state.predictions, state.cache, plan, longest.keys)
+        else:
+            _denoise(model, state, plan, longest)
 
 
 def _denoise(model: Policy, state: State, plan: Plan[Tensor], longest: Longest) -> None:

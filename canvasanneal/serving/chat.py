@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from canvasanneal.conversation import read_reply
 from canvasanneal.errors import InputError, require
 from canvasanneal.evaluation.subject import Subject
 from canvasanneal.models.policy import Policy
-from canvasanneal.sampling.batcher import Batcher, digest
+from canvasanneal.sampling.batcher import Batcher, digest, fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.serving.choices import Choice
 from canvasanneal.serving.prompting import Prompting
@@ -41,7 +42,8 @@ class Chat:
         self.name, self.created = name, int(time.time())
         self._tokenizer, self._stop_ids = model.tokenizer, model.stop_ids
         self._vocabulary, self._prompting = model.vocab_size, prompting
-        self._sampling = sampling.fitted(model.block_size)
+        self._sampling = fit_settings(model, sampling)
+        self._fit = partial(fit_settings, model)
         self._max_queue, self._queued = max_queue, 0
         self._context = min(max_context, model.max_length)
         self._sampler = SamplerThread(Batcher(model, sampling, max_queue, self._context))
@@ -92,6 +94,13 @@ class Chat:
             prompt, opening = self._prompting.prompt(request, self._tokenizer)
         except InputError as error:
             raise ApiError(400, str(error), param="messages") from None
+        drawing = {
+            name: each for name, each in request.draw_settings(self._vocabulary).items() if each is not None
+        }
+        try:
+            self._fit(replace(self._sampling, **drawing))
+        except InputError as error:
+            raise ApiError(400, str(error)) from None
         length = self._canvas_length(request)
         if len(prompt) + length > self._context:
             message = (  # LiteLLM knows an overflow by OpenAI's opening words

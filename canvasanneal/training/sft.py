@@ -6,6 +6,9 @@ block of its end-of-turn token, and each block is masked at a rate of its own, g
 Where a family's authors train with the next-token loss too, that is added over the reply.
 
 In a transcript each of the assistant's turns is such a target, with all that came before it as its prompt.
+
+Under uniform noise, as DiffusionGemma's authors train it, every position of a target is scored, half of the
+replies are self-conditioned, and the next-token loss on the whole clean text, prompts included, is added.
 """
 
 import logging
@@ -23,10 +26,12 @@ from canvasanneal import distributed
 from canvasanneal.errors import InputError, require
 from canvasanneal.grouping import grouped
 from canvasanneal.models.conversion import has_untrained_row
+from canvasanneal.models.gemma import DiffusionGemma
 from canvasanneal.models.policy import Policy
+from canvasanneal.models.signals import Signals
 from canvasanneal.prompts import Problem, encode_solutions, encode_transcript
 from canvasanneal.rl.likelihood import live_positions
-from canvasanneal.rl.noise import draw_masks
+from canvasanneal.rl.noise import corrupt, draw_masks
 from canvasanneal.runs.checkpoint import Checkpoint
 from canvasanneal.tasks.base import Task
 from canvasanneal.training.batching import my_micro_batches
@@ -36,6 +41,8 @@ from canvasanneal.training.keyed import Stream
 from canvasanneal.training.observations import with_observations
 from canvasanneal.training.order import Order
 from canvasanneal.training.stage import Logs, Stage
+
+_SELF_CONDITIONED = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +84,8 @@ class Noised:
     """The tokens of that whole forward."""
     causal: bool = False
     """Whether its positions are instead each predicted from the clean text before them."""
+    is_conditioned: bool = False
+    """Whether it is given the signals of a first pass."""
 
 
 def demonstrations(
@@ -152,6 +161,8 @@ class Supervised(Stage):
     label: str = "SFT"
 
     def __post_init__(self) -> None:
+        if self.time_weighting:
+            self.skeleton.require_mask("time_weighting", "set it to false")
         self._order = Order(Stream.SFT_ORDER, self.run.seed, [row.subset for row in self.data], self.run.task)
 
     def begin(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
@@ -178,18 +189,23 @@ class Supervised(Stage):
     def update(self, engine: Engine, step: int) -> dict[str, float]:
         noised = (row for row in self.noised_batch(step) if len(row.positions))
         batch = list(grouped(noised, lambda row: row.forward).values())
+        shares = my_micro_batches([rows[0].tokens for rows in batch], self.run.engine.micro_batch_tokens)
+        micro_batches = [[row for slot in slots for row in batch[slot]] for slots in shares]
+        signals: list[Signals | None] = [None] * len(shares)
+        if not self.skeleton.has_mask:
+            with (
+                engine.whole_policy() as policy
+            ):  # within the update, ZeRO-3 would need equal passes of all ranks
+                signals = [first_pass(policy, rows) for rows in micro_batches]
         losses: list[Tensor] = []
 
-        def loss(slots: list[int], policy: Policy) -> Tensor:
-            value = masked_cross_entropy(policy, [row for slot in slots for row in batch[slot]])
+        def loss(index: int, policy: Policy) -> Tensor:
+            value = masked_cross_entropy(policy, micro_batches[index], signals[index])
             losses.append(value.detach())
             return value
 
         rate = self.optimizer.rate_at(step, self.steps)
-        micro_batches = my_micro_batches(
-            [rows[0].tokens for rows in batch], self.run.engine.micro_batch_tokens
-        )
-        norm = engine.update([partial(loss, slots) for slots in micro_batches], rate)
+        norm = engine.update([partial(loss, index) for index in range(len(shares))], rate)
         return {"loss": sum(distributed.gather(float(sum(losses)))), "grad_norm": norm, "learning_rate": rate}
 
     def noised_batch(self, step: int) -> list[Noised]:
@@ -201,6 +217,9 @@ class Supervised(Stage):
         batch: list[Noised] = []
         for index in self._order.batch(step - 1, self.batch_size):
             row, first = self.data[index], len(batch)
+            if not self.skeleton.has_mask:
+                batch += self._corrupted(row, first, rng)
+                continue
             total = self.batch_size * sum(len(target) for _, target in row.replies)
             for turn, (start, target) in enumerate(row.replies):
                 clean, part = torch.cat([row.context[:start], target]), 0 if size else turn
@@ -214,6 +233,42 @@ class Supervised(Stage):
                 if weight := self.skeleton.next_token_weight:
                     batch.append(_next_tokens(batch[-1], start, self.skeleton.stop_ids, weight / total))
         return batch
+
+    def _corrupted(self, row: Demonstration, forward: int, rng: np.random.Generator) -> list[Noised]:
+        """An example's replies under uniform noise, and then its whole text, for the next-token loss."""
+        model, rows = self.skeleton, []
+        assert model.block_size
+        total = self.batch_size * sum(len(target) for _, target in row.replies)
+        for start, target in row.replies:
+            noisy_N, rate_N = corrupt(target.numpy(), model.block_size, model.vocab_size, rng)
+            sequence, clean = (
+                torch.cat([row.context[:start], x]) for x in (torch.from_numpy(noisy_N), target)
+            )
+            positions, weights = start + torch.arange(len(target)), torch.full(target.shape, 1 / total)
+            noised = Noised(sequence, positions, target, rate_N, weights, clean, forward, row.tokens)
+            rows.append(replace(noised, is_conditioned=rng.random() < _SELF_CONDITIONED))
+        positions = torch.arange(1, start + int(live_positions(target, model.stop_ids).sum()))
+        weights = torch.ones(len(positions)) / (self.batch_size * len(positions))
+        return [
+            *rows,
+            replace(noised, positions=positions, targets=clean[positions], weights=weights, causal=True),
+        ]
+
+
+def first_pass(policy: Policy, rows: Sequence[Noised]) -> Signals:
+    """The self-conditioning signals of the rows that take them, from a pass with none and no gradient."""
+    assert isinstance(policy, DiffusionGemma) and policy.block_size
+    size, chosen = policy.block_size, [row for row in rows if row.is_conditioned]
+    if not chosen:
+        return [{} for _ in rows]
+    sequences, positions = [row.sequence for row in chosen], [row.positions for row in chosen]
+    starts = [len(row.clean) - len(row.rates) for row in chosen]
+    batch = policy.pack(sequences, positions, [row.clean for row in chosen], starts=starts)
+    blocks = iter(policy.redraw(batch, torch.zeros_like(batch.read_R), 1.0).embeddings.split(size))
+    return [
+        {first: next(blocks) for first in row.positions[::size].tolist() if row.is_conditioned}
+        for row in rows
+    ]
 
 
 def _next_tokens(row: Noised, start: int, stop_ids: Sequence[int], weight: float) -> Noised:
@@ -230,10 +285,10 @@ def _ending_with(row: Demonstration, usual: int, end: int) -> Demonstration:
     return replace(row, replies=replies, context=row.context.index_fill(0, torch.tensor(ends).long(), end))
 
 
-def masked_cross_entropy(policy: Policy, rows: Sequence[Noised]) -> Tensor:
+def masked_cross_entropy(policy: Policy, rows: Sequence[Noised], signals: Signals | None = None) -> Tensor:
     targets, weights = torch.cat([row.targets for row in rows]), torch.cat([row.weights for row in rows])
     sequences, positions = [row.sequence for row in rows], [row.positions for row in rows]
     starts = [len(row.clean) - len(row.rates) for row in rows]
     clean, causal = [row.clean for row in rows], [row.causal for row in rows]
-    logprobs = policy(sequences, positions, targets, clean, causal=causal, starts=starts)
+    logprobs = policy(sequences, positions, targets, clean, causal=causal, starts=starts, signals=signals)
     return -(logprobs * weights.to(logprobs.device)).sum()

@@ -1,6 +1,5 @@
 """What a model is asked when recorded steps are replayed, for a record with signals in an episode's turns."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,13 +55,3 @@ def test_each_draw_is_scored_with_its_own_turn_state_signal_and_temperature_also
     [view] = viewer(config_of("trajectory"), 2).views(restored, 0, np.random.default_rng(0))
     assert view_logprobs(model, [view]).flatten().tolist() == [3112 + 7323, 8423, 9534, 5212, 0, 3723]
     assert view.sampled_GN.tolist() == [[-2, -1, -1, -1, 0, -1]]
-
-
-def test_a_sample_of_steps_has_each_blocks_last_as_well_if_the_model_has_no_mask():
-    writes = writes_of([0, 0, 0, 2, 2, 2], [[1, 1]] * 6, [[step, step] for step in range(6)])
-    made = rollouts_of([torch.arange(2)], torch.tensor([[[2, 2, 5, 5]]]), writes={(0, 0, 0): writes})
-    masked = viewer(config_of("trajectory", states=1), 2)
-    for each, always in (masked, set()), (replace(masked, mask_id=-1), {2, 5}):
-        views = [each.views(made, 0, np.random.default_rng(seed))[0] for seed in range(20)]
-        found = {frozenset(view.states.targets_SL.flat) for view in views}
-        assert found == {frozenset({step, step + 3} | always) for step in range(3)}

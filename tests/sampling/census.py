@@ -26,6 +26,7 @@ class Writer:
 
     shift, mask_id, eos_id, stop_ids, vocab_size, max_length = 0, MASK, EOS, (EOS,), 1000, 4096
     device, dtype, static, has_causal_text = torch.device("cpu"), torch.bfloat16, True, False
+    has_mask = True
 
     def __init__(self, block_size):
         self.block_size, self.blocks, self.reply_ends_S = block_size, Blocks(block_size), None
@@ -36,7 +37,7 @@ class Writer:
     def cache_shape(self, cells):
         return 1, 2, cells, 1, 1
 
-    def check_ids(self, sequences, what):
+    def check_ids(self, sequences, what, has_gaps=False):
         pass
 
     def denoise(self, state, plan, longest):

@@ -63,7 +63,7 @@ def captures(monkeypatch):
     tapes = []
 
     def capture(self, step):
-        state = [value for value in vars(self.state).values() if torch.is_tensor(value)]
+        state = [value for value in tree_leaves(vars(self.state)) if torch.is_tensor(value)]
         before = [tensor.clone() for tensor in state]
         with Tape() as tape:
             step()

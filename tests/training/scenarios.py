@@ -72,6 +72,16 @@ BLOCKS["blocks_edited"] = (  # the ranks share the one group's rows, and so must
     },
     2,
 )
+# One rank has no example of the warm-up, and each samples some of the one group's rows.
+UNIFORM = {
+    "small_model": {"family": "diffusion-gemma", "canvas": 8, "hidden": 16, "expert_width": 16},
+    "task": _RANDOM["task"],
+    "warmup": {"steps": 1, "batch_size": 1},
+    "objective": {"name": "trajectory"},
+    "batch_size": 1,
+    "steps": 2,
+    "evaluate": False,
+}
 CAUSAL = (
     _RANDOM,
     {
@@ -142,6 +152,10 @@ def blocks(model, folder):
         run(folder.parent / "llada2", folder / name, changes, engine={"zero_stage": stage})
     with test_objectives.graded_by(test_objectives.by_checksum):  # so that some replies are right
         run(folder.parent / "converted", folder / "causal", *CAUSAL, engine={"zero_stage": 3})
+
+
+def uniform(model, folder):
+    run(None, folder / "uniform", UNIFORM, engine={"zero_stage": 3})
 
 
 def one_prompt(model, folder):

@@ -15,7 +15,7 @@ from canvasanneal.distributed import deal_rows
 from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
 from tests.processes import run_module, torchrun
-from tests.training.scenarios import BLOCKS, BY_ROUND, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE
+from tests.training.scenarios import BLOCKS, BY_ROUND, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE, UNIFORM
 from tests.training.support import assert_identical, assert_same_training, flat, rows, run, state
 from tests.training.test_objectives import by_checksum, graded_by
 
@@ -29,6 +29,7 @@ SCENARIOS = {
         "engines",
         "masked_lm",
         "blocks",
+        "uniform",
         "lopsided",
         "stop",
         "fail",
@@ -114,6 +115,11 @@ def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
     folder = after(jobs, 2, "blocks")
     run(folder.parent / "llada2", tmp_path, BLOCKS[name][0])
     assert_same_training(folder / name, tmp_path)
+
+
+def test_uniform_noise_trains_alike_on_two_ranks(jobs, tmp_path):
+    run(None, tmp_path, UNIFORM)
+    assert_same_training(after(jobs, 2, "uniform") / "uniform", tmp_path)
 
 
 def test_causal_rollouts_train_alike_on_two_ranks(jobs, tmp_path):

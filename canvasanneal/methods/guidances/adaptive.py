@@ -29,6 +29,7 @@ class Options:
 
 class Adaptive(Guidance):
     options = Options
+    needs_mask = True
     _steered: Sequence[int] = ()
     """The slots of the latest round whose ratios the budget chose."""
 

@@ -31,6 +31,7 @@ class Options:
 
 class Inpainting(Guidance):
     options = Options
+    needs_mask = True
 
     def revise(self, policy: Policy, rollouts: Rollouts) -> None:
         size, solved_B = self.config.group_size, rollouts.correct_BG.any(dim=1)

@@ -15,7 +15,8 @@ class Options:
     """The most states scored for a turn, or for a block of a block model. null is all."""
     thinning: Literal["merge", "sample"] = "merge"
     """The way to fit more steps than `states`: merge neighbours, or score a sample of them. The steps of a
-    sampler that rewrites tokens are always sampled, since no one state stands for two of them."""
+    sampler that rewrites tokens are always sampled, since no one state stands for two of them. Under
+    uniform noise a canvas's last step is always among them."""
 
     def __post_init__(self) -> None:
         require(

@@ -16,7 +16,6 @@ from canvasanneal import distributed
 from canvasanneal.errors import InputError, require
 from canvasanneal.models.masked_lm import MaskedLM
 from canvasanneal.models.policy import Policy
-from canvasanneal.rl.likelihood import one_step_logprobs
 from canvasanneal.training.config import OptimizerConfig
 from canvasanneal.training.engines.base import WEIGHTS, Engine, Loss, adamw, twin
 
@@ -106,7 +105,7 @@ class _LossOf(nn.Module):
 
 def _no_loss(policy: Policy) -> Tensor:
     token = torch.tensor([policy.eos_id])
-    return one_step_logprobs(policy, token, token[None]).sum() * 0.0
+    return policy([token], [torch.tensor([0])], token, starts=[0]).sum() * 0.0
 
 
 def _connect(device: torch.device) -> None:

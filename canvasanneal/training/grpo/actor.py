@@ -4,6 +4,7 @@ Shapes: B groups, G completions a group, T turns a completion, L canvas position
 context.
 """
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -129,6 +130,7 @@ class Actor:
 
         A transcript's turns are each scored after the teacher's earlier turns and results.
         """
+        policy.require_mask("actor.trace_logprobs")
         config, views = self.config, []
         for start in (starts[turn] for turn in distributed.my_turns(len(starts))):
             context, results = start.prompt, self._help(_problem(start)).results if start.turn_ends else ()
@@ -148,6 +150,7 @@ class Actor:
         self, policy: Policy, rollouts: Rollouts, places: Sequence[tuple[int, int]]
     ) -> list[Tensor]:
         """The entropy [N] of that same prediction at each position of the completions at (group, row)."""
+        policy.require_mask("actor.entropies")
 
         def entropy(group: int, row: int) -> Tensor:
             contexts, tokens_GN, _, _ = rollouts.arrays(group)
@@ -180,7 +183,11 @@ class Actor:
         ]
         try:
             sampling = text_settings(policy, config.sampling)
-            mine = play(policy, sampling, self.grader.environments, [jobs[b] for b in members], config.seed)
+            # Steps that would not be scored need not be gathered or checkpointed.
+            recorded = getattr(config.objective, "states", None) or sys.maxsize
+            mine = play(
+                policy, sampling, self.grader.environments, [jobs[b] for b in members], config.seed, recorded
+            )
         except RunError as error:
             step = starts[0].round * config.updates_per_round + 1
             raise RunError(f"the rollouts of training step {step} failed: {error}") from error

@@ -19,6 +19,7 @@ from canvasanneal.rl.likelihood import View
 from canvasanneal.rl.objective import Scores
 from canvasanneal.rl.rollouts import Rollouts
 from canvasanneal.rl.views import Viewer
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.training.batching import frozen_logprobs
 from canvasanneal.training.config import TrainConfig
 from canvasanneal.training.grpo.minibatches import Piece, minibatch
@@ -30,7 +31,7 @@ class Scorer:
 
     def __init__(self, config: TrainConfig, skeleton: Policy) -> None:
         self.config, self.objective = config, get_objective(config.objective.name)
-        sampling = config.sampling.fitted(skeleton.block_size)
+        sampling = fit_settings(skeleton, config.sampling)
         self.viewer = Viewer(
             self.objective,
             config.objective,

@@ -23,6 +23,7 @@ from canvasanneal.training.grpo.actor import Actor
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.loop import anneal
 from canvasanneal.training.grpo.metrics import reward_faults, round_metrics, round_samples
+from canvasanneal.training.grpo.supervised import supervised_terms
 from canvasanneal.training.stage import Logs, Stage
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Reinforcement(Stage):
         self.actor, self.learner = Actor(config, problems, skeleton, grader), Learner(config, skeleton)
         self.guidance = guidance = get_guidance(config.guidance.name)
         guidance.config, guidance.mask_id, guidance.actor = config, skeleton.mask_id, self.actor
+        self._refuse_maskings(skeleton)
         self._reference_tensors: list[tuple[str, Tensor]] = []
         self._round_metrics: dict[str, Any] = {}
         untraced = sum(not problem.example.has_trace for problem in problems)
@@ -89,6 +91,17 @@ class Reinforcement(Stage):
 
     def record(self) -> Any:
         return {"round": self._round_metrics, "guidance": self.guidance.state}
+
+    def _refuse_maskings(self, skeleton: Policy) -> None:
+        config = self.config
+        if not self.learner.scorer.objective.replays:
+            skeleton.require_mask(
+                f"the objective {config.objective.name}", "set objective.name to trajectory"
+            )
+        for term in supervised_terms(config):
+            skeleton.require_mask(f"objective.{term}", "set it to 0")
+        if self.guidance.needs_mask:
+            skeleton.require_mask(f"the guidance {config.guidance.name}", "set guidance.name to canvasanneal")
 
     def _logs(self, learned: dict[str, Any], seconds: float = 0.0, samples: Sequence[dict] = ()) -> Logs:
         number = self.rollouts.starts[0].round + 1

@@ -96,9 +96,8 @@ def _canvas(setup: Setup[RunConfig], problem: Problem) -> str:
     config, mask_id = setup.config, setup.skeleton.mask_id
     length = config.sampling.length
     if not isinstance(config, TrainConfig):
-        return (
-            f"{length} positions: the gold reply, then end tokens. Each update masks a random share of them"
-        )
+        noises = "masks" if setup.skeleton.has_mask else "replaces"
+        return f"{length} positions: the gold reply, then end tokens. Each update {noises} some at random"
     if not problem.example.has_trace or config.curriculum.p_pure == 1:
         return f"{length} masks: every group starts from a blank canvas"
     given = teacher_help(problem, setup.task, setup.skeleton, length, config.curriculum.reserve)

@@ -11,6 +11,7 @@ import torch
 from canvasanneal import distributed
 from canvasanneal.methods.loading import get_objective
 from canvasanneal.models.policy import Policy
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.training.config import RunConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
@@ -71,6 +72,8 @@ def describe_duration(setup: Setup[RunConfig], stages: Sequence[Stage], gb: floa
         f"{most:.0%} of the GPU's peak.\n"
         "It omits loading, compiling, rewards, checkpoints and messages between ranks."
     )
+    if not setup.skeleton.has_mask:
+        method += " Every canvas is taken to need its most steps."
     return "\n".join([*lines, method])
 
 
@@ -137,11 +140,15 @@ class _Costs:
 
     def sampling(self, rows: int, settings: SamplingConfig) -> float:
         """The seconds of sampling: products or reading weights, plus activations and launches."""
-        settings = settings.fitted(self.skeleton.block_size)
+        settings = fit_settings(self.skeleton, settings)
         size, length, each = settings.block_tokens, settings.length, settings.steps_per_block
         blocks, width = math.ceil(length / size), self.prompt + length
         each += settings.edits * min(settings.max_post_steps, 1)  # at least, to find that nothing is edited
         reads = blocks * size * (each if settings.edits else (each + 1) / 2)
+        if (
+            not self.skeleton.has_mask
+        ):  # all is read, and the mean of the embeddings costs about as much again
+            reads = 2 * blocks * size * each
         if self.skeleton.block_size:
             tokens = width + (0 if settings.causal else blocks * each * size)
             seen = self.prompt + length / 2

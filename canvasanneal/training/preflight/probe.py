@@ -14,6 +14,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.rl.guidance import revises
 from canvasanneal.rl.likelihood import IGNORED
 from canvasanneal.rl.rollouts import Rollouts, Start
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.tasks.rewards.grading import Grade
 from canvasanneal.training.grpo.stage import Reinforcement
@@ -32,7 +33,7 @@ def made_up(starts: list[Start], size: int, sampling: SamplingConfig, skeleton: 
     writes = {
         (b, g, 0): _made_up_writes(tokens_BGN[b, g], len(starts[b].prompt), sampling, skeleton)
         for b, g in product(range(len(starts)), range(size))
-        if sampling.edits
+        if sampling.edits or not skeleton.has_mask
     }
     return Rollouts(
         starts=starts,
@@ -48,7 +49,7 @@ def made_up(starts: list[Start], size: int, sampling: SamplingConfig, skeleton: 
 
 def _made_up_writes(tokens_N: Tensor, prompt: int, sampling: SamplingConfig, skeleton: Policy) -> Writes:
     """A record in which each block has the most steps that it can, and each step rewrites all of it."""
-    size, steps = sampling.block_tokens, sampling.steps_per_block + sampling.max_post_steps
+    size, steps = sampling.block_tokens, sampling.steps_per_block + sampling.max_post_steps * sampling.edits
     first = skeleton.blocks.first(prompt) - prompt
     start_K = torch.arange(first, len(tokens_N), size).repeat_interleave(steps)
     step_K, position_KL = torch.arange(len(start_K)), start_K[:, None] + torch.arange(size)
@@ -60,13 +61,16 @@ def _made_up_writes(tokens_N: Tensor, prompt: int, sampling: SamplingConfig, ske
         tokens_KL=before_KL.roll(1, dims=1).where(position_KL >= 0, IGNORED),
         logprobs_KL=torch.zeros(before_KL.shape),
         temperature_K=torch.full(step_K.shape, sampling.temperature or 1.0),
+        signal_KLD=None
+        if skeleton.has_mask
+        else torch.ones(1).expand(*before_KL.shape, skeleton.hidden_size),
     )
 
 
 def most_tokens(stage: Reinforcement, prompt: Tensor) -> tuple[int, int]:
     """The most tokens that scoring can take for one row, which no micro-batch splits, and for its group."""
     config, blocks = stage.config, stage.actor.skeleton.blocks
-    size, sampling = min(config.group_size, _ROWS_PROBED), config.sampling.fitted(blocks.size)
+    size, sampling = min(config.group_size, _ROWS_PROBED), fit_settings(stage.actor.skeleton, config.sampling)
     worst = made_up([replace(stage.actor.starts(0)[0], prompt=prompt)], size, sampling, stage.actor.skeleton)
     worst.tokens_BGN[0] = torch.arange(size * sampling.length).view(size, -1)  # no two rows share anything
     if revises(stage.guidance):  # the teacher may write each row otherwise

@@ -10,6 +10,7 @@ from canvasanneal import distributed
 from canvasanneal.models.widths import widths_of
 from canvasanneal.ops.selfcheck import check_kernels
 from canvasanneal.rl.advantages import with_advantages
+from canvasanneal.sampling.batcher import fit_settings
 from canvasanneal.training.engines.base import Engine
 from canvasanneal.training.grpo.learner import Learner
 from canvasanneal.training.grpo.stage import Reinforcement
@@ -71,7 +72,7 @@ def _reinforce(engine: Engine, stage: Reinforcement, fill: bool) -> dict[str, fl
         optimizer=replace(config.optimizer, learning_rate=0.0),
     )
     learner = Learner(small, stage.actor.skeleton)
-    scorer, sampling = learner.scorer, config.sampling.fitted(stage.actor.skeleton.block_size)
+    scorer, sampling = learner.scorer, fit_settings(stage.actor.skeleton, config.sampling)
     scorer.reference = stage.learner.scorer.reference
     usual = replace(scorer.objective, advantages=None)  # its own may read what made-up grades lack
     rollouts = made_up(starts, small.group_size, sampling, stage.actor.skeleton)

@@ -1,0 +1,4 @@
+# The adapter, batch and peak rate of TRL's and Automodel's examples.
+lora: {rank: 16, alpha: 32, targets: dense}
+batch_size: 8
+optimizer: {learning_rate: 1.5e-4}

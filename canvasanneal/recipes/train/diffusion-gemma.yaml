@@ -1,0 +1,3 @@
+include: trajectory
+lora: {rank: 16, alpha: 32, targets: dense}
+sampling: {temperature: 1.0}
