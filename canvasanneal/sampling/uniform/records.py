@@ -91,7 +91,7 @@ class UniformRecords(Records):
             self._stop_S[slot] = self._start_S[slot] + stops[0]
 
     def _record(self, step: Redrawn, logprobs_BL: NDArray, signal_BLD: Tensor) -> None:
-        """Add a step to each row's record. A canvas's steps with the lowest lots stay (reservoir sampling)."""
+        """Add a step to the records. A canvas's steps with the lowest lots stay (reservoir sampling)."""
         kept_BL = np.where(step.is_kept_BL, step.drawn_BL, IGNORED)
         start_B = step.first_B - self._start_S[step.slot_B]
         columns = step.step_B, start_B, step.before_BL, kept_BL, logprobs_BL, step.temperature_B, step.lot_B
