@@ -32,7 +32,7 @@ def has_full_marks(name: str, options_json: str, answer: str, entry: Entry) -> b
         if (formula := inert_formula(answer)) is None:
             return False
         answer = formula
-    if name == "rubiks_cube" and re.search(r"\d{3}", answer):  # it writes out U999999999 turn by turn
+    if name in ("rubiks_cube", "rush_hour") and re.search(r"\d{3}", answer):  # they make a move so many times
         return False
     score = _REPLACED.get(name) or _library_scorer(name, options_json)
     try:
