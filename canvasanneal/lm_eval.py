@@ -64,7 +64,7 @@ class HarnessConfig(RunChoice, Checked):
 
 @register_model("canvasanneal")
 class CanvasAnnealLM(LM):
-    """Takes each setting of `HarnessConfig` by its bare name."""
+    """Takes each setting of `HarnessConfig` by its bare name, and a model's `recipe`."""
 
     def __init__(
         self,
@@ -250,6 +250,7 @@ def _resolve(settings: dict[str, Any]) -> HarnessConfig:
     sections: dict[str, Any] = {"model": ModelConfig, "sampling": SamplingConfig}
     places = {own.name: f"{name}.{own.name}" for name, kind in sections.items() for own in fields(kind)}
     places |= {alias: places[name] for alias, name in _ALIASES.items()}
+    places["recipe"] = "recipe"
     places |= {own.name: own.name for own in fields(HarnessConfig) if own.name not in sections}
     for name in settings:
         require(name not in _OF_REQUEST, f"{name} is the task's to set: give it in --gen_kwargs")
@@ -262,11 +263,12 @@ def _resolve(settings: dict[str, Any]) -> HarnessConfig:
     }
     if given["run"] is None:
         require(
-            "model.path" in given, "--model_args needs a model as pretrained=PATH, or a run as run=FOLDER"
+            given.keys() & {"model.path", "recipe"},
+            "--model_args needs a model as pretrained=PATH, or a run as run=FOLDER",
         )
     else:
         require(not given.keys() & {"model.path", "model.adapter"}, "give either run, or pretrained and peft")
-    config = resolve(HarnessConfig, *gather(HarnessConfig, None, given))
+    config = resolve(HarnessConfig, *gather(HarnessConfig, "lm-eval", given))
     return replace(config, model=trained_model(config.run, config.model, config.checkpoint))
 
 

@@ -3,7 +3,9 @@
 import pytest
 
 import canvasanneal as ca
-from canvasanneal.evaluation.config import EvaluateConfig
+from canvasanneal.errors import InputError
+from canvasanneal.evaluation.config import EvaluateConfig, GenerateConfig
+from canvasanneal.serving.config import ServeConfig
 from canvasanneal.settings.layers import gather
 from canvasanneal.settings.parsing import resolve
 from canvasanneal.training.config import TrainConfig
@@ -45,6 +47,14 @@ def test_a_recipe_has_its_authors_decoding_and_passes_a_dry_run(model, recipe):
     assert (decoding | {"temperature": 0}).items() <= sampling_of(f"gsm8k+{recipe}", "evaluate").items()
     settings = {"model": model(family), "task": SORTING, "sampling": {"length": 64}, "group_size": 2}
     assert "Memory" in ca.run("train", recipe=recipe, dry_run=True, **settings)
+
+
+@pytest.mark.parametrize(("command", "kind"), [("generate", GenerateConfig), ("serve", ServeConfig)])
+def test_a_command_that_only_decodes_takes_a_models_recipe_and_no_tasks(command, kind):
+    config = resolve(kind, *gather(kind, command, {"recipe": "trado"}))
+    assert "TraDo" in config.model.path and ONE_TOKEN.items() <= vars(config.sampling).items()
+    with pytest.raises(InputError, match=r"no recipe 'gsm8k': choose from .*nemotron"):
+        gather(kind, command, {"recipe": "gsm8k"})
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,7 @@ def one_step_logprobs(model: Policy, prompt: Tensor, completions: Tensor) -> Ten
 
     The caller has already masked the prompt. Every completion sees the same input, so one forward serves.
     A block model scores each block fully masked, given the clean blocks before it, also in one forward.
+    If it draws a block's first token causally, that token is scored so, and shown to the block's others.
     """
     model.require_mask("the one-step likelihood")
     return view_logprobs(model, [blank_view(*as_arrays(model, prompt, completions), model.mask_id)])[0]

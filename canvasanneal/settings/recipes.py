@@ -1,7 +1,8 @@
 """The settings that are shipped in the package's recipes/ folder.
 
 A recipe NAME is `common/NAME.yaml`, for every command, under `COMMAND/NAME.yaml`; either may be absent.
-A recipe's `include` names another that lies beneath it.
+A recipe's `include` names another that lies beneath it. A command that only decodes takes the recipes that
+only choose a model and its decoding.
 """
 
 from itertools import combinations
@@ -16,10 +17,17 @@ FOLDER = Path(__file__).parents[1] / "recipes"
 # Settings that make a choice. Joined recipes may overlap in all others, where the later one wins.
 _CHOICES = {"model.path", "objective.name", "guidance.name", "curriculum.p_pure", "curriculum.alpha"}
 _IMPLIED = {"canvasanneal": {"guidance.name": "canvasanneal"}, "diffu-grpo": {"guidance.name": "no guidance"}}
+_DECODING = "generate", "serve", "tau2", "lm-eval"
 
 
 def names(command: str | None) -> list[str]:
+    if command in _DECODING:
+        return [name for name in names("evaluate") if _is_of_a_model(name)]
     return sorted({path.stem for folder in _folders(command) for path in folder.glob("*.yaml")})
+
+
+def _is_of_a_model(name: str) -> bool:
+    return merged(_layers(name, "evaluate")).keys() <= {"model", "sampling"}
 
 
 def load(recipe: str, command: str | None) -> list[Layer]:
@@ -64,4 +72,6 @@ def _mixed(tasks: dict[str, Layer]) -> list[Layer]:
 
 
 def _folders(command: str | None) -> list[Path]:
+    if command in _DECODING:
+        return [FOLDER / "common"]
     return [FOLDER / "common", FOLDER / command] if command and (FOLDER / command).is_dir() else []

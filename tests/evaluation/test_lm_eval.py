@@ -217,3 +217,8 @@ def test_a_checkpoint_is_the_adapter_of_its_step(model_folder, tmp_path):
 def test_bad_settings_are_refused(model_folder, settings, message):
     with pytest.raises(InputError, match=message):
         CanvasAnnealLM(pretrained=model_folder, **settings)
+
+
+def test_a_models_recipe_gives_its_decoding(sdar):
+    config = CanvasAnnealLM(recipe="llada2", pretrained=sdar).config
+    assert (config.model.path, config.sampling.threshold) == (str(sdar), 0.95)

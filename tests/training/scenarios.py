@@ -82,6 +82,7 @@ UNIFORM = {
     "steps": 2,
     "evaluate": False,
 }
+FIRST_TOKENS = _RANDOM | {"objective": {"name": "trajectory"}, "steps": 1, "batch_size": 3, "evaluate": False}
 CAUSAL = (
     _RANDOM,
     {
@@ -150,6 +151,7 @@ def masked_lm(model, folder):
 def blocks(model, folder):
     for name, (changes, stage) in BLOCKS.items():
         run(folder.parent / "llada2", folder / name, changes, engine={"zero_stage": stage})
+    run(folder.parent / "nemotron", folder / "first_tokens", FIRST_TOKENS)
     with test_objectives.graded_by(test_objectives.by_checksum):  # so that some replies are right
         run(folder.parent / "converted", folder / "causal", *CAUSAL, engine={"zero_stage": 3})
 

@@ -15,7 +15,17 @@ from canvasanneal.distributed import deal_rows
 from canvasanneal.models.saving import save_model
 from tests.models.checkpoints import write_checkpoint
 from tests.processes import run_module, torchrun
-from tests.training.scenarios import BLOCKS, BY_ROUND, CAUSAL, GUIDED, LORA, ONE_PROMPT, SPARSE, UNIFORM
+from tests.training.scenarios import (
+    BLOCKS,
+    BY_ROUND,
+    CAUSAL,
+    FIRST_TOKENS,
+    GUIDED,
+    LORA,
+    ONE_PROMPT,
+    SPARSE,
+    UNIFORM,
+)
 from tests.training.support import assert_identical, assert_same_training, flat, rows, run, state
 from tests.training.test_objectives import by_checksum, graded_by
 
@@ -43,6 +53,7 @@ def jobs(warm, tmp_path_factory):
     """Each job's folder and finished process, by its number of ranks. The lone one has no launcher."""
     root, finished = tmp_path_factory.mktemp("ranks"), {}
     write_checkpoint(root / "llada2", "llada2", tokenizer=True)
+    write_checkpoint(root / "nemotron", "nemotron", tokenizer=True)
     write_checkpoint(root / "llama", "llama", tokenizer=True)
     save_model(load_model(root / "llama", convert=True), root / "converted")
     for ranks, names in SCENARIOS.items():
@@ -120,6 +131,12 @@ def test_a_block_model_trains_alike_on_two_ranks(jobs, tmp_path, name):
 def test_uniform_noise_trains_alike_on_two_ranks(jobs, tmp_path):
     run(None, tmp_path, UNIFORM)
     assert_same_training(after(jobs, 2, "uniform") / "uniform", tmp_path)
+
+
+def test_first_tokens_that_are_drawn_causally_train_alike_on_two_ranks(jobs, tmp_path):
+    folder = after(jobs, 2, "blocks")
+    run(folder.parent / "nemotron", tmp_path, FIRST_TOKENS)
+    assert_same_training(folder / "first_tokens", tmp_path)
 
 
 def test_causal_rollouts_train_alike_on_two_ranks(jobs, tmp_path):
