@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import canvasanneal as ca
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.sft import Supervised, demonstrations
+from tests.episodes.support import agent_settings, write_agent
 from tests.models.checkpoints import BLOCK, edit_json, open_logits, random_ids, write_checkpoint
 from tests.training.support import assert_identical, rows, run, terminated_at
 from tests.training.test_block_models import sft_settings
@@ -58,6 +59,16 @@ def test_rl_after_a_teachers_prefix_is_on_policy_and_resumes(reference, tmp_path
     assert_identical(tmp_path / "cut", tmp_path / "whole")
     first, last = rows(tmp_path / "whole")
     assert first["guided_fraction"] > 0 and first["sampler_gap"] < 1e-5 and last["kl"] > 0
+
+
+def test_each_turn_of_an_episode_counts_its_blocks_from_its_own_context(tmp_path):
+    agent = ca.load_model(folder := write_agent(tmp_path / "agent", "nemotron"))
+    agent.lm_head.weight[:, 1:] *= 0.5  # or one random token would crowd out the calls
+    ca.save_model(agent, folder, overwrite=True)
+    settings = agent_settings() | {"batch_size": 4, "objective": {"name": "trajectory"}}
+    ca.run("train", model={"path": str(folder)}, output=str(tmp_path / "run"), **settings)
+    logged = rows(tmp_path / "run")[0]
+    assert logged["turns"] > 1.5 and logged["guided_fraction"] > 0 and logged["sampler_gap"] < 1e-4
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
