@@ -73,6 +73,13 @@ def test_the_users_decoding_displaces_the_recipes(recipe, given, also):
     assert (AUTHORS[recipe][1] | given | also).items() <= sampling_of(recipe, sampling=given).items()
 
 
+def test_the_users_steps_displace_those_of_a_canvas():
+    found = [
+        sampling_of("diffusion-gemma", sampling=given)["steps_per_canvas"] for given in ({}, {"steps": 12})
+    ]
+    assert found == [48, None]
+
+
 def test_a_run_that_began_under_the_earlier_dream_recipe_resumes_with_its_decoding(model, tmp_path):
     settings = {"model": model("dream"), "task": SORTING, "output": str(tmp_path), "evaluate": False}
     settings |= {"batch_size": 1, "lora": {"rank": 2}}

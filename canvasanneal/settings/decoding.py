@@ -9,7 +9,7 @@ def displaced(given: Layer) -> set[str]:
     """The names of the settings that cannot hold beside those given, which are by dotted name."""
     names: set[str] = set()
     if "sampling.steps" in given:
-        names |= {"sampling.tokens_per_step", "sampling.threshold"}
+        names |= {"sampling.tokens_per_step", "sampling.threshold", "sampling.steps_per_canvas"}
     if given.get("sampling.tokens_per_step"):
         names.add("sampling.threshold")
     if given.get("sampling.threshold") is not None:
