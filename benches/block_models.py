@@ -50,6 +50,32 @@ def llada2_config(divisor=1, layers=20):
     }
 
 
+def gemma_config(divisor=1, layers=30):
+    """DiffusionGemma 26B-A4B with every width divided."""
+    text = {
+        "vocab_size": 262144 // divisor,
+        "num_hidden_layers": layers,
+        "hidden_size": 2816 // divisor,
+        "num_attention_heads": max(16 // divisor, 2),
+        "num_key_value_heads": max(8 // divisor, 1),
+        "head_dim": 256,
+        "num_global_key_value_heads": max(2 // divisor, 1),
+        "global_head_dim": 512,
+        "sliding_window": 1024,
+        "intermediate_size": 2112 // divisor,
+        "moe_intermediate_size": 704 // divisor,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "max_position_embeddings": 262144,
+    }
+    return {
+        "architectures": ["DiffusionGemmaForBlockDiffusion"],
+        "canvas_length": 256,
+        "eos_token_id": [1, 106],
+        "text_config": text,
+    }
+
+
 def sdar_twin(policy, dtype):
     """`Qwen3ForCausalLM` on the policy's weights. Its caller supplies the block-causal mask."""
     from transformers import Qwen3Config, Qwen3ForCausalLM
