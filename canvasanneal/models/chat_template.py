@@ -1,5 +1,6 @@
 """A conversation as the text that a model's chat template makes of it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -8,6 +9,7 @@ from canvasanneal.errors import InputError, first_line, require
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+_MEDIA = re.compile("image|audio|video")  # in the type of a part of a message
 
 # What a template is told of the clock, so that a prompt is the same on every day. Llama 3 falls back on it.
 # transformers passes no function to a template, so a macro stands in for its `strftime_now`.
@@ -36,6 +38,8 @@ def render(
 ) -> str:
     """The templated text. Templates skip what they do not know, so a conversation that loses a part fails."""
     require(messages, "a prompt needs at least one message")
+    # A template would write a placeholder, which no encoder here fills.
+    require(not any(map(_has_media, messages)), "a prompt holds an image, audio or video: only text is read")
     text = _apply(backend, messages, tools, opens_reply)
     for part, other_messages, other_tools in _changes(messages, tools) if is_checked else ():
         try:
@@ -44,6 +48,12 @@ def render(
             continue
         require(is_shown, f"the model's chat template leaves out {part}; use a model whose template has them")
     return text
+
+
+def _has_media(message: Mapping[str, Any]) -> bool:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else ()
+    return any(isinstance(part, Mapping) and _MEDIA.search(str(part.get("type"))) for part in parts)
 
 
 def _changes(messages: Messages, tools: Tools) -> Iterator[tuple[str, Messages, Tools]]:

@@ -11,6 +11,7 @@ from canvasanneal.kernels import (
     adapted_moe,
     block_attention,
     grouped_linear,
+    grouped_product,
     int8,
     linear,
     linear_draw,
@@ -24,6 +25,7 @@ from canvasanneal.kernels import (
     sandwich,
     swiglu,
 )
+from canvasanneal.kernels.align import Groups
 from canvasanneal.ops.reference.linear_draw import Tally
 
 T, D, E, S, F, H, K, V = 12 * 456, 2048, 64, 8, 1024, 16, 128, 157184
@@ -70,14 +72,10 @@ def quantized(*shape):
     return meta(*shape, dtype=torch.int8), meta(*shape[:-1], dtype=torch.float32)
 
 
-def int8_experts(tokens=T, saving=False, width=F, experts=E, hidden=D, gelu=False):
-    x, _, _, *routing = moe_arguments(tokens, hidden=hidden)
-    layer = (
-        *quantized(tokens, hidden),
-        *quantized(experts, 2 * width, hidden),
-        *quantized(experts, hidden, width),
-    )
-    (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing, gelu)
+def int8_experts(tokens=T, saving=False, width=F, experts=E):
+    x, _, _, *routing = moe_arguments(tokens)
+    layer = *quantized(tokens, D), *quantized(experts, 2 * width, D), *quantized(experts, D, width)
+    (int8.int8_moe_saving if saving else int8.int8_moe)(x, *layer, *routing, False)
 
 
 def int8_projection(tokens=T, inputs=D, outputs=D, rank=128, dtype=torch.bfloat16, widths=()):
@@ -167,10 +165,15 @@ def llada2_attention():
     block_attention.block_attention(meta(tokens, 16, K), k, k, meta(tokens, 2, 2, dtype=torch.int32), K**-0.5)
 
 
-def gemma_experts():
-    arguments = moe_arguments(**GEMMA_EXPERTS)
-    y, saved = moe.moe_saving(*arguments, True)
-    moe.moe_backward(y, *arguments, saved, False, True)
+def gemma_experts(in_int8=False):
+    """The product with the GELU gate. The others differ from LLaDA-MoE's only in their widths."""
+    x, gate_up, *_ = moe_arguments(**GEMMA_EXPERTS)
+    groups, scales = Groups(meta(T * S, dtype=torch.int32), meta(len(gate_up) + 1, dtype=torch.int32)), None
+    if in_int8:
+        (x, x_scales), (gate_up, weight_scales) = quantized(*x.shape), quantized(*gate_up.shape)
+        scales = grouped_product.Scales(x_scales, weight_scales, torch.bfloat16)
+    saved = meta(T * S, gate_up.shape[1]) if in_int8 else None
+    grouped_product.gated_product(x, S, gate_up, groups, saved, scales, gelu=True)
 
 
 def gemma_rows():
@@ -182,7 +185,7 @@ def gemma_rows():
     sandwich.sandwich_norm(*slots, [weight, x, weight], weight, x, gain, [weight], 1e-6, 1)
     sandwich.sandwich_norm_backward(x, [x] * 3, x, weight, x, None, [weight] * 3, 1e-6, True)
     gate, up = meta(T, 2 * 2112).chunk(2, 1)
-    swiglu.swiglu_backward(swiglu.quantized_swiglu(gate, up, True)[0], gate, up, True)
+    swiglu.swiglu_backward(swiglu.swiglu(gate, up, True), gate, up, True)
     route.route(meta(T, 128), S, True, meta(128))
     table, norm_weight, cache = (
         meta(4096, 256, dtype=torch.float32),
@@ -271,11 +274,8 @@ CASES = {
     "block attention, fp32": lambda: attend_to_blocks(dtype=torch.float32),
     "block attention, wide fp32": lambda: attend_to_blocks(256, 8, 8, torch.float32),
     "block attention, DiffusionGemma's full layers": lambda: attend_to_blocks(512, 16, 2),
-    "block attention, DiffusionGemma's full layers, fp32": lambda: attend_to_blocks(
-        512, 16, 2, torch.float32
-    ),
     "moe, DiffusionGemma": gemma_experts,
-    "int8 moe, DiffusionGemma": lambda: int8_experts(**GEMMA_EXPERTS, gelu=True),
+    "int8 moe, DiffusionGemma": lambda: gemma_experts(in_int8=True),
     "rows, DiffusionGemma": gemma_rows,
     "swiglu": dense_swiglu,
     "logprobs": log_probabilities,

@@ -92,6 +92,8 @@ def test_the_swiglu_epilogue_is_short():
     most = 680 if triton.__version__.startswith("3.6") else 650  # the older one spends more on addresses
     rows = [row for row in compiled("h100") if row["gated"] and row["case"] in ("moe", "moe, LLaDA2-mini")]
     assert len(rows) == 2 and [row for row in rows if row["epilogue"] > most] == []
+    [gelu] = (row for row in compiled("h100") if row["case"] == "moe, DiffusionGemma")
+    assert gelu["epilogue"] <= most + 2 * 64  # a square and a multiply-add more for each result
 
 
 @pytest.mark.parametrize("gpu", ["a100", "rtx4090", "h100"])

@@ -233,3 +233,5 @@ def test_it_has_no_mask_and_its_thoughts_are_spelt_as_other_models_spell_them(pu
     asked, reply = [{"role": "user", "content": "<|image|>?"}], {"role": "assistant", "content": usual}
     assert encode_reply(tokenizer, Conversation(asked), reply, usual).tolist() == written
     assert own.convert_tokens_to_ids("<|image|>") not in tokenizer.encode_prompt(asked)
+    with pytest.raises(InputError, match="holds an image"):
+        tokenizer.encode_prompt([{"role": "user", "content": [{"type": "image"}]}])

@@ -7,7 +7,7 @@ import torch
 
 from canvasanneal import distributed
 from canvasanneal.errors import require
-from canvasanneal.models.gemma import GemmaLayer
+from canvasanneal.models.gemma import DiffusionGemma, GemmaLayer
 from canvasanneal.models.layers import SparseMlp
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Transformer
@@ -24,6 +24,7 @@ _RUNTIME_BYTES = GIB  # libraries and their workspaces
 _KEPT_BY_A_LAYER = 1.5
 _KEPT_WITH_A_FROZEN_MLP = 1.0
 _IN_USE_BY_ONE_BACKWARD = 3.0
+_GEMMA_NORMS = 8  # hidden sizes that its layer keeps besides: the inputs of its further norms
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,12 @@ def _gradients(skeleton: Policy, zero_stage: int, ranks: int) -> float:
 def _activations(skeleton: Policy, config: RunConfig, tokens: int) -> float:
     outputs = weights_met(skeleton) / skeleton.num_layers / skeleton.hidden_size  # for a token, in one layer
     frozen_mlp = config.finetune == "lora" and config.lora.targets == "attention"
-    kept = outputs * (_KEPT_WITH_A_FROZEN_MLP if frozen_mlp else _KEPT_BY_A_LAYER)
+    norms = _GEMMA_NORMS * skeleton.hidden_size * isinstance(skeleton, DiffusionGemma)
+    kept = norms + outputs * (_KEPT_WITH_A_FROZEN_MLP if frozen_mlp else _KEPT_BY_A_LAYER)
     if config.engine.checkpoint_activations:
         kept = 2 * skeleton.hidden_size
-    return tokens * skeleton.dtype.itemsize * (skeleton.num_layers * kept + _IN_USE_BY_ONE_BACKWARD * outputs)
+    in_use = _IN_USE_BY_ONE_BACKWARD * (outputs + norms)
+    return tokens * skeleton.dtype.itemsize * (skeleton.num_layers * kept + in_use)
 
 
 def _dequantised(skeleton: Policy) -> int:
