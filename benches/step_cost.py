@@ -9,6 +9,7 @@ So the bytes are those of perfect reuse within a kernel, and of none between ker
 
 from collections import Counter
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import NamedTuple
 from unittest import mock
 
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
-from benches.block_models import llada2_config, sdar_config
+from benches.block_models import gemma_config, llada2_config, sdar_config
 from benches.rollout_model import empty_policy, llada_moe_config
 from canvasanneal.models.config import LoraConfig
 from canvasanneal.models.lora import init_adapter
@@ -25,6 +26,9 @@ from canvasanneal.models.quantization import quantize_policy
 from canvasanneal.ops import sampling
 from canvasanneal.ops.backends import use_backend
 from canvasanneal.sampling.step import Fixed, Longest, Plan, State, denoise
+from canvasanneal.sampling.uniform.step import CanvasPlan
+
+linear_draw = import_module("canvasanneal.ops.linear_draw")  # `ops.linear_draw` is its function
 
 _LOOKUPS = "embedding", "index_select", "take"
 _ALLOCATIONS = "empty", "new_empty", "empty_like", "_unsafe_view"
@@ -88,17 +92,20 @@ def count_step(model, step):
     state = State.allocate(
         model, step.rows, step.keys, Fixed(step.block, None, "low_confidence"), step.tokens < step.keys
     )
-    tokens, reads, slots = step.rows * step.tokens, step.rows * step.block // 2, step.rows + 1
+    tokens, slots, plan_type = step.rows * step.tokens, step.rows + 1, Plan if model.has_mask else CanvasPlan
+    reads = step.rows * step.block // (2 if model.has_mask else 1)
     sizes = {"T": tokens, "R": reads, "N": reads, "S": slots, "bounds": slots}
-    lengths = {name: sizes[name.rpartition("_")[2]] for name in Plan._fields}
+    lengths = {name: sizes[name.rpartition("_")[2]] for name in plan_type._fields}
     if model.block_size:
         lengths["key_bounds"] = 4 * tokens
-    plan = Plan(*(torch.empty(length, dtype=torch.int64, device="meta") for length in lengths.values()))
+    plan = plan_type(*(torch.empty(length, dtype=torch.int64, device="meta") for length in lengths.values()))
     counting, gpu_chunk = _Counting(state.cache, step), sampling.default_chunk_bytes(torch.device("cuda"))
     with (
         use_backend("triton"),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: counting.launcher(kernel)),
         mock.patch.object(sampling, "default_chunk_bytes", return_value=gpu_chunk),
+        mock.patch.object(linear_draw, "_CPU_CHUNK", linear_draw._GPU_CHUNK),
+        mock.patch.object(linear_draw, "check_temperatures"),  # meta tensors have no values
         counting,
     ):
         denoise(model, state, plan, Longest(step.tokens, step.block, step.keys))
@@ -114,6 +121,7 @@ def meta_model(config, targets="attention", int8=False):
 
 
 DUAL, SDAR, LLADA2 = Step(tokens=32), Step(tokens=4, keys=328, block=4), Step(tokens=32, keys=328)
+CANVAS = Step(tokens=256, keys=456, block=256)
 CASES = {
     "LLaDA-MoE, exact": (llada_moe_config(), {}, Step()),
     "LLaDA-MoE, exact, int8": (llada_moe_config(), {"int8": True}, Step()),
@@ -122,6 +130,8 @@ CASES = {
     "SDAR-4B": (sdar_config(), {}, SDAR),
     "SDAR-4B, int8": (sdar_config(), {"int8": True}, SDAR),
     "LLaDA2-mini": (llada2_config(), {}, LLADA2),
+    "DiffusionGemma": (gemma_config(), {"targets": "dense"}, CANVAS),
+    "DiffusionGemma, int8": (gemma_config(), {"targets": "dense", "int8": True}, CANVAS),
 }
 
 

@@ -46,7 +46,7 @@ def test_attention_takes_small_tiles_until_large_ones_would_fill_the_gpu():
         q, k, spans = meta(384, 32, 128), meta(65536, 8, 128), meta(384, 2, 2, dtype=torch.int32)
         gpu = GPUS["a100"]._replace(multiprocessors=multiprocessors)
         kernel = block_attention, "_block_attention_kernel"
-        return launch_of(*kernel, gpu, lambda: block_attention.block_attention(q, k, k, spans))[1]["BM"]
+        return launch_of(*kernel, gpu, lambda: block_attention.block_attention(q, k, k, spans, 0.1))[1]["BM"]
 
     assert (rows_of_a_tile(108), rows_of_a_tile(42)) == (16, 128)  # the second is a slice of it under MIG
 

@@ -13,6 +13,12 @@ def test_a_step_of_sdar_makes_few_launches():
     assert cost.launches.total() <= 520
 
 
+def test_a_layer_of_diffusion_gemma_norms_in_two_launches():
+    launches = count_case("DiffusionGemma").launches
+    assert (launches["sandwich"], launches["norm"], launches["rope_into_cache"]) == (2 * 30, 3, 30)
+    assert launches.total() <= 1050
+
+
 def test_expert_lora_moves_little_more_than_the_experts_do():
     cost = count_case("LLaDA-MoE, exact, expert LoRA")
     # Every slot's output is written and read, in each layer but the last.

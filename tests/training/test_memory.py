@@ -16,6 +16,11 @@ from canvasanneal.training.preflight.memory import Workload, estimate, plan_memo
 from tests.training.support import graded_by, learner, settings
 
 SHAPE = {"hidden": 128, "layers": 6, "heads": 2, "experts": 16, "top_k": 8, "expert_width": 64}
+GEMMA = {
+    "small_model": {"family": "diffusion-gemma", "canvas": 256},
+    "objective": {"name": "trajectory"},
+    "sampling": {"tokens_per_step": None},
+}
 VOCABULARY = 157_184
 
 
@@ -34,10 +39,10 @@ def measured_and_estimated(folder, *changes):
     policy, ids = setup.load_policy(), torch.randint(256, (4, 256), generator=torch.Generator())
 
     def loss(policy):
-        return policy(list(ids), [torch.arange(256)] * 4, ids.flatten()).mean()
+        return policy(list(ids), [torch.arange(256)] * 4, ids.flatten(), starts=[0] * 4).mean()
 
     peak = max(accumulate(allocations(lambda: setup.engine.start(policy).update([loss, loss], 1e-4))))
-    assert uses["weights"] == sum(tensor.nbytes for tensor in policy.state_dict().values())
+    assert uses["weights"] == sum({x.data_ptr(): x.nbytes for x in policy.state_dict().values()}.values())
     return peak, uses["gradients"] + uses["optimizer"] + uses["activations"]
 
 
@@ -48,6 +53,7 @@ def measured_and_estimated(folder, *changes):
         {"finetune": "lora", "model": {"dtype": "bfloat16"}, "lora": {"targets": "all"}},
         {"finetune": "full", "model": {"dtype": "bfloat16"}},
         {"finetune": "full", "model": {"dtype": "float32"}},
+        {"finetune": "lora", "lora": {"targets": "dense", "rank": 4}, **GEMMA},
     ],
 )
 def test_the_estimate_is_a_close_upper_bound_and_checkpointing_saves(tmp_path, way):

@@ -14,6 +14,8 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Attention, Layer
 
 _LAUNCHES_AROUND_LAYERS = 45  # to gather a step's tokens, draw and commit
+_LAUNCHES_OF_A_REDRAW = 200  # more under uniform noise, most of them for the chunks of the vocabulary
+_PASSES_OVER_LOGITS = 4  # there: written, read and rewritten as weights, and read for the embeddings' mean
 
 
 class Traffic(NamedTuple):
@@ -30,7 +32,13 @@ def traffic(skeleton: Policy) -> Traffic:
     attention = (part for part in skeleton.modules() if isinstance(part, Attention | GemmaAttention))
     keys = sum(2 * part.heads[1] * part.head_dim for part in attention)
     size = skeleton.dtype.itemsize
-    return Traffic(_LAUNCHES_AROUND_LAYERS + len(kernels), sum(kernels) * size, keys * size)
+    launches, values = _LAUNCHES_AROUND_LAYERS + len(kernels), sum(kernels)
+    if not skeleton.has_mask:
+        launches, values = (
+            launches + _LAUNCHES_OF_A_REDRAW,
+            values + _PASSES_OVER_LOGITS * skeleton.vocab_size,
+        )
+    return Traffic(launches, values * size, keys * size)
 
 
 def _kernels(module: nn.Module, hidden: int) -> Iterator[int]:
