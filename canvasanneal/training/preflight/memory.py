@@ -8,7 +8,7 @@ import torch
 from canvasanneal import distributed
 from canvasanneal.errors import require
 from canvasanneal.models.gemma import DiffusionGemma, GemmaLayer
-from canvasanneal.models.layers import SparseMlp
+from canvasanneal.models.layers import Experts, SparseMlp
 from canvasanneal.models.policy import Policy
 from canvasanneal.models.transformer import Transformer
 from canvasanneal.ops.logprobs import default_chunk_bytes
@@ -23,6 +23,7 @@ _RUNTIME_BYTES = GIB  # libraries and their workspaces
 # In values for each output of a matrix product that a token meets; tests/training/test_memory.py checks them.
 _KEPT_BY_A_LAYER = 1.5
 _KEPT_WITH_A_FROZEN_MLP = 1.0
+_KEPT_WITH_FROZEN_EXPERTS = 1.25
 _IN_USE_BY_ONE_BACKWARD = 3.0
 _GEMMA_NORMS = 8  # hidden sizes that its layer keeps besides: the inputs of its further norms
 
@@ -108,13 +109,19 @@ def _gradients(skeleton: Policy, zero_stage: int, ranks: int) -> float:
 
 def _activations(skeleton: Policy, config: RunConfig, tokens: int) -> float:
     outputs = weights_met(skeleton) / skeleton.num_layers / skeleton.hidden_size  # for a token, in one layer
-    frozen_mlp = config.finetune == "lora" and config.lora.targets == "attention"
     norms = _GEMMA_NORMS * skeleton.hidden_size * isinstance(skeleton, DiffusionGemma)
-    kept = norms + outputs * (_KEPT_WITH_A_FROZEN_MLP if frozen_mlp else _KEPT_BY_A_LAYER)
+    kept = norms + outputs * _kept_share(skeleton, config)
     if config.engine.checkpoint_activations:
         kept = 2 * skeleton.hidden_size
     in_use = _IN_USE_BY_ONE_BACKWARD * (outputs + norms)
     return tokens * skeleton.dtype.itemsize * (skeleton.num_layers * kept + in_use)
+
+
+def _kept_share(skeleton: Policy, config: RunConfig) -> float:
+    targets = config.lora.targets if config.finetune == "lora" else "all"
+    if targets == "dense" and any(isinstance(module, Experts) for module in skeleton.modules()):
+        return _KEPT_WITH_FROZEN_EXPERTS
+    return _KEPT_WITH_A_FROZEN_MLP if targets == "attention" else _KEPT_BY_A_LAYER
 
 
 def _dequantised(skeleton: Policy) -> int:
