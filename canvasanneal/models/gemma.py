@@ -219,9 +219,11 @@ class DiffusionGemma(Transformer):
         op = partial(ops.linear_logprobs, temperature=temperature, softcap=self.logit_cap)
         return self.lm_head(op, self.hidden(batch), after=(targets,))
 
-    def redraw(self, batch: Batch, keys_R: Tensor, temperature_R: Tensor | float) -> ops.Draws:
+    def redraw(
+        self, batch: Batch, keys_R: Tensor, temperature_R: Tensor | float, average: bool = True
+    ) -> ops.Draws:
         """A draw at each read, with its entropy, the argmax and the next step's self-conditioning signal."""
-        op = partial(ops.linear_draw, temperature=temperature_R, softcap=self.logit_cap)
+        op = partial(ops.linear_draw, temperature=temperature_R, softcap=self.logit_cap, average=average)
         return self.lm_head(op, self.hidden(batch), after=(keys_R,))
 
     def draw(self, *_: Any, **__: Any) -> tuple[Tensor, ...]:

@@ -94,6 +94,7 @@ class UniformSchedule(BlockSchedule):
         on_canvas_T, place_T = (column_T >= 0) & (slot_T != spare), slot_T * size + column_T.clip(min=0)
         text_T = text_SW.take(plan.cells_T, mode="clip") * (slot_T != spare)
         slot_R, column_R = np.divmod(plan.rank_R, size)
+        goes_on = (self.step_S + 1 < self.steps_per_block_S)[slots].any()
         canvases = CanvasPlan(
             ids_T=np.where(on_canvas_T, self._canvas_SL.take(place_T), text_T),
             positions_T=plan.positions_T,
@@ -105,7 +106,7 @@ class UniformSchedule(BlockSchedule):
             place_R=plan.rank_R,
             key_R=plan.key_N + column_R,
             temperature_R=self._temperatures()[slot_R].view(np.int64),
-            is_given_R=is_given_SL.take(plan.rank_R).astype(np.int64),
+            is_given_R=is_given_SL.take(plan.rank_R if goes_on else plan.rank_R[:0]).astype(np.int64),
         )
         return canvases, longest
 

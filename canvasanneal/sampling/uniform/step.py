@@ -33,6 +33,7 @@ class CanvasPlan(NamedTuple, Generic[Array]):
     temperature_R: Array
     """The bits of a float64."""
     is_given_R: Array
+    """Empty if every canvas is at its last step, which needs no signal and so only half of the head."""
 
 
 class Predictions(NamedTuple):
@@ -71,9 +72,11 @@ def redraw(
         plan.canvas_from_T,
         signal_PD.index_select(0, plan.signal_T),
     )
-    draws = model.redraw(batch, plan.key_R, plan.temperature_R.view(torch.float64).float())
-    # A given token is certain, whatever the model predicts there.
-    given_RD = model.embed_tokens(functional.embedding, plan.ids_T.take(plan.read_R))
-    signal_PD.index_copy_(0, plan.place_R, given_RD.where(plan.is_given_R[:, None].bool(), draws.embeddings))
+    goes_on = len(plan.is_given_R) > 0
+    draws = model.redraw(batch, plan.key_R, plan.temperature_R.view(torch.float64).float(), goes_on)
+    if goes_on:  # a given token is certain, whatever the model predicts there
+        given_RD = model.embed_tokens(functional.embedding, plan.ids_T.take(plan.read_R))
+        signal_RD = given_RD.where(plan.is_given_R[:, None].bool(), draws.embeddings)
+        signal_PD.index_copy_(0, plan.place_R, signal_RD)
     tokens_P2.index_copy_(0, plan.place_R, torch.stack([draws.tokens, draws.argmax], 1))
     figures_P2.index_copy_(0, plan.place_R, torch.stack([draws.logprobs, draws.entropy], 1))
