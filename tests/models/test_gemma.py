@@ -14,12 +14,15 @@ from safetensors.torch import load_file
 
 import canvasanneal as ca
 from canvasanneal.conversation import Conversation, encode_reply
-from canvasanneal.errors import InputError
+from canvasanneal.errors import InputError, RunError
 from canvasanneal.models.layout import places
 from canvasanneal.models.loading import load_skeleton
 from canvasanneal.models.lora import lora_parameters
 from canvasanneal.models.packing import Spanned
 from canvasanneal.models.policy import Policy
+from canvasanneal.models.widths import widths_of
+from canvasanneal.ops.native import rope
+from canvasanneal.ops.selfcheck import check_kernels
 from tests.models.gemma_checkpoint import CANVAS, END_OF_TURN, EOS, VOCAB, WINDOW, gemma_logits, write_gemma
 from tests.models.test_quantization import distance, rounded_linear
 
@@ -189,6 +192,28 @@ def test_an_int8_model_is_saved_unrounded(published, tmp_path):
         ca.save_model(adapted(published[0], "all", quantize=quantize), tmp_path / name)
     saved = (load_file(tmp_path / name / "model.safetensors") for name in ("exact", "rounded"))
     torch.testing.assert_close(*saved, rtol=0, atol=0)
+
+
+def test_the_self_check_passes_at_its_widths_and_catches_a_fault_in_its_heads(published, monkeypatch):
+    widths = replace(widths_of(load_skeleton(published[0])), tokens=3, queries=3)
+    check = partial(check_kernels, torch.device("cpu"), torch.bfloat16, widths, "int8")
+    check()
+    sound = rope.rope_into_cache
+    monkeypatch.setattr(rope, "rope_into_cache", lambda *arguments: sound(*arguments[:-1], False))
+    with pytest.raises(RunError, match="rope_into_cache, normed values"):
+        check()
+
+
+def test_it_trains_under_autocast(published, tmp_path):
+    """Every token takes every expert, so that no rounding sends it to other ones."""
+    folder, gradients = with_text_config(published[0], tmp_path, top_k_experts=5), []
+    for enabled in False, True:
+        model = adapted(folder, "all")
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            logits = model.logits(tokens(3), 1)
+        logits.logsumexp(1).sum().backward()
+        gradients.append(torch.cat([factor.grad.flatten() for factor in lora_parameters(model).values()]))
+    assert 0.99 < torch.cosine_similarity(*gradients, dim=0) < 1
 
 
 def with_text_config(folder, target, **changes):
