@@ -83,17 +83,8 @@ def rope_into_cache(
     if not keys_CGK[:1].is_contiguous() or keys_CGK.stride() != values_CGK.stride():
         raise InputError(f"{op}: the cache must be contiguous within a cell, since it is written in place")
     weights, cache = (q_weight_K, k_weight_K), (cells_T, keys_CGK, values_CGK)
-    return _into_cache(
-        qkv_TXK,
-        *weights,
-        positions_T.long(),
-        cos_PJ,
-        sin_PJ,
-        eps,
-        *cache,
-        values_from_keys,
-        normalizes_values,
-    )
+    inputs = qkv_TXK, *weights, positions_T.long(), cos_PJ, sin_PJ, eps
+    return _into_cache(*inputs, *cache, values_from_keys, normalizes_values)
 
 
 def _check_angles(
