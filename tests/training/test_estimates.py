@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import canvasanneal as ca
+from benches.block_models import gemma_config
 from benches.paper_run import skeleton_for
 from benches.rollout_model import llada_moe_config, rollout_flops
 from benches.step_cost import count_case
@@ -42,6 +43,16 @@ def dry_run(warm, tmp_path_factory):
             return ca.run(command, model=model, task=SORTING, dry_run=True, card_gb=gb, **more)
 
     return run
+
+
+@pytest.mark.parametrize(("gb", "quantize", "weights"), [(80, None, 47.1), (40, "int8", 24.3)])
+def test_diffusion_gemmas_recipe_fits_one_gpu(warm, tmp_path, gb, quantize, weights):
+    """A dry run refuses a run that does not fit."""
+    folder = shutil.copytree(warm, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "config.json").write_text(json.dumps(gemma_config()))
+    model = {"path": str(folder), "quantize": quantize}
+    findings = ca.run("train", recipe="diffusion-gemma", model=model, task=SORTING, dry_run=True, card_gb=gb)
+    assert gib(findings, "weights") == weights
 
 
 def gib(findings, use):
