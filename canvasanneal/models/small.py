@@ -59,7 +59,9 @@ def build_small_model(config: SmallModelConfig, seed: int, words: Sequence[str] 
     }
     settings = Settings("the small model", published)
     special = find_special_tokens(settings, family, backend)
-    origin = Origin(None, published, special, Tokenizer(backend, special), companions)
+    origin = Origin(
+        None, published, special, Tokenizer(backend, special), companions, block_source="small_model.canvas"
+    )
     policy = build_transformer(settings, family, origin, "cpu", torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for weight in stored_views(policy).values():

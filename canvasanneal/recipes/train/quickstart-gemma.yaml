@@ -1,0 +1,6 @@
+warmup: {steps: 115}
+steps: 120
+batch_size: 16
+sampling: {temperature: 1.0}
+objective: {kl_weight: 0}
+optimizer: {learning_rate: 3.0e-4}
