@@ -19,6 +19,9 @@ import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.evaluation.likelihood import log_likelihoods
 from canvasanneal.lm_eval import CanvasAnnealLM, main
+from canvasanneal.models.config import SmallModelConfig
+from canvasanneal.models.small import build_small_model
+from canvasanneal.sampling.batcher import digest
 from tests.evaluation.support import write_rows
 from tests.models.checkpoints import EOS, edit_json, write_checkpoint
 from tests.training.support import run, terminated_at
@@ -222,3 +225,18 @@ def test_bad_settings_are_refused(model_folder, settings, message):
 def test_a_models_recipe_gives_its_decoding(sdar):
     config = CanvasAnnealLM(recipe="llada2", pretrained=sdar).config
     assert (config.model.path, config.sampling.threshold) == (str(sdar), 0.95)
+
+
+def test_a_model_with_uniform_noise_writes_and_has_no_likelihoods(tmp_path):
+    small = SmallModelConfig(hidden=16, heads=1, family="diffusion-gemma", canvas=4)
+    ca.save_model(model := build_small_model(small, seed=0), tmp_path)
+    lm = CanvasAnnealLM(pretrained=str(tmp_path), length=8, steps=4)
+    for refused, arguments in (lm.loglikelihood, ("a", "b")), (lm.loglikelihood_rolling, ("a",)):
+        with pytest.raises(InputError, match="scored by likelihood needs a mask token"):
+            refused(requests(arguments))
+    assert "model" not in vars(lm), "the weights must not have loaded"
+    key = digest((prompt := model.tokenizer.encode("ab")).numpy().tobytes()) + 1
+    [tokens] = ca.sample(model, [prompt], length=8, steps=4, keys=[key]).tokens
+    assert lm.generate_until(requests(("ab", {"until": []}))) == [
+        model.tokenizer.decode(tokens, prompt.tolist())
+    ]

@@ -1,6 +1,7 @@
 """DiffusionGemma's sampler, against transformers' own under the same noise."""
 
 import copy
+import math
 from dataclasses import replace
 from itertools import count
 from unittest.mock import patch
@@ -187,6 +188,12 @@ def test_a_row_stops_with_its_canvas_and_a_later_turn_reuses_its_text(models):
         while batcher:
             batcher.step()
     assert torch.equal(second.tokens, ca.sample(model, [history], config, keys=[0]).tokens[0])
+
+
+@pytest.mark.parametrize(("temperature", "logprob"), [(1e-50, 0.0), (1e38, -math.log(VOCAB))])
+def test_every_temperature_that_the_settings_allow_runs(models, temperature, logprob):
+    found = ca.sample(models[0], PROMPTS[:1], length=CANVAS, steps=1, temperature=temperature).logprobs
+    torch.testing.assert_close(found, torch.full((1, CANVAS), logprob))
 
 
 def test_logits_that_are_not_finite_are_reported(models):

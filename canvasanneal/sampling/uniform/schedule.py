@@ -22,6 +22,7 @@ from canvasanneal.sampling.uniform.step import CanvasPlan
 
 Flags = NDArray[np.bool_]
 _NOISE_STREAM, _LOT_STREAM = np.array([[-2], [-3]])  # counters that no draw has
+_TEMPERATURE_RANGE = 1e-20, 1e20  # within what the head takes, so that one row's extreme fails no other
 
 
 class Redrawn(NamedTuple):
@@ -166,7 +167,8 @@ class UniformSchedule(BlockSchedule):
         """Each slot's temperature in this step. The last step stops one short of the schedule's end."""
         first, last = self.config.temperature_schedule
         scheduled_S = first + (last - first) * self.step_S * (self.left_S > 0) / self.steps_per_block_S
-        return scheduled_S * np.where(self._temperature_S > 0, self._temperature_S, 1)
+        scaled_S = scheduled_S * np.where(self._temperature_S > 0, self._temperature_S, 1)
+        return scaled_S.clip(*_TEMPERATURE_RANGE)
 
 
 def uniform_tokens(key_B: Ints, length: int, vocab_size: int) -> Ints:
