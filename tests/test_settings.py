@@ -104,7 +104,7 @@ def test_an_optional_section_refuses_a_value_in_one_line(capsys):
     [
         (LoraConfig, "rank", 2.5, "lora.rank is 2.5: it must be an integer"),
         (LoraConfig, "alpha", None, "lora.alpha is None: it must be above 0"),
-        (LoraConfig, "targets", "mlp", "lora.targets is 'mlp': choose from attention, all"),
+        (LoraConfig, "targets", "mlp", "lora.targets is 'mlp': choose from attention, dense, all"),
         (OptimizerConfig, "learning_rate", float("nan"), "optimizer.learning_rate is nan"),
         (SamplingConfig, "cache", "all", "cache is 'all': choose from prefix, dual, auto"),
         (TrainConfig, "minibatches", 0, "minibatches is 0"),

@@ -85,7 +85,7 @@ MOST = {
     "coupled-grpo": 6.7,
 }
 METHODS = sorted(path.stem for path in (recipes.FOLDER / "train").glob("*.yaml"))
-OF_OTHER_SIZES = {"diffusion-gemma", "quickstart", "small", "smollm"}
+OF_OTHER_SIZES = {"diffusion-gemma", "quickstart", "quickstart-gemma", "small", "smollm"}
 
 
 @pytest.fixture(scope="module")
