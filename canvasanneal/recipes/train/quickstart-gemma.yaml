@@ -1,3 +1,6 @@
+# The quick start, with a model of DiffusionGemma's form.
+include: quickstart
+small_model: {family: diffusion-gemma}
 warmup: {steps: 115}
 steps: 120
 batch_size: 16
