@@ -11,8 +11,8 @@ from pathlib import Path
 
 NAMES = """Ann Ben Carl Dan Emma Frank Grace Henry Ivan Jack Kate Leo Mary Nick Oscar Paul Rose Sam Tom Victor
 Adam Alice Bob David Eric George Helen James John Laura Mark Peter Ruth Sarah Simon Susan""".split()  # noqa: SIM905
-CITIES = """Paris Rome London Berlin Madrid Vienna Athens Dublin Boston Chicago Tokyo Delhi Cairo Sydney Toronto
-Moscow Seattle Denver Miami Houston Venice Milan Oxford Geneva""".split()  # noqa: SIM905
+CITIES = """Paris Rome London Berlin Madrid Vienna Athens Dublin Boston Chicago Tokyo Delhi Cairo Sydney
+Toronto Moscow Seattle Denver Miami Houston Venice Milan Oxford Geneva""".split()  # noqa: SIM905
 SHOWN = [["manager"]] * 4 + [["city"]] * 4 + [["manager", "city"]]
 UNSEEN = [["manager", "manager"], ["manager", "manager", "city"]]
 FILES = {"sft": (SHOWN, 2000), "train": (UNSEEN, 2000), "validation": (UNSEEN, 64), "test": (UNSEEN, 200)}
@@ -50,7 +50,10 @@ def problem(seed: int, tools: list[str], name: str) -> dict:
     for tool in tools:
         call = {"type": "function", "function": {"name": tool, "arguments": {"of": name}}}
         name = getattr(directory, tool)(name)
-        trace += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "name": tool, "content": name}]
+        trace += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "name": tool, "content": name},
+        ]
     question = f"Where does {whom} live?" if "city" in tools else f"Who is {whom}?"
     trace.append({"role": "assistant", "content": name})
     return {"prompt": question, "answer": name, "seed": seed, "trace": trace}

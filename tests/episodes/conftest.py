@@ -9,4 +9,5 @@ from tests.episodes.support import write_agent
 def agent(tmp_path_factory):
     """The folder of a family's model."""
     root = tmp_path_factory.mktemp("agents")
-    return cache(lambda family="sdar": write_agent(root / family, family))
+    written = cache(lambda family: write_agent(root / family, family))
+    return lambda family="sdar": written(family)

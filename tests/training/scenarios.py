@@ -16,6 +16,9 @@ from canvasanneal import distributed, ops
 from canvasanneal.models.transformer import Transformer
 from canvasanneal.sampling.batcher import Batcher
 from canvasanneal.training.config import EngineConfig
+from canvasanneal.training.runs import train
+from tests.episodes.support import FILE
+from tests.episodes.support import config_of as agent_config
 from tests.models.checkpoints import write_checkpoint
 from tests.training import test_objectives
 from tests.training.engine_check import check_engine
@@ -91,6 +94,7 @@ CAUSAL = (
         "steps": 2,
     },
 )
+EPISODES = [{"guidance": {"name": "adaptive"}, "objective": {"name": "trajectory"}, "evaluate": True}]
 BF16 = {"model": {"dtype": "bfloat16"}, "finetune": "lora", "evaluate": False}
 
 
@@ -168,6 +172,13 @@ def one_prompt(model, folder):
     rounds = distributed.gather([(key, row) for key, row in mine if key < 2])
     assert all({key for key, _ in share} == {0, 1} for share in rounds)
     assert sorted(chain(*rounds)) == list(product(range(2), range(4)))
+
+
+def episodes(model, folder):
+    """Of the three ranks, one has no group."""
+    train(
+        agent_config(folder.parent / "agent", folder / "episodes", *EPISODES, environment=f"{FILE}:Counter")
+    )
 
 
 def lopsided(model, folder):

@@ -13,12 +13,15 @@ import pytest
 from canvasanneal import load_model
 from canvasanneal.distributed import deal_rows
 from canvasanneal.models.saving import save_model
+from canvasanneal.training.runs import train
+from tests.episodes.support import FILE, config_of, write_agent
 from tests.models.checkpoints import write_checkpoint
 from tests.processes import run_module, torchrun
 from tests.training.scenarios import (
     BLOCKS,
     BY_ROUND,
     CAUSAL,
+    EPISODES,
     FIRST_TOKENS,
     GUIDED,
     LORA,
@@ -44,7 +47,7 @@ SCENARIOS = {
         "stop",
         "fail",
     ],
-    3: ["stages", "one_prompt", "go_on"],
+    3: ["stages", "one_prompt", "episodes", "go_on"],
 }
 
 
@@ -56,6 +59,7 @@ def jobs(warm, tmp_path_factory):
     write_checkpoint(root / "nemotron", "nemotron", tokenizer=True)
     write_checkpoint(root / "llama", "llama", tokenizer=True)
     save_model(load_model(root / "llama", convert=True), root / "converted")
+    write_agent(root / "agent", "sdar")
     for ranks, names in SCENARIOS.items():
         folder = root / str(ranks)
         folder.mkdir()
@@ -118,7 +122,14 @@ def test_offloading_leaves_the_training_unchanged(jobs, plain, warm, tmp_path):
 
 def test_three_ranks_share_the_rows_of_a_single_prompt(jobs, warm, tmp_path):
     run(warm, tmp_path, ONE_PROMPT)
-    assert_same_training(after(jobs, 3, "one_prompt") / "one_prompt", tmp_path)
+    assert_same_training(after(jobs, 3, "one_prompt") / "one_prompt", "episodes", tmp_path)
+
+
+def test_episodes_train_alike_on_three_ranks(jobs, tmp_path):
+    folder = after(jobs, 3, "episodes")
+    train(config_of(folder.parent / "agent", tmp_path, *EPISODES, environment=f"{FILE}:Counter"))
+    assert_same_training(folder / "episodes", tmp_path)
+    assert rows(tmp_path)[0]["turns"] > 1.5
 
 
 @pytest.mark.parametrize("name", BLOCKS)
