@@ -106,12 +106,8 @@ class Player:
         seed: int,
         recorded_steps: int = 0,
     ) -> None:
-        self._policy, self._length, self._environments, self._seed = (
-            policy,
-            sampling.length,
-            environments,
-            seed,
-        )
+        self._policy, self._environments, self._seed = policy, environments, seed
+        self._length = sampling.length
         self._left = sum(len(job.members) for job in jobs)
         width = max(map(self._width, jobs), default=1)
         self._batcher = Batcher(policy, sampling, max(1, self._left), width, recorded_steps)
@@ -152,15 +148,15 @@ class Player:
         return list(map(self._batcher.read, self._drawing))
 
     def step(self) -> list[Episode]:
-        """Take in the tools' results, and make one denoising step. Returns the episodes that ended."""
-        self._begin()
-        self._collect()
-        self._queue()
+        """Make one denoising step, and queue the turns that can begin. Returns the episodes that ended."""
         for row in self._batcher.step() if self._batcher else ():
             episode = self._drawing.pop(row)
             if row.error:
                 raise RunError(f"{row.error}, for {episode.job.problem.example.source}")
             self._resume(episode, row)
+        self._begin()
+        self._collect()
+        self._queue()
         ended, self._ended = self._ended, []
         self._left -= len(ended)
         return ended

@@ -45,9 +45,10 @@ def write_agent(folder, family):
     model = ca.load_model(source, convert=family in AUTOREGRESSIVE)
     # One large coordinate of every embedding acts as the head's bias.
     embedding, head = model.embed_tokens.weight.data, model.lm_head.weight.data
+    head *= 0.2
     embedding[:, 0], head[:, 0], model.norm.weight.data[0] = 40, 0, 1
-    head[list(map(pipeline.token_to_id, words)), 0] = 0.36
-    head[model.end_of_turn_id, 0] = 0.7
+    head[list(map(pipeline.token_to_id, words)), 0] = 0.45
+    head[model.end_of_turn_id, 0] = 0.55
     ca.save_model(model, folder)
     return folder
 
@@ -72,7 +73,12 @@ def rows_of(count=6, **columns):
 def agent_settings(environment=f"{FILE}:Counter", rows=None, **task):
     rows = rows or rows_of()
     data = {"train_data": rows, "eval_data": [rows[0] | {"goal": 0}]}
-    own = {"name": "custom", "environment_factory": environment, "max_tool_calling_iterations": 3}
+    own = {
+        "name": "custom",
+        "environment_factory": environment,
+        "max_tool_calling_iterations": 3,
+        "tool_timeout": 20,
+    }
     return {
         "task": own | data | task,
         "sampling": {"length": LENGTH, "steps": 4, "block_length": 4},

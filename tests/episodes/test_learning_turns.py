@@ -11,7 +11,7 @@ import torch
 import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.methods.guidances.igpo import Inpainting
-from canvasanneal.methods.loading import OBJECTIVES
+from canvasanneal.methods.loading import OBJECTIVES, get_objective
 from canvasanneal.rl.likelihood import view_logprobs
 from canvasanneal.training.runs import train
 from tests.episodes.support import LENGTH, config_of, first_round, rows_of, spelled, transcript
@@ -78,7 +78,8 @@ def test_a_result_is_never_masked_and_changes_no_earlier_score(agent, tmp_path, 
     prompt, second, third = rollouts.context_BGT[b, g, :3].tolist()
     changed = replace(rollouts, history_BGC=rollouts.history_BGC.clone())
     changed.history_BGC[b, g, second + LENGTH + 1 : third] = 7  # all that follows the second reply
-    for name, objective in OBJECTIVES.items():
+    for name in OBJECTIVES:
+        objective = get_objective(name)
         viewer = replace(stage.learner.scorer.viewer, objective=objective, config=objective_config(name))
         views, others = (viewer.views(each, b, np.random.default_rng(0)) for each in (rollouts, changed))
         assert all((view.contexts.history_GC[:, prompt:] != model.mask_id).all() for view in views)
@@ -115,6 +116,7 @@ def test_every_objective_and_guidance_learns_from_episodes(agent, tmp_path, obje
         "objective": {"name": objective, "distillation": 0.1, "masked_loss": 0.1},
         "guidance": {"name": guidance, **({"hint_length": [1, 2]} if guidance == "igpo" else {})},
         "curriculum": {"p_pure": 0, "uniform": [0.3, 0.7]},
+        "steps": 20,  # adaptive gives no help in a run's last round
     }
     # IGPO retries a group that is all wrong, and keeps those retries that are right.
     with patch.object(Inpainting, "revise", revise_every_group):
@@ -134,7 +136,7 @@ def test_an_objective_that_takes_all_rows_blocks_for_alike_is_refused(agent, tmp
     def draw(group, config, rng):
         return [ca.Masking(group.open_GN & (group.block_N >= 0))]
 
-    objective = {"objective": {"name": replace(OBJECTIVES["diffu-grpo"], draw=draw)}}
+    objective = {"objective": {"name": replace(get_objective("diffu-grpo"), draw=draw)}}
     first_round(config_of(agent("llada-moe"), tmp_path, objective))
     with pytest.raises(InputError, match=r"read group\.block_GN"):
         first_round(config_of(agent("sdar"), tmp_path, objective))

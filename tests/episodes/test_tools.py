@@ -73,7 +73,7 @@ def test_a_rows_column_chooses_its_environment_and_so_its_tools(agent, tmp_path)
     for start, grades in zip(rollouts.starts, rollouts.grades, strict=True):
         is_counter = start.example.columns["environment"] == "counter"
         assert ("Counter" in grades[0].parts) == is_counter
-        assert ('"name": "note"' in ca.load_tokenizer(agent()).decode_all(start.prompt)) != is_counter
+        assert ('"name": "note"' in ca.load_model(agent()).tokenizer.decode_all(start.prompt)) != is_counter
     with pytest.raises(
         InputError, match=r"<train_data>:1: field 'environment' is None; .* has counter, ledger"
     ):

@@ -396,7 +396,7 @@ def test_bfcl_has_categories_their_mean_and_an_export(model, model_folder, tmp_p
     counts = {"simple_python": 4, "simple_java": 1, "simple_javascript": 2, "parallel": 1}
     values, add = [1, 1, 1, 2, "2", "1", "2", 1], Batcher.add
 
-    def scripted(self, prompt, key, **settings):
+    def scripted(self, prompt, key, canvas, **settings):
         call = json.dumps({"name": "f", "arguments": {"x": values[key]}})
         reply = model.tokenizer.encode(f"<tool_call>{call}</tool_call>")
         canvas = torch.cat([reply, torch.full((self.config.length - len(reply),), model.eos_id)])

@@ -133,10 +133,10 @@ class _Pool:
 
     def _start(self, address: str) -> Session | psutil.Process:
         if self._parent is None:
-            session = Session(self._toolkit, address, self.time_limit)
+            session = Session(self._toolkit)
             threading.Thread(target=session.serve, args=[listen(address)], name="tools", daemon=True).start()
             return session
-        [process] = self._parent.map([(address, self.time_limit)])
+        [process] = self._parent.map([(address,)])
         if isinstance(process, Failure):
             raise RunError(f"cannot start a process for an episode's tools: {process.reason}")
         return psutil.Process(process)

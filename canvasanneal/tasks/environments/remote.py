@@ -4,7 +4,7 @@ import operator
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Client, Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Lost(Exception):
@@ -43,6 +43,12 @@ class Request:
         return value
 
 
+class Lent(NamedTuple):
+    """An object that stays in its host, where pickling a `Remote` would ask that very host for a class."""
+
+    handle: int
+
+
 def _forwarded(function: Callable[..., Any]) -> Any:
     def method(self: "Remote", *arguments: Any, **named: Any) -> Any:
         address, handle, time_limit = self._where
@@ -50,6 +56,7 @@ def _forwarded(function: Callable[..., Any]) -> Any:
         kind, value = Request(address, time_limit, "the environment", *asked).result()
         if kind == "raised":
             raise value
+        value = Remote(address, value.handle, time_limit) if isinstance(value, Lent) else value
         return _at_once(value) if kind == "awaited" else value
 
     return method

@@ -19,7 +19,7 @@ import cloudpickle
 from canvasanneal.errors import InputError
 from canvasanneal.plugins import describe
 from canvasanneal.tasks.answers.tool_calls import ToolCall
-from canvasanneal.tasks.environments.remote import Remote
+from canvasanneal.tasks.environments.remote import Lent
 from canvasanneal.tasks.environments.toolkit import Toolkit
 from canvasanneal.tasks.environments.transcript import Result
 from canvasanneal.tasks.rewards.functions import MAX_REWARD, event_loop
@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 class Session:
     """Holds one episode at a time. As in TRL, an environment is made once and reset for each."""
 
-    def __init__(self, toolkit: Toolkit, address: str, time_limit: float) -> None:
-        self._toolkit, self._address, self._time_limit = toolkit, address, time_limit
+    def __init__(self, toolkit: Toolkit) -> None:
+        self._toolkit = toolkit
         self._made: dict[str | None, Any] = {}
         self._lent: list[Any] = [None]
 
@@ -89,7 +89,7 @@ class Session:
         return {type(self.environment).__name__: value}
 
     def apply(self, handle: int, function: Callable[..., Any], arguments: tuple, named: dict) -> Any:
-        """What a `Remote` asks for: the outcome's copy, or else another stand-in, and how it came about."""
+        """What a `Remote` asks for: the outcome's copy, or else its handle, and how it came about."""
         try:
             value = function(self._lent[handle], *arguments, **named)
             kind, value = ("awaited", _awaited(value)) if inspect.isawaitable(value) else ("returned", value)
@@ -101,7 +101,7 @@ class Session:
                 cloudpickle.dumps(value)
                 return kind, value
         self._lent.append(value)
-        return kind, Remote(self._address, len(self._lent) - 1, self._time_limit)
+        return kind, Lent(len(self._lent) - 1)
 
     @staticmethod
     def _answer(method: Callable[..., Any], arguments: tuple) -> bytes:
@@ -126,7 +126,7 @@ def prepare(toolkit: Toolkit) -> None:
         )
 
 
-def fork(toolkit: Toolkit, address: str, time_limit: float) -> int:
+def fork(toolkit: Toolkit, address: str) -> int:
     """Start a session in a copy of this process, which has imported the user's code. Returns its id."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for one that has ended
     with listen(address) as listener:
@@ -134,7 +134,7 @@ def fork(toolkit: Toolkit, address: str, time_limit: float) -> int:
             return process
         try:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            Session(toolkit, address, time_limit).serve(listener)
+            Session(toolkit).serve(listener)
         finally:
             os._exit(0)
 
@@ -171,9 +171,8 @@ def _awaited(value: Any) -> Any:
 
 def _result(call: ToolCall, output: Any) -> Result:
     failed = isinstance(output, BaseException)
-    if failed and "only works in main thread" in str(
-        output
-    ):  # every call would, and the model is not at fault
+    # Every call would fail so, through no fault of the model's.
+    if failed and "only works in main thread" in str(output):
         raise InputError(f"{output}; give the tool as FILE.py:NAME, and it runs in a process of its own")
     content = _as_text({"error": str(output)} if failed else output)
     return Result(_as_text(call.name), content, failed, isinstance(output, list) and not _is_parts(output))
