@@ -180,15 +180,14 @@ def test_a_wrong_program_is_noticed(line, error):
         check_names(f"import canvasanneal as ca\n{line}")
 
 
-def test_the_authors_ways_to_decode_are_valid_settings(capsys):
-    rows = re.findall(r"^\| (SDAR|LLaDA2|Dream)\b.*`(--sampling.*)` \|$", "".join(TEXTS.values()), re.M)
-    found = {}
-    for family, flags in rows:
-        call("generate", [*flags.split(), "--print_config"])
-        found[family] = yaml.safe_load(capsys.readouterr().out)["sampling"]
-    assert (found["SDAR"]["tokens_per_step"], found["LLaDA2"]["threshold"]) == (1, 0.95)
-    dream = found["Dream"]
-    assert dream["block_length"] == dream["steps"] == dream["length"] and dream["remasking"] == "entropy"
+def test_the_recipes_decode_as_the_manual_says(capsys):
+    rows = re.findall(r"^\| (`.*`) \| (`\w+: .*`) \|$", TEXTS["models.md"], re.M)
+    assert len(rows) == 6
+    for names, settings in rows:
+        for name in re.findall(r"`(.*?)`", names):
+            call("generate", ["--recipe", name, "--print_config"])
+            stated = yaml.safe_load("\n".join(re.findall(r"`(.*?)`", settings)))
+            assert stated.items() <= yaml.safe_load(capsys.readouterr().out)["sampling"].items()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
