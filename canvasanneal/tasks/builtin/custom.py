@@ -44,9 +44,10 @@ class Custom(Task):
         self.judges = self.checker is not None
         tags = [tag for tag in (settings.trace_tag, settings.answer_tag) if tag]
         self.words = tuple(word for tag in tags for word in (f"<{tag}>", f"</{tag}>"))
+        self._has_layout = bool(settings.checker or settings.instructions or not settings.has_tools)
         if settings.instructions is not None:
             self.instructions = settings.instructions
-        elif self.checker and (settings.checker or not settings.has_tools):
+        elif self.checker and self._has_layout:
             layout = self._reply(self.as_trace("..."), "...")
             request = CHECKERS[self.checker].request
             self.instructions = f"Reply in this layout, with {request} as the answer:\n{layout}"
@@ -150,7 +151,8 @@ class Custom(Task):
             return {}
         is_laid_out = all(text.count(tag) == 1 for tag in self.words)
         is_laid_out = is_laid_out and sorted(self.words, key=text.index) == list(self.words)
-        return {"correct": float(self.is_correct(text, example)), "format": 0.1 * is_laid_out}
+        parts = {"correct": float(self.is_correct(text, example))}
+        return parts | {"format": 0.1 * is_laid_out} if self._has_layout else parts
 
     def is_correct(self, text: str, example: Example) -> bool:
         if not self.checker or not (answer := self._stated(text, example)):
