@@ -1,8 +1,10 @@
 """What TRL's own examples rely on."""
 
+import resource
 import signal
 from contextlib import closing
 
+import psutil
 import pytest
 
 from canvasanneal.plugins import Given
@@ -66,3 +68,25 @@ def test_threads_that_no_episode_would_have_are_named(tmp_path, capfd):
     with closing(environments):
         environments.open(Example("", None))
     assert "started threads (client)" in capfd.readouterr().err
+
+
+def test_a_round_may_hold_more_environments_than_the_soft_limit_on_open_files():
+    task, usual = (
+        build_task(TaskConfig(name="custom", tools=[Given("fetch", fetch)])),
+        resource.getrlimit(resource.RLIMIT_NOFILE),
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft := psutil.Process().num_fds() + 20, usual[1]))
+    try:
+        with closing(Environments(task)) as environments:
+            hosts = [environments.open(Example("", None)) for _ in range(soft)]
+            assert hosts[-1].call([ToolCall("fetch", {"n": 2})]).result()[0].content == "[1]"
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+@pytest.mark.parametrize("asked", [{}, {"checker": "exact"}, {"instructions": "Use the tags."}])
+def test_tags_are_paid_for_only_where_they_are_asked_for(asked):
+    task, example = build_task(TaskConfig(name="custom", tools="any.py:tool", **asked)), Example("Sum?", "7")
+    assert (task.conversation(example)[-1]["content"] != "Sum?") == bool(asked)
+    tagged = task.reward("<reasoning>So.</reasoning><answer>7</answer>", example)
+    assert (sum(tagged.values()), sum(task.reward("7", example).values())) == (1.1 if asked else 1, 1)

@@ -3,6 +3,7 @@
 Tools that were given as Python objects may hold a client or a model, so each episode gets a thread instead.
 """
 
+import resource
 import sqlite3
 import tempfile
 import threading
@@ -22,6 +23,8 @@ from canvasanneal.tasks.environments.remote import Lost, Remote, Request
 from canvasanneal.tasks.environments.session import Session, fork, listen, prepare
 from canvasanneal.tasks.environments.transcript import Transcript
 from canvasanneal.tasks.rewards.worker import Failure, Worker
+
+_OPEN_FILES = 65_536
 
 
 class Environments:
@@ -111,6 +114,7 @@ class Host:
 class _Pool:
     def __init__(self, task: Task) -> None:
         self.task, self.time_limit = task, task.settings.tool_timeout or task.settings.reward_timeout
+        _allow_open_files()
         self.idle: list[Host] = []
         self.started: set[Host] = set()
         self._folder = tempfile.TemporaryDirectory(prefix="tools-")  # which only this user can enter
@@ -148,3 +152,9 @@ class _Pool:
             for host in list(self.started):
                 host.end()
         self._folder.cleanup()
+
+
+def _allow_open_files() -> None:
+    """Lift the soft limit. An episode takes up to three sockets, so the usual 1,024 may not last a round."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
