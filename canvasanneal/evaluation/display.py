@@ -38,9 +38,10 @@ def describe(record: dict[str, Any]) -> str:
         if result["cut_off"]:
             notes.append(f"At {result['length']}, {result['cut_off']:.1%} of the replies filled the canvas.")
         if result["ungraded"]:
+            remedy = "another --output" if played else "--rescore"
             notes.append(
                 f"At {result['length']}, {result['ungraded']} replies could not be graded, and count "
-                "as wrong; their `error` in generations.jsonl says why, and --rescore tries again."
+                f"as wrong; their `error` in generations.jsonl says why, and {remedy} tries again."
             )
     model = record["model"]["adapter"] or record["model"]["path"]
     numbers = conditions.get("quantize") or conditions["dtype"]

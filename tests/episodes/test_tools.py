@@ -10,6 +10,7 @@ import pytest
 import canvasanneal as ca
 from canvasanneal import generate
 from canvasanneal.errors import InputError, RunError
+from canvasanneal.evaluation.display import describe
 from canvasanneal.training.runs import train
 from tests.episodes import counting
 from tests.episodes.support import BROKEN, FILE, config_of, first_round, rows_of, spelled, transcript
@@ -219,7 +220,9 @@ def test_evaluate_and_generate_play_episodes(agent, tmp_path, capsys):
     stored = [json.loads(line) for line in (tmp_path / "generations.jsonl").read_text().splitlines()]
     assert len(stored) == 6 and all(row["text"] == row["transcript"][-1]["content"] for row in stored)
     assert result["episodes"]["tool_calls"] == sum(row["tool_calls"] for row in stored) / 6 > 0
-    assert ca.run("evaluate", samples=2, **settings)["results"] == [result]
+    record = ca.run("evaluate", samples=2, **settings)
+    assert record["results"] == [result]
+    assert "another --output tries again" in describe(record | {"results": [result | {"ungraded": 1}]})
     with pytest.raises(InputError, match="cannot grade episodes"):
         ca.run("evaluate", samples=2, rescore=True, **settings)
 
