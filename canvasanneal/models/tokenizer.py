@@ -215,6 +215,8 @@ def find_special_tokens(
         ends += [backend.eos_token_id, None if family else backend.sep_token_id]
         turns += [_end_of_turn(backend), lookup(family.end_of_turn) if family else None]
     masks, ends, turns = ([value for value in ids if value is not None] for ids in (masks, ends, turns))
+    if not ends and config.get("text_config"):  # where transformers keeps a multimodal model's
+        ends = _ids(config.section("text_config"), "eos_token_id")
     if family is not None and family.mask_token is None:  # whatever its tokenizer calls a mask
         masks = [NO_MASK]
     require(masks, f"{config.source}: the model has no mask token; set mask_token_id")

@@ -260,3 +260,13 @@ def test_it_has_no_mask_and_its_thoughts_are_spelt_as_other_models_spell_them(pu
     assert own.convert_tokens_to_ids("<|image|>") not in tokenizer.encode_prompt(asked)
     with pytest.raises(InputError, match="holds an image"):
         tokenizer.encode_prompt([{"role": "user", "content": [{"type": "image"}]}])
+
+
+def test_the_end_token_may_be_stated_in_the_text_config_alone(tmp_path):
+    write_gemma(tmp_path, eos_token_id=7)
+    for name in "tokenizer.json", "generation_config.json":
+        (tmp_path / name).unlink(missing_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["eos_token_id"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert ca.load_model(tmp_path).stop_ids == (7,)
