@@ -3,12 +3,16 @@
 Shapes: K recorded steps, L block length, N canvas positions, D hidden.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from canvasanneal.ops.logprobs import IGNORED
+
+_REMEMBERED_ROWS = 1 << 16
+_rewritten: OrderedDict[int, None] = OrderedDict()  # hashes of rows, the oldest first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,12 @@ class Writes:
     def positions_KL(self) -> Tensor:
         return self.start_K[:, None] + torch.arange(self.tokens_KL.shape[1])
 
+    @property
+    def rewrites(self) -> bool:
+        """Whether any position was written twice."""
+        written_E = self.positions_KL[self.tokens_KL != IGNORED]
+        return len(written_E.unique()) < len(written_E)
+
     def drawn(self, length: int) -> Tensor:
         """Which entries [K, L] are draws on a canvas of that length. Its last block may reach further."""
         return (self.tokens_KL != IGNORED) & (self.positions_KL < length)
@@ -44,3 +54,22 @@ class Writes:
         return self.logprobs_KL.new_zeros(length).index_add_(
             0, self.positions_KL[drawn_KL], self.logprobs_KL[drawn_KL]
         )
+
+
+def note_row(prompt: Tensor, tokens_N: Tensor, commit_step_N: Tensor, writes: Writes | None) -> None:
+    """Remember whether a sampled row had a token rewritten, which nothing in its tensors shows."""
+    if writes and writes.rewrites:
+        _rewritten[_row_hash(prompt, tokens_N, commit_step_N)] = None
+        if len(_rewritten) > _REMEMBERED_ROWS:
+            _rewritten.popitem(last=False)
+    elif _rewritten:
+        _rewritten.pop(_row_hash(prompt, tokens_N, commit_step_N), None)
+
+
+def was_rewritten(prompt: Tensor, tokens_N: Tensor, commit_step_N: Tensor) -> bool:
+    """Whether this process lately sampled that row, and rewrote a token of it."""
+    return bool(_rewritten) and _row_hash(prompt, tokens_N, commit_step_N) in _rewritten
+
+
+def _row_hash(*parts: Tensor) -> int:
+    return hash(tuple(part.long().numpy(force=True).tobytes() for part in parts))

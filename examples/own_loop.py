@@ -42,7 +42,12 @@ def train(path: str, output: Path, steps: int) -> None:
             group = ca.sample(model, [prompt], group_size=GROUP, seed=step, **SAMPLING)
             rewards_G = torch.tensor([reward(model.tokenizer.decode(tokens)) for tokens in group.tokens])
             logprobs_GN = ca.trajectory_logprobs(
-                model, prompt, group.tokens, group.commit_step, temperature=SAMPLING["temperature"]
+                model,
+                prompt,
+                group.tokens,
+                group.commit_step,
+                temperature=SAMPLING["temperature"],
+                writes=group.writes,
             )
             loss = -(leave_one_out(rewards_G).to(device)[:, None] * logprobs_GN).mean()
             (loss / len(prompts)).backward()

@@ -15,7 +15,7 @@ from canvasanneal.errors import require
 from canvasanneal.models.policy import Policy
 from canvasanneal.rl.likelihood import IGNORED, View, as_arrays, live_positions, view_logprobs
 from canvasanneal.rl.replay import replay
-from canvasanneal.writes import Writes
+from canvasanneal.writes import Writes, was_rewritten
 
 
 def trajectory_logprobs(
@@ -37,6 +37,7 @@ def trajectory_logprobs(
 
     Always give the rows' `writes` if `sample` returned any: it has then rewritten tokens, and the final ones
     do not tell its states. A position scores the sum over its draws, each at its recorded temperature.
+    Without them, a row that this process has lately sampled and edited is refused.
     """
     contexts, tokens_GN = as_arrays(model, prompt, tokens)
     require(
@@ -53,6 +54,10 @@ def trajectory_logprobs(
         return view_logprobs(model, [replay(contexts, clean_GN, wanted_GN, dict(enumerate(writes)))])[0]
     model.require_mask(
         "a trajectory without its writes", "sample above temperature 0, and give samples.writes"
+    )
+    require(
+        not any(was_rewritten(prompt, *row) for row in zip(tokens, commit_step, strict=True)),
+        "these samples were edited, so their tokens do not tell their states: give writes=samples.writes",
     )
     block_N = model.blocks.numbers(len(prompt), tokens.shape[1])
     step_GN = number_steps(commit_step.to("cpu", torch.int64).numpy(), block_N)

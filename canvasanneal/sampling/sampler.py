@@ -15,7 +15,7 @@ from canvasanneal.models.policy import Policy
 from canvasanneal.ops import autocast
 from canvasanneal.sampling.batcher import Batcher, Row, digest
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.writes import Writes
+from canvasanneal.writes import Writes, note_row
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,8 @@ def sample(
     done = [made[row] for row in rows]
     names = "tokens", "commit_step", "logprobs", "entropy"
     stacked = {name: torch.stack([getattr(row, name) for row in done]) for name in names}
+    for row, tokens_N, step_N in zip(rows, stacked["tokens"], stacked["commit_step"], strict=True):
+        note_row(prompts[row // group_size], tokens_N, step_N, made[row].writes)
     return Samples(**stacked, writes=[row.writes for row in done if row.writes] or None)
 
 

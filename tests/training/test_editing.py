@@ -56,6 +56,11 @@ def test_the_sampler_and_the_learner_agree_on_every_draw(llada2, temperature):
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
     with pytest.raises(InputError, match="segments merges steps"):
         ca.trajectory_logprobs(model, prompt, out.tokens, out.commit_step, 2, writes=out.writes)
+    with pytest.raises(InputError, match=r"were edited, .* give writes=samples\.writes"):
+        ca.trajectory_logprobs(model, prompt, out.tokens[1:].clone(), out.commit_step[1:].int())
+    plain = ca.sample(model, [prompt], temperature=0.7, **options | {"editing_threshold": 1.0})
+    found = ca.trajectory_logprobs(model, prompt, plain.tokens, plain.commit_step, temperature=0.7)
+    torch.testing.assert_close(found, plain.logprobs, atol=2e-4, rtol=1e-4)
 
 
 def test_an_update_follows_the_formula(llada2, tmp_path):
