@@ -10,7 +10,7 @@ from canvasanneal.training.config import RunConfig, SftConfig, TrainConfig
 from canvasanneal.training.grpo.stage import Reinforcement
 from canvasanneal.training.preflight.checks import Setup, prepare
 from canvasanneal.training.preflight.memory import Workload
-from canvasanneal.training.preflight.probe import most_tokens
+from canvasanneal.training.preflight.probe import most_tokens, signal_bytes
 from canvasanneal.training.sft import Supervised, demonstrations
 from canvasanneal.training.starting import (
     adopt_adapter_lora,
@@ -52,7 +52,8 @@ def _train(setup: Setup[TrainConfig]) -> dict[str, Any]:
         stage = Reinforcement(config, setup.training, skeleton, grader)
         row, group = most_tokens(stage, longest)
         tokens = max(tokens, _peak_tokens(row, group, math.ceil(config.batch_size / config.parts), config))
-        return run_stages(setup, grader, Workload(tokens, config.objective.kl_weight > 0), stage, warmup)
+        work = Workload(tokens, config.objective.kl_weight > 0, signal_bytes(stage))
+        return run_stages(setup, grader, work, stage, warmup)
 
 
 def _fine_tune(setup: Setup[SftConfig]) -> dict[str, Any]:

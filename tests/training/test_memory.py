@@ -9,10 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import canvasanneal as ca
 from canvasanneal.errors import InputError
 from canvasanneal.ops import logprobs, sampling
 from canvasanneal.training.preflight.checks import prepare
 from canvasanneal.training.preflight.memory import Workload, estimate, plan_memory
+from canvasanneal.training.preflight.probe import signal_bytes
 from tests.training.support import graded_by, learner, settings
 
 SHAPE = {"hidden": 128, "layers": 6, "heads": 2, "experts": 16, "top_k": 8, "expert_width": 64}
@@ -77,6 +79,24 @@ def test_the_first_remedy_makes_a_refused_run_fit(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"of the 4\.0 on cpu .* Try --engine\.checkpoint_activations,"):
         plan()
     assert "GiB" in plan(checkpoint_activations=True) and "GiB" in plan(check_memory=False)
+
+
+def test_the_estimate_counts_the_recorded_signals_where_they_lie(tmp_path):
+    changes = {"small_model": {"canvas": 8}, "objective": {"states": 2}, "batch_size": 2, "group_size": 3}
+    changes["sampling"] = {"length": 12, "steps_per_canvas": 3}
+    with learner(settings(None, tmp_path, GEMMA, changes, evaluate=False)) as (stage, _):
+        sampling, prompts = stage.config.sampling, [start.prompt for start in stage.actor.starts(0)]
+        policy = prepare(stage.config).load_policy()
+        whole = ca.sample(policy, prompts, sampling, group_size=3, stop_entropy=0).writes
+        assert signal_bytes(stage) == sum(each.signal_KLD.nbytes for each in whole) * 2 // 3
+
+    def plan(**named):
+        setup = prepare(config := settings(None, tmp_path, GEMMA, **named))
+        return plan_memory(setup.skeleton, config, setup.engine, Workload(64, False, 2**44), setup.device)
+
+    assert "16384.0 GiB of the host's" in plan(card_gb=24, dry_run=True)
+    with pytest.raises(InputError, match=r"signals 16384\.0.* Try a lower --objective\.states"):
+        plan()
 
 
 @pytest.fixture(scope="module")

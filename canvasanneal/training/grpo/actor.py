@@ -63,6 +63,11 @@ class Actor:
         subsets = [problem.example.subset for problem in self.problems]
         self._order = Order(Stream.RL_ORDER, self.config.seed, subsets, self.config.task)
 
+    @property
+    def recorded_steps(self) -> int:
+        """The most steps of a canvas on record. Those that are not scored need not be gathered or stored."""
+        return getattr(self.config.objective, "states", None) or sys.maxsize
+
     def starts(self, number: int) -> list[Start]:
         """The groups of a round, on blank canvases."""
         config, length = self.config, self.config.sampling.length
@@ -183,8 +188,7 @@ class Actor:
         ]
         try:
             sampling = text_settings(policy, config.sampling)
-            # Steps that would not be scored need not be gathered or checkpointed.
-            recorded = getattr(config.objective, "states", None) or sys.maxsize
+            recorded = self.recorded_steps
             mine = play(
                 policy, sampling, self.grader.environments, [jobs[b] for b in members], config.seed, recorded
             )

@@ -33,6 +33,8 @@ class Workload:
     tokens: int
     """The tokens in this rank's largest micro-batch."""
     has_reference: bool
+    signal_bytes: int = 0
+    """A round's recorded self-conditioning signals, all of which every rank holds on the host."""
 
 
 def plan_memory(
@@ -50,6 +52,9 @@ def plan_memory(
     parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in uses.items())
     total = sum(uses.values())
     finding = f"about {total / GIB:.1f} GiB a rank of the {capacity / GIB:.1f} on {place} ({parts})"
+    signals = work.signal_bytes * (device.type == "cuda")  # on a CPU they are among the uses
+    if signals:
+        finding += f", and {signals / GIB:.1f} GiB of the host's for the signals of a turn a row"
     if config.engine.check_memory:
         require(
             total <= capacity,
@@ -61,6 +66,11 @@ def plan_memory(
             offloaded <= host_share or config.card_gb,  # a named GPU is in another machine
             f"engine.offload needs about {offloaded / GIB:.1f} GiB of host memory a rank, and there is "
             f"{host_share / GIB:.1f}. Try --finetune lora, or more nodes",
+        )
+        require(
+            offloaded + signals <= host_share or config.card_gb,
+            f"self-conditioning signals need about {signals / GIB:.1f} GiB of host memory a rank, and "
+            f"there is {(host_share - offloaded) / GIB:.1f}. Try a lower --objective.states or --batch_size",
         )
     return finding
 
@@ -95,6 +105,7 @@ def estimate(
         "activations": _activations(skeleton, config, work.tokens) + 2 * logits + _dequantised(skeleton),
         # A GPU keeps this between rounds, in its graphs' pool.
         "sampling": sampled * bytes_per_token(skeleton, cached),
+        **({"signals": work.signal_bytes} if work.signal_bytes and device.type == "cpu" else {}),
         "runtime": _RUNTIME_BYTES,
     }
 
@@ -145,6 +156,7 @@ def _remedies(uses: dict[str, float], skeleton: Policy, config: RunConfig, devic
         "--engine.checkpoint_activations": uses["activations"] * 0.8 * keeps_layers,
         "a lower --engine.micro_batch_tokens": uses["activations"] / 2,
         "a lower --sampling.max_batch_tokens": uses["sampling"] / 2,
+        "a lower --objective.states": uses.get("signals", 0) / 2,
         "more GPUs": uses["optimizer"] / 2 * on_gpu,
     }
     return sorted(filter(savings.__getitem__, savings), key=savings.__getitem__, reverse=True)[:3]

@@ -81,3 +81,14 @@ def most_tokens(stage: Reinforcement, prompt: Tensor) -> tuple[int, int]:
         row_tokens += tokens
         group_tokens += tokens if len(view.inputs) == 1 and not blocks.size else config.group_size * tokens
     return row_tokens, group_tokens
+
+
+def signal_bytes(stage: Reinforcement) -> int:
+    """The most that the self-conditioning signals of a round take, at one turn a row."""
+    config, skeleton = stage.config, stage.actor.skeleton
+    if skeleton.has_mask:
+        return 0
+    sampling = fit_settings(skeleton, config.sampling)
+    steps = min(stage.actor.recorded_steps, sampling.steps_per_block)
+    tokens = config.batch_size * config.group_size * skeleton.blocks.end(0, sampling.length)
+    return steps * tokens * skeleton.hidden_size * skeleton.dtype.itemsize
