@@ -18,11 +18,14 @@ from canvasanneal.ops.sampling import draw
 from canvasanneal.sampling import runner
 from canvasanneal.sampling.batcher import Batcher, digest
 from canvasanneal.sampling.config import SamplingConfig
+from canvasanneal.sampling.prefix_cache import PrefixCache
 from canvasanneal.sampling.schedule import mix
 from canvasanneal.sampling.step import denoise
 from canvasanneal.sampling.uniform.schedule import uniform_tokens
 from canvasanneal.settings import recipes
+from tests.kernels.sanitizer import poisoned_memory
 from tests.models.gemma_checkpoint import CANVAS, VOCAB, write_gemma
+from tests.sampling import test_prefixes
 from tests.sampling.test_runner import captures  # noqa: F401
 
 PROMPTS = [torch.tensor(ids) for ids in ([2, 40, 41], [2, 40, 41, 90, 17, 200, 33, 64, 12], [2])]
@@ -188,6 +191,31 @@ def test_a_row_stops_with_its_canvas_and_a_later_turn_reuses_its_text(models):
         while batcher:
             batcher.step()
     assert torch.equal(second.tokens, ca.sample(model, [history], config, keys=[0]).tokens[0])
+
+
+@pytest.mark.parametrize("budget", [None, 120])
+def test_turns_draw_the_same_from_reused_text_as_afresh(models, monkeypatch, budget):
+    """Shared text passes the window and lies in several ranges. The small budget evicts and moves it."""
+    model = models[0]
+    monkeypatch.setattr(model, "stop_ids", (model.eos_id, *range(20, 40)))
+    config = SamplingConfig(20, temperature=1.0, steps_per_canvas=2, stop_early=True, max_batch_tokens=budget)
+
+    def run():
+        with poisoned_memory():
+            batcher = Batcher(model, config, 4, 100, recorded_steps=2)
+            turns = test_prefixes.play(batcher, test_prefixes.PROMPTS[:2], 2, 3)
+        found = {(key, member): (row.tokens, row.logprobs) for _, key, member, row in turns}
+        return found, batcher.tokens_run, turns[-1]
+
+    reused, few, (context, _, _, row) = run()
+    monkeypatch.setattr(PrefixCache, "is_on", False)
+    afresh, many, _ = run()
+    torch.testing.assert_close(reused, afresh, atol=1e-3, rtol=1e-4)
+    assert few < many
+    scored = ca.trajectory_logprobs(
+        model, context, row.tokens[None], row.commit_step[None], writes=[row.writes]
+    )
+    torch.testing.assert_close(scored[0], row.logprobs, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("temperature", "logprob"), [(1e-50, 0.0), (1e38, -math.log(VOCAB))])
