@@ -233,3 +233,15 @@ def test_sharegpt_and_its_successor_read_as_messages():
     expected = [([*turns("user: Add"), calling, *turns("tool: 2")], "It is 2")]
     assert pairs(read("a.json", [{"conversations": shared}])) == expected
     assert pairs(read("a.json", [{"messages": parts}])) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("image", "figures/1.PNG"), ("Images", [{"bytes": b"\x89PNG", "path": None}])]
+)
+def test_a_column_of_images_is_refused_unless_the_text_is_asked_for(name, value):
+    row = {"problem": "How many sides?", "answer": "3"}
+    pq.write_table(pa.Table.from_pylist([row | {name: None}, row | {name: value}]), "shapes.parquet")
+    with pytest.raises(InputError, match=rf"parquet:2: field '{name.lower()}' holds an image.*prompt_column"):
+        task().read("shapes.parquet")
+    assert len(task(prompt_column="problem").read("shapes.parquet")) == 2
+    assert pairs(read("a.json", [row | {"image": "python:3.11-slim", "images": []}])) == [tuple(row.values())]

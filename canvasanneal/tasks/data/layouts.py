@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.tasks.data.chats import Message, read_messages, spelled, with_system_prompt
+from canvasanneal.tasks.data.media import refuse_media
 from canvasanneal.tasks.data.row import DataRow, field_key
 from canvasanneal.tasks.data.transcripts import checked, first_reply
 
@@ -34,6 +35,8 @@ def read_prompt(row: DataRow, settings: TaskConfig) -> Parts:
     is_observed = bool(settings.environment_factory)  # `reset` may then give all the user's words
     if is_observed and not settings.prompt_column and not row.has(*_PROMPTS):
         return Parts(NO_PROMPT, None, "prompt")
+    if not settings.prompt_column and not is_observed and settings.data_version > 1:
+        refuse_media(row)
     columns = _columns(row, settings)
     name = next((each for each in columns if each in _PARTS), columns[0])
     # With tools, a reply is the teacher's transcript, which is of use beside a gold answer too.
