@@ -80,6 +80,21 @@ def test_the_users_steps_displace_those_of_a_canvas():
     assert found == [48, None]
 
 
+def test_a_run_hands_on_its_decoding_and_the_users_displaces_it(model, tmp_path):
+    settings = {"model": model("llada2"), "task": SORTING, "output": str(tmp_path), "evaluate": False}
+    ca.run("sft", recipe="llada2.1", steps=1, batch_size=1, lora={"rank": 2}, **settings)
+    unedited = {"threshold": None, "editing_threshold": None}
+    for command, given, also in [
+        ("evaluate", {}, {}),
+        ("train", {}, {}),
+        ("evaluate", {"threshold": None}, {}),
+        ("evaluate", {"steps": 64}, {"tokens_per_step": None, "threshold": None}),
+        ("evaluate", {"remasking": "margin"}, unedited),
+    ]:
+        found = sampling_of(None, command, run=str(tmp_path), sampling=given)
+        assert (AUTHORS["llada2.1"][1] | given | also).items() <= found.items()
+
+
 def test_a_run_that_began_under_the_earlier_dream_recipe_resumes_with_its_decoding(model, tmp_path):
     settings = {"model": model("dream"), "task": SORTING, "output": str(tmp_path), "evaluate": False}
     settings |= {"batch_size": 1, "lora": {"rank": 2}}

@@ -30,7 +30,7 @@ class SamplingConfig(Checked):
     cache: Literal["prefix", "dual", "auto"] | None = None
     """Approximate: within a block, keep a KV cache of the positions before it (prefix) or all around it
     (dual). auto is dual for a model that can use it."""
-    threshold: float | None = field(default=None, metadata=NOT_NEGATIVE)
+    threshold: float | None = field(default=None, metadata=INHERITED | NOT_NEGATIVE)
     """Approximate: commit the best position and all at least this confident, in place of `steps`."""
     stop_early: bool = field(default=False, metadata=FREE_IN_EVALUATION)
     """Stop a row once an end token and everything before it are committed, and fill the rest with EOS."""

@@ -1,4 +1,4 @@
-"""A recipe's way of decoding gives way to the user's, which it would otherwise overrule or contradict."""
+"""A recipe's or a run's decoding gives way to the user's, which it would otherwise overrule or contradict."""
 
 from collections.abc import Collection, Sequence
 

@@ -11,6 +11,7 @@ from canvasanneal.runs.config import RunChoice
 from canvasanneal.runs.folder import SavedRun
 from canvasanneal.settings import recipes
 from canvasanneal.settings.commands import COMMANDS
+from canvasanneal.settings.decoding import displaced, leaving_out
 from canvasanneal.settings.files import as_stored
 from canvasanneal.settings.nested import Layer, flatten, merged
 from canvasanneal.settings.paths import as_seen_from
@@ -35,21 +36,20 @@ def run_defaults(config_type: type, recipe: Sequence[Layer], file: Layer, typed:
     for name in ("path", "adapter"):
         _refuse_other_weights(run, name, given.get(f"model.{name}"), is_typed=f"model.{name}" in typed)
 
-    inherited = merged([having(run.config_type, run.settings, INHERITED)])
+    beneath = flatten(merged(recipe)) | in_file
+    stored = having(run.config_type, run.settings, INHERITED)
+    inherited = merged(leaving_out([stored], displaced(beneath | typed)))
     inherited["task"] = _task_of(run, given.get("task.name"))
     if getattr(config_type, "task", ...) is None:  # it is given prompts, and has no data to show their form
         inherited["task"] = _as_prompted(run, inherited["task"])
     if hasattr(config_type, "resume"):
         inherited = for_new_run(inherited)
-    beneath = flatten(merged(recipe)) | in_file
     usual = merged(recipes.load("llada-moe", "train"))["model"]["path"]  # every task's recipe has it
     named = None if "model.path" in in_file else beneath.get("model.path")
     if named not in (None, usual, run.settings.get("model", {}).get("path")):
         logger.warning("the recipe's model %s is not used: --run gives the weights", named)
     if "task.name" in beneath:
         inherited = {"model": inherited["model"]}
-    elif "sampling.steps" in beneath | typed:
-        inherited["sampling"].pop("tokens_per_step", None)  # or it would stand in place of those steps
     return {field.name: inherited[field.name] for field in fields(config_type) if field.name in inherited}
 
 
