@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from canvasanneal.reporting.runs import JsonObject, Run
 from canvasanneal.reporting.statistics import Band, interval_over_seeds
 from canvasanneal.runs import upgrade
 from canvasanneal.sampling.config import SamplingConfig
-from canvasanneal.settings.files import read_settings
+from canvasanneal.settings.files import as_stored, read_settings
 from canvasanneal.settings.nested import flatten
 from canvasanneal.settings.traits import ON_THE_CURVE, having
+from canvasanneal.tasks.config import TaskConfig
 from canvasanneal.training.config import TrainConfig
 
 
@@ -112,12 +114,13 @@ def validation(run: Run) -> Band:
 
 def evaluated(run: Run, evaluations: Sequence[Evaluation], set_name: str | None = None) -> Band:
     """The results of `evaluate` that belong on the run's curve: greedy, of its own data and canvas."""
-    remasking = run.settings.get("sampling.remasking", SamplingConfig.remasking)
+    own = {name.removeprefix("sampling."): each for name, each in run.settings.items()}
+    decoding = describe_decoding(own | {"temperature": 0, "cache": None, "threshold": None, "causal": False})
     points = [
         (step, *estimate[:3])
         for evaluation in evaluations
         if (step := evaluation.step_of(run)) is not None
-        and evaluation.decoding == describe_decoding({"remasking": remasking})
+        and evaluation.decoding == decoding
         and _conditions(evaluation.settings) == _conditions(run.settings)
         and _data(evaluation.settings) == _data(run.settings)
         for result in evaluation.results()
@@ -142,9 +145,14 @@ def latest(runs: Sequence[Run], set_name: str | None = None) -> tuple[Estimate |
 
 def _conditions(settings: JsonObject) -> JsonObject:
     """What else changes an accuracy, beside the weights, the data, the canvas's length and the draws."""
-    return {
-        name: each for name, each in having(TrainConfig, settings, ON_THE_CURVE).items() if each is not None
-    }
+    stated = having(TrainConfig, _defaults() | settings, ON_THE_CURVE)
+    return {name: each for name, each in stated.items() if each is not None}
+
+
+@cache
+def _defaults() -> JsonObject:
+    """The values of settings that an earlier release did not have, and so did not store."""
+    return flatten({"sampling": as_stored(SamplingConfig()), "task": as_stored(TaskConfig())})
 
 
 def _data(settings: JsonObject) -> list[str]:

@@ -78,12 +78,16 @@ def test_the_page_opens_with_every_measurement_and_lists_every_evaluation(tmp_pa
     assert "base – sorting 12 greedy 0.0% 0.0–1.9" in others and "early" not in others
 
 
-@pytest.mark.parametrize("remasking", ["low_confidence", "entropy"])
-def test_only_an_evaluation_that_decodes_as_the_run_did_is_on_its_curve(tmp_path, remasking):
-    sampling = {"length": 12, "steps": 4, "remasking": remasking}
+@pytest.mark.parametrize("way", [{}, {"remasking": "entropy"}, {"editing_threshold": 0.5}], ids=str)
+def test_only_an_evaluation_that_decodes_as_the_run_did_is_on_its_curve(tmp_path, way):
+    sampling = {"length": 12, "steps": 4, **way}
+    newer = {
+        "stop_entropy": 0.005,
+        "temperature_schedule": [0.8, 0.4],
+    }  # defaults that this run did not store
     run = write_run(tmp_path / "run", rounds([0.5]), accuracy=0.5, sampling=sampling)
     for right, change in ((20, {}), (40, {"steps": 12}), (60, {"remasking": "margin"})):
-        own = sampling | change
+        own = sampling | newer | change
         folder = write_evaluation(run / str(right), run / "model", right, conditions=own)
         (folder / "config.yaml").write_text(yaml.safe_dump({"task": {"name": "sorting"}, "sampling": own}))
     [mark] = charts(methods_of(run))["accuracy"][0].marks
