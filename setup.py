@@ -7,6 +7,7 @@ they still have to compile and link, in a fraction of the time.
 
 import platform
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from os import cpu_count, environ
 from pathlib import Path
@@ -39,13 +40,17 @@ def flags_for(isa: str) -> list[str]:
 
 class BuildForEachIsa(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        sources = files("*.cpp") + files("*.h")
         shared_change = max(Path(path).stat().st_mtime for path in extension.depends)
 
         def compile_object(source: str, isa: str) -> str:
             folder = str(Path(self.build_temp, isa))
             (built,) = self.compiler.object_filenames([source], output_dir=folder)
             change = max(shared_change, Path(source).stat().st_mtime)
-            if self.force or not Path(built).exists() or Path(built).stat().st_mtime < change:
+            if source == MODULE:  # it holds the checksum by which ops/native/library.py knows a stale build
+                stamp = f"-DSOURCES_CRC={zlib.crc32(b''.join(Path(x).read_bytes() for x in sources))}"
+                self.compiler.compile([source], output_dir=folder, extra_postargs=[*flags_for(isa), stamp])
+            elif self.force or not Path(built).exists() or Path(built).stat().st_mtime < change:
                 self.compiler.compile([source], output_dir=folder, extra_postargs=flags_for(isa))
             return built
 

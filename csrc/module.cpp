@@ -9,6 +9,8 @@
 
 thread_local int thread_limit = 1;
 
+EXPORT uint32_t sources_crc() { return SOURCES_CRC; }  // from setup.py
+
 EXPORT void set_threads(int threads) { thread_limit = threads; }
 
 // A hint, for memory not yet touched. Streaming through small pages stalls on address translation.

@@ -3,16 +3,18 @@
 import ctypes
 import functools
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from canvasanneal.errors import InputError
+from canvasanneal.errors import InputError, require
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # csrc/simd.h's Dtype
 _forced = os.environ.get("CANVASANNEAL_ISA") or None
@@ -20,7 +22,21 @@ _forced = os.environ.get("CANVASANNEAL_ISA") or None
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(import_module("canvasanneal._native").__file__)
+    library = ctypes.CDLL(import_module("canvasanneal._native").__file__)
+    check_build(library, Path(__file__).parents[3])
+    return library
+
+
+def check_build(library: ctypes.CDLL, checkout: Path) -> None:
+    """Refuse an editable install's build of other sources, since ctypes checks no kernel's arguments."""
+    if not (checkout / "csrc/kernel.h").exists():
+        return
+    sources = [*sorted(checkout.glob("csrc/*.cpp")), *sorted(checkout.glob("csrc/*.h"))]
+    crc = zlib.crc32(b"".join(file.read_bytes() for file in sources))
+    require(
+        hasattr(library, "sources_crc") and library.sources_crc() == ctypes.c_int32(crc).value,
+        f"the C++ kernels were built from other sources: rebuild them with `pip install -e .` in {checkout}",
+    )
 
 
 @functools.cache
