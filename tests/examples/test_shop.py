@@ -38,4 +38,6 @@ def test_the_teachers_replayed_calls_earn_the_reward_in_training(tmp_path):
         output=str(tmp_path / "run"),
     )
     samples = [json.loads(line) for line in (tmp_path / "run/samples.jsonl").read_text().splitlines()]
-    assert [(each["reward_parts"], each["tool_calls"]) for each in samples] == [({"Shop": 1}, 3)] * 2
+    # The last turn is the random student's, and may hold a broken call.
+    made = [(each["reward_parts"], each["tool_calls"] - each["failed_calls"]) for each in samples]
+    assert made == [({"Shop": 1}, 3)] * 2

@@ -124,7 +124,7 @@ def test_misuse_is_named(checkpoint, tmp_path, caplog):
         (lambda: ca.save_model(torch.nn.DataParallel(model), tmp_path / "new"), "not a DataParallel"),
         (lambda: ca.add_lora(model, rank=0), "rank is 0"),
         (lambda: ca.add_lora(model, rank=2.5), "rank is 2.5"),
-        (lambda: ca.add_lora(model, targets=["q_proj"]), "choose from attention, all"),
+        (lambda: ca.add_lora(model, targets=["q_proj"]), "choose from attention, dense, all"),
         (lambda: ca.add_lora(ca.add_lora(model, 2), 2), "already has an adapter"),
     ):
         with pytest.raises(InputError, match=message):

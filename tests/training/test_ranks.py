@@ -122,7 +122,7 @@ def test_offloading_leaves_the_training_unchanged(jobs, plain, warm, tmp_path):
 
 def test_three_ranks_share_the_rows_of_a_single_prompt(jobs, warm, tmp_path):
     run(warm, tmp_path, ONE_PROMPT)
-    assert_same_training(after(jobs, 3, "one_prompt") / "one_prompt", "episodes", tmp_path)
+    assert_same_training(after(jobs, 3, "one_prompt") / "one_prompt", tmp_path)
 
 
 def test_episodes_train_alike_on_three_ranks(jobs, tmp_path):

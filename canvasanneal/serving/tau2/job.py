@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,7 +21,7 @@ from canvasanneal.serving.server import in_background
 from canvasanneal.serving.tau2.first_turn import check_first_turn
 from canvasanneal.serving.tau2.harness import Grades, Play, find_program
 from canvasanneal.serving.tau2.roles import SILENCE, Agent, Party, relay_verdict
-from canvasanneal.settings.files import dump
+from canvasanneal.settings.files import as_stored, dump
 from canvasanneal.settings.nested import describe_changes, flatten
 from canvasanneal.settings.traits import FREE, without
 from canvasanneal.storage import sole_writer, write_text
@@ -94,7 +94,7 @@ def _opening_result(config: Tau2Config, subject: Subject, judge: Party, folder: 
             for n in ("user_model", "limit", "trials", "max_steps", "max_context", "seed")
         },
         **{f"model.{n}": getattr(config.model, n) for n in ("dtype", "block_size", "quantize")},
-        **without(Tau2Config, flatten(asdict(config.sampling), "sampling."), FREE),
+        **without(Tau2Config, flatten(as_stored(config.sampling), "sampling."), FREE),
     }
     if not is_begun:
         name = subject.adapter or subject.path
