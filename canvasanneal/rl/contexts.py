@@ -25,13 +25,18 @@ class Contexts:
 
     def __getitem__(self, turn: int) -> np.ndarray:
         """The context of a turn, counted through the group."""
-        return self.history_GC[turn // self.length_GT.shape[1], : max(0, self.length_GT.flat[turn])]
+        return self._each[turn]
+
+    @cached_property
+    def _each(self) -> list[np.ndarray]:
+        episodes = zip(self.history_GC, self.length_GT.tolist(), strict=True)
+        return [history_C[: max(0, length)] for history_C, lengths in episodes for length in lengths]
 
     @cached_property
     def first_equal(self) -> list[int]:
         """For each turn, the first one that has the same context."""
         firsts: dict[bytes, int] = {}
-        return [firsts.setdefault(self[turn].tobytes(), turn) for turn in range(self.length_GT.size)]
+        return [firsts.setdefault(context.tobytes(), turn) for turn, context in enumerate(self._each)]
 
     @cached_property
     def _common(self) -> int:
@@ -54,7 +59,8 @@ class Contexts:
         """The contexts with Eq. 3's q′ for their prompt. Earlier turns and tools' results stay whole."""
         prompt_G1 = self.length_GT[:, :1]
         masked_C = np.zeros(self.history_GC.shape[1], dtype=bool)
-        masked_C[: max(0, prompt_G1.max())] = rng.random(max(0, prompt_G1.max())) < rate
+        longest = max(0, int(prompt_G1.max()))
+        masked_C[:longest] = rng.random(longest) < rate
         if not masked_C.any():
             return self
         masked_GC = masked_C & (np.arange(len(masked_C)) < prompt_G1)

@@ -81,7 +81,7 @@ class View:
     def states(self) -> States:
         turn_S, canvas_SL, scored_SL = self._maskings()
         targets_SL = np.where(scored_SL, self.contexts.by_turn(self.targets_GN)[turn_S], IGNORED)
-        temperature_SL = np.broadcast_to(np.float32(self.temperature), scored_SL.shape)
+        temperature_SL = np.full(scored_SL.shape, self.temperature, np.float32)
         return States(turn_S, canvas_SL, targets_SL, temperature_SL, [{}] * len(turn_S))
 
     def _maskings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -109,16 +109,17 @@ class View:
     def inputs(self) -> list[list[int]]:
         """The states that share each distinct context and canvas, and so one forward."""
         states: dict[tuple[int, bytes], list[int]] = {}
-        for state, (turn, canvas_L) in enumerate(zip(self.states.turn_S, self.states.canvas_SL, strict=True)):
-            states.setdefault((self.contexts.first_equal[turn], canvas_L.tobytes()), []).append(state)
+        first_T, turn_S = self.contexts.first_equal, self.states.turn_S.tolist()
+        for state, canvas_L in enumerate(self.states.canvas_SL):
+            states.setdefault((first_T[turn_S[state]], canvas_L.tobytes()), []).append(state)
         return list(states.values())
 
     def tokens(self, blocks: Blocks) -> int:
         """What scoring this view costs a model with those blocks, at most."""
-        turn_S, scored_SL, length_GT = self.states.turn_S, self.states.scored_SL, self.contexts.length_GT
-        context_S, length = length_GT.ravel()[turn_S], scored_SL.shape[1]
+        length_GT, length = self.contexts.length_GT, self.states.targets_SL.shape[1]
+        context_S = length_GT.ravel()[self.states.turn_S]
         if not blocks.size:
-            return sum(int(context_S[states[0]]) + length for states in self.inputs)
+            return int(context_S[[states[0] for states in self.inputs]].sum()) + len(self.inputs) * length
         scored_TL = self.contexts.by_turn(self.scored_GN)
         reach_G = np.where(scored_TL.any(axis=1).reshape(length_GT.shape), length_GT, 0).max(axis=1)
         clean = self.contexts.distinct_tokens(reach_G) + int(
@@ -126,7 +127,7 @@ class View:
         )
         if self.causal:
             return clean + int((context_S == 0).sum())
-        state_E, position_E = scored_SL.nonzero()
+        state_E, position_E = self.states.scored_SL.nonzero()
         block_E = ((context_S - blocks.first(context_S))[state_E] + position_E) // blocks.size
         return clean + len(np.unique(state_E * (length + 1) + block_E)) * blocks.size
 
@@ -196,7 +197,7 @@ def view_logprobs(model: Policy, views: Sequence[View]) -> Tensor:
     columns = 1 if model.block_size else max(shape[1], column_E.max() + 1)
     targets_RG = np.full((len(reads_R), columns), IGNORED)
     targets_RG[read_E, column_E] = target_E
-    prompts = [view.contexts[view.states.turn_S[state]] for view, state in inputs]
+    prompts = [view.contexts[int(view.states.turn_S[state])] for view, state in inputs]
     position_R += np.array(list(map(len, prompts)))[input_R]
     temperature_R = temperature_E[first_R]
     canvases = (view.states.canvas_SL[state] for view, state in inputs)
@@ -229,9 +230,8 @@ def _add_up(values_E: Tensor, place_E: np.ndarray, places: int) -> Tensor:
 def as_sampled(model: Policy, prompt_P: np.ndarray, canvas_L: np.ndarray) -> np.ndarray:
     """The sequence that the sampler runs: for a block model, with masks to the end of the last block."""
     beyond = model.blocks.end(len(prompt_P), len(canvas_L)) - len(prompt_P) - len(canvas_L)
-    return np.concatenate(
-        [prompt_P, canvas_L, np.full(beyond, model.mask_id if model.has_mask else model.eos_id)]
-    )
+    rest = [np.full(beyond, model.mask_id if model.has_mask else model.eos_id)] if beyond else []
+    return np.concatenate([prompt_P, canvas_L, *rest])
 
 
 def live_positions(completions: Tensor, stop_ids: Collection[int]) -> Tensor:

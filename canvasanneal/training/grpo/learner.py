@@ -55,7 +55,7 @@ class Learner:
                 continue
             wholes = list(supervised_pieces(self.config, self.skeleton, rollouts, step, group, rows_G))
             if runs_ties or rollouts.advantages_BGN[group].any():
-                wholes.insert(0, Piece(group, rows_G, self.scorer.views(rollouts, group, step)))
+                wholes.insert(0, Piece(group, rows_G, self.scorer.views_to_learn(rollouts, group, step)))
             for whole in wholes:
                 yield from cut(whole, self.config.engine.micro_batch_tokens, self.skeleton.blocks)
 

@@ -3,7 +3,7 @@
 Shapes: B groups, G completions a group, N canvas positions, U updates a round, V views an update.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -28,6 +28,7 @@ from canvasanneal.training.keyed import Stream
 
 class Scorer:
     reference: Policy | None = None
+    _drawn: tuple[Tensor, Callable[[int, int], list[View]]] | None = None
 
     def __init__(self, config: TrainConfig, skeleton: Policy) -> None:
         self.config, self.objective = config, get_objective(config.objective.name)
@@ -47,9 +48,16 @@ class Scorer:
         views = self.viewer.views(rollouts, group, Stream.VIEWS.rng(self.config.seed, step, group))
         return [view.only(minibatch(self.config, step)[group]) for view in views]
 
+    def views_to_learn(self, rollouts: Rollouts, group: int, step: int) -> list[View]:
+        """The same as `views`, without drawing again those that the round's frozen scores used."""
+        if self._drawn and self._drawn[0] is rollouts.counted_BGN:
+            return self._drawn[1](group, step)
+        return self.views(rollouts, group, step)
+
     def with_frozen_scores(self, policy: Policy, rollouts: Rollouts) -> Rollouts:
         """The round with its old and reference scores, for all of its updates at once."""
         drawn, size = cache(partial(self.views, rollouts)), self.config.updates_per_round
+        self._drawn = rollouts.counted_BGN, drawn
         first, mine = rollouts.starts[0].round * size + 1, distributed.my_turns(len(rollouts.starts))
         steps = range(first, first + size)  # also those past the run's end, since it may be extended
 
