@@ -77,7 +77,8 @@ def resolve_harness_settings(flags, run_folder):
 
 def resolve_settings(line, page_text, run_folder):
     """Takes each command of the line as far as --print_config does, among the files that the manual shows."""
-    Path("examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "benches"):
+        Path(folder).symlink_to(ROOT / folder)
     for text in [*TEXTS.values(), page_text]:
         for name, contents in manual.files_written(text).items():
             Path(name).write_text(contents, encoding="utf-8")
