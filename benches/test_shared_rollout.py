@@ -28,7 +28,7 @@ def unshared(rollout):
     all of that block, even a lone mask."""
 
     def advance(self, left_S, original=BlockSchedule.advance):
-        stored_S = self._settled(self.block_start())
+        stored_S = np.maximum(self.block_start() - self.shift, 0)
         done = original(self, left_S)
         self.stored_S = stored_S
         return done
