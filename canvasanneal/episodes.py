@@ -7,14 +7,14 @@ environment. The sampler steps on meanwhile. L is the canvas's length.
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from canvasanneal.conversation import Conversation, Opening, Prompt, encode_prompts, read_reply
+from canvasanneal.conversation import Conversation, Opening, Prompt, read_reply
 from canvasanneal.errors import RunError
 from canvasanneal.grouping import grouped
 from canvasanneal.models.policy import Policy
@@ -28,8 +28,8 @@ from canvasanneal.tasks.answers.tool_calls import parse_reply
 from canvasanneal.tasks.environments.hosts import Environments, Host
 from canvasanneal.tasks.environments.remote import Lost, Request
 from canvasanneal.tasks.environments.session import MAX_RESULT_CHARS
-from canvasanneal.tasks.environments.transcript import Ending, Transcript, observed
-from canvasanneal.turns import encode_results, for_episode
+from canvasanneal.tasks.environments.transcript import Ending, Transcript
+from canvasanneal.turns import conversation_of, encode_observed, encode_results
 from canvasanneal.writes import Writes
 
 MOST_HOSTED = 256
@@ -261,7 +261,7 @@ class Player:
         assert tokenizer is not None
         example, room = job.problem.example, self._width(job) - self._length
         task = self._environments.task.of(example)
-        conversation = for_episode(tokenizer, Conversation.of(task, example))
+        conversation = conversation_of(tokenizer, task, example)
         # A group's episodes share the seed, so that an environment which draws its problem draws one for all.
         seed = (
             example.seed if example.transcript else digest(f"{self._seed} {job.key} {example.key}".encode())
@@ -307,8 +307,9 @@ class Player:
     def _observed_prompt(self, job: Job, conversation: Conversation, observation: str) -> Prompt:
         assert self._policy.tokenizer is not None
         if (job, observation) not in self._prompts:
-            whole = replace(conversation, messages=observed(conversation.messages, observation))
-            [self._prompts[job, observation]] = encode_prompts(self._policy.tokenizer, [whole])
+            self._prompts[job, observation] = encode_observed(
+                self._policy.tokenizer, conversation, observation
+            )
         return self._prompts[job, observation]
 
 

@@ -24,7 +24,7 @@ from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.config import PromptConfig
 from canvasanneal.tasks.data.row import texts_in
 from canvasanneal.tasks.held_out import require_every_source
-from canvasanneal.turns import Turn, encode_turns, for_episode
+from canvasanneal.turns import Turn, conversation_of, encode_turns, for_episode
 
 # The tokenizer takes about a hundred bytes for each token of a batch, so it is given a little at a time.
 _BATCH_CHARS, _TEMPLATE_CHARS = 200_000, 100
@@ -136,8 +136,7 @@ def _conversation(task: Task, example: Example, tokenizer: Tokenizer) -> Convers
         f"{example.source}: the prompt is already written in the model's chat template, and would get it "
         "twice; give the user's words alone, or a list of messages",
     )
-    conversation = Conversation.of(task, example)
-    return for_episode(tokenizer, conversation) if task.of(example).settings.has_tools else conversation
+    return conversation_of(tokenizer, task, example)
 
 
 def _packed(rows: list[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ from canvasanneal.conversation import (
     Conversation,
     Prompt,
     as_shown,
+    encode_prompts,
     encode_reply,
     has_readable_calls,
     needs_template,
@@ -24,8 +25,10 @@ from canvasanneal.conversation import (
 )
 from canvasanneal.errors import require
 from canvasanneal.models.tokenizer import Tokenizer
+from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.data.chats import Message, template_call, uses_tools
 from canvasanneal.tasks.data.transcripts import exchanges, whole_text
+from canvasanneal.tasks.environments.transcript import observed
 
 _MARK = "Zq7xKw3vJp9"  # plain letters, which no template escapes or trims
 
@@ -42,6 +45,18 @@ class Turn(NamedTuple):
 def for_episode(tokenizer: Tokenizer, conversation: Conversation) -> Conversation:
     """The conversation as an episode poses it: in the plain spelling, unless the template's calls parse."""
     return replace(conversation, lists_tools=conversation.lists_tools or not has_readable_calls(tokenizer))
+
+
+def conversation_of(tokenizer: Tokenizer, task: Task, example: Example) -> Conversation:
+    """The example's conversation: as an episode poses it, if its task has tools."""
+    conversation = Conversation.of(task, example)
+    return for_episode(tokenizer, conversation) if task.of(example).settings.has_tools else conversation
+
+
+def encode_observed(tokenizer: Tokenizer, conversation: Conversation, observation: str) -> Prompt:
+    """An episode's first prompt, with what its environment's `reset` returned."""
+    whole = replace(conversation, messages=observed(conversation.messages, observation))
+    return encode_prompts(tokenizer, [whole])[0]
 
 
 def encode_results(tokenizer: Tokenizer, conversation: Conversation, messages: Sequence[Message]) -> Prompt:

@@ -4,8 +4,11 @@ Shapes: K recorded steps, L block length, N canvas positions, D hidden.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +57,21 @@ class Writes:
         return self.logprobs_KL.new_zeros(length).index_add_(
             0, self.positions_KL[drawn_KL], self.logprobs_KL[drawn_KL]
         )
+
+
+def stack_steps(steps: Sequence[Any], size: int) -> dict[str, Tensor]:
+    """The fields of `Writes` that every sampler records alike, from its steps over blocks of that size."""
+
+    def stacked(name: str, dtype: type = np.int64) -> Tensor:
+        return torch.from_numpy(np.array([getattr(step, name) for step in steps], dtype))
+
+    return {
+        "step_K": stacked("number"),
+        "start_K": stacked("start"),
+        "before_KL": stacked("before_L").view(-1, size),
+        "tokens_KL": stacked("tokens_L").view(-1, size),
+        "logprobs_KL": stacked("logprobs_L", np.float32).view(-1, size),
+    }
 
 
 def note_row(prompt: Tensor, tokens_N: Tensor, commit_step_N: Tensor, writes: Writes | None) -> None:

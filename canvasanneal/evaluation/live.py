@@ -25,7 +25,7 @@ from canvasanneal.tasks.config import CUSTOM, TaskConfig
 from canvasanneal.tasks.environments.hosts import Environments
 from canvasanneal.tasks.environments.transcript import Transcript
 from canvasanneal.tasks.loading import build_task
-from canvasanneal.turns import for_episode
+from canvasanneal.turns import conversation_of
 
 logger = logging.getLogger(__name__)
 
@@ -83,9 +83,7 @@ def _prompt(example: Example | None, task: Task | None, tokenizer: Tokenizer) ->
         return Prompt(encode_text(tokenizer, ""), Opening())
     conversation = Conversation([{"role": "user", "content": example.prompt}])
     if task:
-        conversation = Conversation.of(task, example)
-        if task.of(example).settings.has_tools:
-            conversation = for_episode(tokenizer, conversation)
+        conversation = conversation_of(tokenizer, task, example)
         if len(labels := task.settings.labels) > 1:
             logger.warning("The prompt is posed as a problem of %s; --task.name chooses another", labels[0])
     return encode_prompts(tokenizer, [conversation])[0]

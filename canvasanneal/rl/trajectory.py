@@ -81,7 +81,7 @@ def trajectory_logprobs(
     return view_logprobs(model, [view])[0]
 
 
-def number_steps(commit_step_GN: np.ndarray, part_GN: np.ndarray | int) -> np.ndarray:
+def number_steps(commit_step_GN: np.ndarray, part_GN: np.ndarray) -> np.ndarray:
     """Each row's steps, numbered from 0 without gaps; -1 where prefilled.
 
     They start again in each part, whose numbers rise along a row: in each turn, or each of a block model's

@@ -15,7 +15,7 @@ from canvasanneal.ops.logprobs import IGNORED
 from canvasanneal.sampling.config import SamplingConfig
 from canvasanneal.sampling.records import Launched, Records
 from canvasanneal.sampling.schedule import Ints
-from canvasanneal.writes import Writes
+from canvasanneal.writes import Writes, stack_steps
 
 
 class _Step(NamedTuple):
@@ -69,16 +69,8 @@ class EditingRecords(Records):
 
     def writes(self, slot: int, temperature: float) -> Writes:
         steps, size = self._steps[slot], len(self._column_L)
-
-        def stacked(name: str, dtype: type = np.int64) -> torch.Tensor:
-            return torch.from_numpy(np.array([getattr(step, name) for step in steps], dtype))
-
         return Writes(
-            step_K=stacked("number"),
-            start_K=stacked("start"),
-            before_KL=stacked("before_L").view(-1, size),
-            tokens_KL=stacked("tokens_L").view(-1, size),
-            logprobs_KL=stacked("logprobs_L", np.float32).view(-1, size),
+            **stack_steps(steps, size),
             temperature_K=torch.full((len(steps),), temperature or 1.0, dtype=torch.float32),
         )
 

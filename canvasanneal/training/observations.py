@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 
-from canvasanneal.conversation import Conversation, encode_prompts
 from canvasanneal.errors import InputError
 from canvasanneal.models.tokenizer import Tokenizer
 from canvasanneal.prompts import Problem
 from canvasanneal.tasks.base import Example, Task
 from canvasanneal.tasks.environments.hosts import Environments
 from canvasanneal.tasks.environments.remote import Lost
-from canvasanneal.tasks.environments.transcript import observed
-from canvasanneal.turns import for_episode
+from canvasanneal.turns import conversation_of, encode_observed
 
 
 def with_observations(problems: Sequence[Problem], task: Task, tokenizer: Tokenizer) -> list[Problem]:
@@ -22,10 +19,9 @@ def with_observations(problems: Sequence[Problem], task: Task, tokenizer: Tokeni
         for problem in problems:
             example, own = problem.example, task.of(problem.example)
             if own.settings.environment_factory:
-                said = for_episode(tokenizer, Conversation.of(task, example))
+                said = conversation_of(tokenizer, task, example)
                 observation = own.added(example, example.observation or _reset(environments, example))
-                said = replace(said, messages=observed(said.messages, observation))
-                problem = Problem(example, *encode_prompts(tokenizer, [said])[0])
+                problem = Problem(example, *encode_observed(tokenizer, said, observation))
             result.append(problem)
     return result
 

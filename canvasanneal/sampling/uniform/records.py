@@ -13,7 +13,7 @@ from canvasanneal.sampling.records import Records
 from canvasanneal.sampling.runner import upload
 from canvasanneal.sampling.schedule import Ints
 from canvasanneal.sampling.uniform.schedule import Redrawn
-from canvasanneal.writes import Writes
+from canvasanneal.writes import Writes, stack_steps
 
 
 class _Step(NamedTuple):
@@ -70,18 +70,10 @@ class UniformRecords(Records):
             return None
         steps, (size, hidden) = self._steps[slot], self._no_signal_LD.shape
         self._steps[slot] = []
-
-        def stacked(name: str, dtype: type = np.int64) -> Tensor:
-            return torch.from_numpy(np.array([getattr(step, name) for step in steps], dtype))
-
         signals = [self._no_signal_LD[:0], *(step.signal_LD for step in steps)]
         return Writes(
-            step_K=stacked("number"),
-            start_K=stacked("start"),
-            before_KL=stacked("before_L").view(-1, size),
-            tokens_KL=stacked("tokens_L").view(-1, size),
-            logprobs_KL=stacked("logprobs_L", np.float32).view(-1, size),
-            temperature_K=stacked("temperature", np.float32),
+            **stack_steps(steps, size),
+            temperature_K=torch.tensor([step.temperature for step in steps], dtype=torch.float32),
             signal_KLD=torch.cat(signals).view(-1, size, hidden),
         )
 

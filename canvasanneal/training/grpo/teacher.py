@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from canvasanneal.conversation import Conversation
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem
 from canvasanneal.tasks.answers.tool_calls import END_THINK
 from canvasanneal.tasks.base import Task
-from canvasanneal.turns import encode_turns, for_episode
+from canvasanneal.turns import conversation_of, encode_turns
 
 _LONGEST_TOKEN = 256  # characters, so that no more of a trace is tokenised than a canvas could hold
 
@@ -47,7 +46,7 @@ def _of_transcript(problem: Problem, task: Task, model: Policy, length: int, res
     """
     tokenizer, example = model.tokenizer, problem.example
     assert tokenizer is not None and example.transcript
-    conversation = for_episode(tokenizer, Conversation.of(task, example))
+    conversation = conversation_of(tokenizer, task, example)
     whole, results, rest = [], [], problem.prompt[:0]
     for message, reply, following in encode_turns(tokenizer, conversation, example.transcript):
         if not message.get("tool_calls"):

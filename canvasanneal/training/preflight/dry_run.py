@@ -3,18 +3,15 @@
 import json
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from canvasanneal.conversation import Conversation, encode_prompts
 from canvasanneal.errors import escape_controls
 from canvasanneal.models.policy import Policy
 from canvasanneal.prompts import Problem, token_counts
 from canvasanneal.rl.canvas import make_canvas
 from canvasanneal.tasks.data.chats import spelled
-from canvasanneal.tasks.environments.transcript import observed
 from canvasanneal.tasks.rewards.grading import Grade, Grader
 from canvasanneal.teacher.summary import spread
 from canvasanneal.training.config import RunConfig, TrainConfig
@@ -26,7 +23,7 @@ from canvasanneal.training.preflight.golds import gold_reply, worked_golds
 from canvasanneal.training.preflight.memory import Workload, plan_memory
 from canvasanneal.training.preflight.problems import by_subset
 from canvasanneal.training.stage import Stage
-from canvasanneal.turns import for_episode
+from canvasanneal.turns import conversation_of, encode_observed
 
 _GRADED = 32
 _MASK_RATIO = 0.5
@@ -117,10 +114,9 @@ def _canvas(setup: Setup[RunConfig], problem: Problem) -> str:
 def _first_turn(setup: Setup[RunConfig], grader: Grader, shown: Problem) -> dict[str, str]:
     """An episode as it begins. The environment is reset, and no tool is called."""
     example, task = shown.example, setup.task.of(shown.example)
-    said = for_episode(setup.tokenizer, Conversation.of(task, example))
+    said = conversation_of(setup.tokenizer, task, example)
     with grader.environments.trial(example) as begun:
-        said = replace(said, messages=observed(said.messages, begun.observation))
-    [(prompt, _)] = encode_prompts(setup.tokenizer, [said])
+        prompt = encode_observed(setup.tokenizer, said, begun.observation).ids
     sources = ["get_reward"] * task.offer(example).has_reward + ["the checker"] * task.judges
     turns = [f"{each['role']}: {spelled(each)}" for each in example.transcript or ()]
     return {
